@@ -1,0 +1,161 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_util::future::join_all;
+use store_core::Result;
+
+use super::calls::every_call;
+use super::deadlines::times_out;
+use super::prelude::*;
+
+cases! { "faults":
+    reads_and_waits_outlast_a_cut,
+    a_waiting_pop_outlasts_a_cut,
+    no_write_is_applied_twice,
+    a_stalled_store_meets_every_deadline_and_recovers,
+    a_store_that_came_back_empty_is_a_lasting_error,
+}
+
+async fn reads_and_waits_outlast_a_cut(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let store = cx.open().await?;
+    store.set("old", b"kept").await?;
+    for key in numbered("k", 3) {
+        let mut reading = Box::pin(store.get(&key));
+        stays_pending(&mut reading).await?;
+        faults.cut_connections().await?;
+        // Set before the waiter can have subscribed again.
+        cx.open().await?.set(&key, b"v").await?;
+        ensure_eq!(reading.await?, "v");
+        faults.cut_connections().await?;
+        ensure_eq!(store.try_get("old").await?, some("kept"));
+    }
+    Ok(store.set("old", b"writable").await?)
+}
+
+async fn a_waiting_pop_outlasts_a_cut(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let store = cx.open().await?;
+    let queues = need::<dyn Queues>(&store)?;
+    let mut popping = queues.queue_pop("q");
+    stays_pending(&mut popping).await?;
+    // Once this is answered, so is the pop's first try, which a cut could leave in doubt.
+    queues.queue_len("q").await?;
+    faults.cut_connections().await?;
+    stays_pending(&mut popping).await?;
+    let pusher = cx.open().await?;
+    need::<dyn Queues>(&pusher)?
+        .queue_push("q", b"item")
+        .await?;
+    ensure_eq!(popping.await?, "item");
+    Ok(())
+}
+
+/// How many writes were acknowledged, and how many more may have been applied.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    acknowledged: u64,
+    unknown: u64,
+}
+
+impl Tally {
+    fn count<T>(&mut self, outcome: Result<T>) -> Verdict {
+        match outcome {
+            Ok(_) => self.acknowledged += 1,
+            Err(error) if error.outcome_unknown() => self.unknown += 1,
+            Err(error) if error.kind() == ErrorKind::ConnectionLost => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    fn allows(self, applied: u64, what: &str) -> Verdict {
+        let possible = self.acknowledged..=self.acknowledged + self.unknown;
+        ensure!(
+            possible.contains(&applied),
+            "{applied} {what} after {self:?}"
+        );
+        Ok(())
+    }
+}
+
+async fn no_write_is_applied_twice(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let observer = cx.open().await?;
+    let handles = cx.handles(2).await?;
+    let is_over = Arc::new(AtomicBool::new(false));
+    let writer = |n: usize, store: Handle| {
+        let is_over = Arc::clone(&is_over);
+        async move {
+            let name = format!("w{n}");
+            let mut tally = Tally::default();
+            while !is_over.load(Ordering::Relaxed) {
+                match (n % 3, store.as_appending(), store.as_queues()) {
+                    (1, Some(store), _) => tally.count(store.append(&name, b".").await)?,
+                    (2, _, Some(store)) => tally.count(store.queue_push(&name, b".").await)?,
+                    _ => tally.count(store.add(&name, 1).await)?,
+                }
+            }
+            let applied = match (n % 3, store.as_appending(), store.as_queues()) {
+                (1, Some(_), _) => store.get(&name).await?.len() as u64,
+                (2, _, Some(store)) => store.queue_len(&name).await?,
+                _ => store.add(&name, 0).await?.unsigned_abs(),
+            };
+            tally.allows(applied, &format!("writes to {name}"))
+        }
+    };
+    let cutting = async {
+        for _ in 0..20 {
+            // Each cut comes once the writers are going again.
+            let before = observer.try_get("w0").await?;
+            while observer.try_get("w0").await? == before {}
+            faults.cut_connections().await?;
+        }
+        is_over.store(true, Ordering::Relaxed);
+        Verdict::Ok(())
+    };
+    let writers: Vec<_> = handles.iter().cycle().take(12).cloned().collect();
+    tokio::try_join!(race(&writers, writer), cutting).map(drop)
+}
+
+async fn a_stalled_store_meets_every_deadline_and_recovers(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let timeout = Duration::from_secs(2);
+    let store = cx.open_with(timeout).await?;
+    store.set("mine", b"kept").await?;
+    faults.stall().await?;
+    let calls = every_call(&store, "k", "q")
+        .into_iter()
+        .map(|call| async move {
+            let error = times_out(timeout, call.future).await?;
+            let is_honest = !call.writes || error.outcome_unknown();
+            ensure!(is_honest, "{} may yet be applied: {error}", call.method);
+            Verdict::Ok(())
+        });
+    let verdicts = join_all(calls).await;
+    faults.resume().await?;
+    verdicts.into_iter().collect::<Verdict>()?;
+    ensure_eq!(store.get("mine").await?, "kept");
+    ensure_eq!(store.add("n", 5).await?, 5);
+    Ok(())
+}
+
+async fn a_store_that_came_back_empty_is_a_lasting_error(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let (waiter, idle) = cx.pair().await?;
+    idle.set("k", b"v").await?;
+    let mut waiting = waiter.wait_for(&["never"], FOREVER);
+    stays_pending(&mut waiting).await?;
+    faults.restart_empty().await?;
+    fails_as(ErrorKind::StoreReset, waiting.await)?;
+
+    let newcomer = cx.open().await?;
+    newcomer.set("new", b"life").await?;
+    fails_as(ErrorKind::StoreReset, idle.try_get("k").await)?;
+    for call in every_call(&idle, "k", "q") {
+        let kind = call.future.await.map_err(|error| error.kind());
+        ensure_eq!(kind, Err(ErrorKind::StoreReset), "{}", call.method);
+    }
+    ensure_eq!(newcomer.try_get("k").await?, None);
+    Ok(())
+}

@@ -1,0 +1,171 @@
+use super::deadlines::times_out;
+use super::prelude::*;
+use super::waits::dropped_after;
+
+cases! { "queues":
+    items_come_out_in_order,
+    queues_are_not_keys,
+    a_pop_waits_for_a_push,
+    a_pop_times_out_and_takes_nothing_later,
+    each_item_goes_to_one_taker,
+    a_dropped_pop_passes_its_wake_up_on,
+    a_dropped_pop_loses_no_item,
+    closing_returns_an_item_in_flight,
+    a_name_used_both_ways_still_meets_deadlines,
+}
+
+fn queues(store: &Handle) -> Verdict<&dyn Queues> {
+    need(store)
+}
+
+async fn items_come_out_in_order(cx: &Context) -> Verdict {
+    let (pusher, taker) = cx.pair().await?;
+    let (pusher, taker) = (queues(&pusher)?, queues(&taker)?);
+    ensure_eq!(taker.queue_try_pop("q").await?, None);
+    let items = ["b", "", "a", "a", "\0"];
+    for item in items {
+        pusher.queue_push("q", item.as_bytes()).await?;
+    }
+    ensure_eq!(taker.queue_len("other").await?, 0);
+    for (taken, item) in (0..).zip(items) {
+        ensure_eq!(taker.queue_len("q").await?, 5 - taken);
+        ensure_eq!(taker.queue_pop_for("q", Duration::ZERO).await?, item);
+    }
+    ensure_eq!(pusher.queue_try_pop("q").await?, None);
+    Ok(())
+}
+
+async fn queues_are_not_keys(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    queues(&store)?.queue_push("q", b"item").await?;
+    if let Some(counting) = store.as_key_counting() {
+        ensure_eq!(counting.num_keys().await?, 0);
+    }
+    if let Some(listing) = store.as_key_listing() {
+        ensure_eq!(listing.list_keys("").await?, [""; 0]);
+    }
+    ensure_eq!(queues(&store)?.queue_try_pop("q").await?, some("item"));
+    Ok(())
+}
+
+async fn a_pop_waits_for_a_push(cx: &Context) -> Verdict {
+    let (peer, store) = cx.pair().await?;
+    for (pusher, queue) in [(&peer, "q"), (&store, "q"), (&peer, "r")] {
+        let mut popping = queues(&store)?.queue_pop(queue);
+        stays_pending(&mut popping).await?;
+        queues(pusher)?.queue_push(queue, b"item").await?;
+        ensure_eq!(popping.await?, "item");
+    }
+    // Having waited on a queue must not let a push end a wait for a key.
+    let mut waiting = store.wait_for(&["k"], FOREVER);
+    stays_pending(&mut waiting).await?;
+    queues(&peer)?.queue_push("r", b"item").await?;
+    stays_pending(&mut waiting).await?;
+    ensure_eq!(queues(&peer)?.queue_try_pop("r").await?, some("item"));
+    Ok(())
+}
+
+async fn a_pop_times_out_and_takes_nothing_later(cx: &Context) -> Verdict {
+    let (peer, store) = cx.pair().await?;
+    for timeout in [Duration::ZERO, Duration::from_millis(100)] {
+        let error = times_out(timeout, queues(&store)?.queue_pop_for("q", timeout)).await?;
+        ensure_eq!(error.missing_keys(), ["q"]);
+    }
+    queues(&peer)?.queue_push("q", b"item").await?;
+    ensure_eq!(queues(&peer)?.queue_pop("q").await?, "item");
+    Ok(())
+}
+
+async fn each_item_goes_to_one_taker(cx: &Context) -> Verdict {
+    // Two pushers, and six takers that share three handles.
+    let handles = cx.handles(5).await?;
+    let racers = [&handles[..], &handles[2..]].concat();
+    let racer = |n: usize, store: Handle| async move {
+        let mut taken = Vec::new();
+        if n < 2 {
+            for serial in 0..90 {
+                queues(&store)?.queue_push("q", &[n as u8, serial]).await?;
+            }
+            return Ok(taken);
+        }
+        for _ in 0..30 {
+            taken.push(queues(&store)?.queue_pop("q").await?);
+        }
+        for pusher in 0..2 {
+            let from_one = taken.iter().filter(|item| item.first() == Some(&pusher));
+            ensure!(from_one.is_sorted(), "items were taken out of order");
+        }
+        Ok(taken)
+    };
+    let mut taken = race(&racers, racer).await?.concat();
+    taken.sort_unstable();
+    taken.dedup();
+    ensure_eq!(taken.len(), 180, "distinct items taken");
+    ensure_eq!(queues(&handles[0])?.queue_len("q").await?, 0);
+    Ok(())
+}
+
+async fn a_dropped_pop_passes_its_wake_up_on(cx: &Context) -> Verdict {
+    let (store, peer) = cx.pair().await?;
+    for second_taker in [&peer, &store] {
+        let mut first = queues(&store)?.queue_pop("q");
+        stays_pending(&mut first).await?;
+        let mut second = queues(second_taker)?.queue_pop("q");
+        stays_pending(&mut second).await?;
+        queues(&peer)?.queue_push("q", b"item").await?;
+        drop(first);
+        ensure_eq!(second.await?, "item");
+    }
+    Ok(())
+}
+
+async fn a_dropped_pop_loses_no_item(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    let store = queues(&store)?;
+    for polls in 0..30 {
+        store.queue_push("q", b"first").await?;
+        store.queue_push("q", b"second").await?;
+        let popping = match polls % 2 {
+            0 => dropped_after(polls / 2, store.queue_pop("q"))
+                .await
+                .map(|item| item.map(Some)),
+            _ => dropped_after(polls / 2, store.queue_try_pop("q")).await,
+        };
+        let first = match popping {
+            Some(item) => item?,
+            None => store.queue_try_pop("q").await?,
+        };
+        ensure_eq!(first, some("first"), "after {} polls", polls / 2);
+        ensure_eq!(store.queue_try_pop("q").await?, some("second"));
+    }
+    Ok(())
+}
+
+async fn closing_returns_an_item_in_flight(cx: &Context) -> Verdict {
+    let peer = cx.open().await?;
+    let peer = queues(&peer)?;
+    for polls in 1..8 {
+        let store = cx.open().await?;
+        peer.queue_push("q", b"item").await?;
+        let popped = dropped_after(polls, queues(&store)?.queue_pop("q")).await;
+        cx.close_backend(&store).await?;
+        let left = peer.queue_try_pop("q").await?;
+        ensure_eq!(
+            Vec::from_iter(popped.transpose()?.into_iter().chain(left)),
+            ["item"]
+        );
+    }
+    Ok(())
+}
+
+async fn a_name_used_both_ways_still_meets_deadlines(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    queues(&store)?.queue_push("queue", b"item").await?;
+    store.set("key", b"value").await?;
+    let timeout = Duration::from_millis(100);
+    // Any result will do, as long as there is one.
+    let _ = store.get_for("queue", timeout).await;
+    let _ = queues(&store)?.queue_pop_for("key", timeout).await;
+    ensure_eq!(queues(&store)?.queue_try_pop("queue").await?, some("item"));
+    Ok(())
+}

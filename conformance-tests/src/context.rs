@@ -1,0 +1,149 @@
+//! What a case has to work with.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use store_core::{Capability, PrefixStore, Store};
+
+use crate::cases::Body;
+use crate::verdict::{Stop, Verdict};
+use crate::{Deviation, Faults, Fixture, Suite};
+
+pub(crate) type Handle = Arc<dyn Store>;
+
+/// Far beyond any patience, so that a backend which looks again at its deadline cannot hide a lost
+/// wake-up that way.
+const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// It is full of what pattern languages give a meaning.
+const PREFIX: &str = "job[*]_%";
+/// Keys just outside the prefix, which would spoil a case that saw them.
+const NEIGHBOURS: [&str; 4] = ["k", PREFIX, "job[*]_%k", "job*xx/k"];
+
+pub(crate) struct Context {
+    fixture: Fixture,
+    pub(crate) suite: Arc<Suite>,
+    pub(crate) is_prefixed: bool,
+    opened: Mutex<Vec<Handle>>,
+}
+
+impl Context {
+    pub(crate) async fn run(
+        fixture: Fixture,
+        suite: Arc<Suite>,
+        is_prefixed: bool,
+        body: Body,
+    ) -> Verdict {
+        let context = Self {
+            fixture,
+            suite,
+            is_prefixed,
+            opened: Mutex::default(),
+        };
+        if is_prefixed {
+            let outside = context.open_bare(LONG_TIMEOUT).await?;
+            let neighbours = NEIGHBOURS.map(|key| (key, &b"outside"[..]));
+            outside.multi_set(&neighbours).await?;
+        }
+        body(&context).await?;
+        let opened = std::mem::take(&mut *context.opened.lock());
+        let closed = join_all(opened.iter().map(|handle| handle.close())).await;
+        closed.into_iter().try_for_each(|closed| Ok(closed?))
+    }
+
+    /// A handle that is not under the prefix of a prefixed case.
+    pub(crate) async fn open_bare(&self, timeout: Duration) -> Verdict<Handle> {
+        let handle = (self.fixture.open)(timeout).await?;
+        self.opened.lock().push(Arc::clone(&handle));
+        Ok(handle)
+    }
+
+    pub(crate) async fn open_with(&self, timeout: Duration) -> Verdict<Handle> {
+        let handle = self.open_bare(timeout).await?;
+        Ok(match self.is_prefixed {
+            true => Arc::new(PrefixStore::new(PREFIX, handle)),
+            false => handle,
+        })
+    }
+
+    pub(crate) async fn open(&self) -> Verdict<Handle> {
+        self.open_with(LONG_TIMEOUT).await
+    }
+
+    pub(crate) async fn pair(&self) -> Verdict<(Handle, Handle)> {
+        Ok((self.open().await?, self.open().await?))
+    }
+
+    pub(crate) async fn handles(&self, count: usize) -> Verdict<Vec<Handle>> {
+        let opened = join_all((0..count).map(|_| self.open())).await;
+        opened.into_iter().collect()
+    }
+
+    /// A handle that the context keeps no reference to, so that a case can drop it.
+    pub(crate) async fn open_unshared(&self) -> Verdict<Handle> {
+        let handle = self.open().await?;
+        self.opened.lock().pop();
+        Ok(handle)
+    }
+
+    /// Closes the backend's own handle, also beneath a prefix.
+    pub(crate) async fn close_backend(&self, handle: &Handle) -> Verdict {
+        handle.close().await?;
+        match handle.inner() {
+            Some(inner) if self.is_prefixed => Ok(inner.close().await?),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn deviates(&self, deviation: Deviation) -> bool {
+        self.suite.deviations.contains(&deviation)
+    }
+
+    pub(crate) fn faults(&self) -> Verdict<&dyn Faults> {
+        self.fixture.faults.as_deref().ok_or_else(|| {
+            if self.suite.is_networked {
+                Stop::Failed("a network backend must supply fault hooks".into())
+            } else {
+                Stop::Skipped("the fixture has no fault hooks".into())
+            }
+        })
+    }
+}
+
+/// The capability, or the skip of the case that needs it.
+pub(crate) fn need<C: Capability + ?Sized>(store: &Handle) -> Verdict<&C> {
+    C::of(&**store).ok_or_else(|| Stop::Skipped(format!("the store lacks {}", C::NAME)))
+}
+
+/// Drives a call that must not end yet. No event says that nothing happened, so this watches for a
+/// while; a slow machine makes the check weaker, never wrong.
+pub(crate) async fn stays_pending<F>(call: &mut F) -> Verdict
+where
+    F: Future<Output: Debug> + Unpin,
+{
+    match tokio::time::timeout(Duration::from_millis(50), call).await {
+        Ok(outcome) => Err(Stop::failed(format!("a wait ended early: {outcome:?}"))),
+        Err(_) => Ok(()),
+    }
+}
+
+/// Gives each handle a task of its own, so that they really race.
+pub(crate) async fn race<T, Fut>(
+    handles: &[Handle],
+    racer: impl Fn(usize, Handle) -> Fut,
+) -> Verdict<Vec<T>>
+where
+    T: Send + 'static,
+    Fut: Future<Output = Verdict<T>> + Send + 'static,
+{
+    let racers = handles.iter().cloned().enumerate();
+    let tasks: Vec<_> = racers.map(|(n, h)| tokio::spawn(racer(n, h))).collect();
+    let mut results = Vec::new();
+    for task in tasks {
+        results.push(task.await.map_err(|e| Stop::failed(e.to_string()))??);
+    }
+    Ok(results)
+}

@@ -1,0 +1,32 @@
+//! The contract of a rankstore backend, as named cases.
+//!
+//! A backend gives a way to make a fresh store, and says which capabilities it has. It then runs
+//! every case, those added later included, once directly and once under a `PrefixStore`. Put this
+//! in a test target with `harness = false`:
+//!
+//! ```no_run
+//! use conformance_tests::{Fixture, Suite};
+//!
+//! fn main() -> std::process::ExitCode {
+//!     let suite = Suite::new("hash", || async {
+//!         let mut registry = store_core::Registry::new();
+//!         store_hash::register(&mut registry);
+//!         Fixture::from_url(registry, &format!("hash://{}", conformance_tests::unique_name()))
+//!     });
+//!     let capabilities = ["KeyCounting", "KeyDeletion", "KeyListing", "Appending", "Queues"];
+//!     conformance_tests::main([suite.expecting(&capabilities)])
+//! }
+//! ```
+
+#[macro_use]
+mod verdict;
+
+mod cases;
+mod context;
+mod fixture;
+mod harness;
+mod suite;
+
+pub use fixture::{Faults, Fixture, unique_name};
+pub use harness::main;
+pub use suite::{Case, Deviation, Outcome, Suite};

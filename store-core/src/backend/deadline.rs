@@ -1,0 +1,76 @@
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// A longer timeout counts as none, which keeps all arithmetic on instants in range.
+const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+
+/// The time for a last look. It is short of the contract's second so that a caller which allows
+/// [`WHOLE_GRACE`] gets the result of that look.
+const LAST_LOOK: Duration = Duration::from_millis(800);
+const WHOLE_GRACE: Duration = Duration::from_millis(950);
+
+/// The moment by which a call must end. No timeout overflows it, and [`Duration::MAX`] means never.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline {
+    started: Instant,
+    timeout: Duration,
+}
+
+impl Deadline {
+    /// The deadline `timeout` from now.
+    pub fn after(timeout: Duration) -> Self {
+        Self {
+            started: Instant::now(),
+            timeout,
+        }
+    }
+
+    /// The deadline of a call that does not wait for others. However short `timeout` is, the call
+    /// gets its grace to be tried once.
+    pub fn for_call(timeout: Duration) -> Self {
+        Self::after(timeout.max(LAST_LOOK))
+    }
+
+    /// The deadline, from now, for cancelling and diagnosing a call that has timed out.
+    pub fn grace() -> Self {
+        Self::after(LAST_LOOK)
+    }
+
+    /// This deadline, put off by the grace that the contract allows.
+    #[must_use]
+    pub fn with_grace(self) -> Self {
+        Self {
+            timeout: self.timeout.saturating_add(WHOLE_GRACE),
+            ..self
+        }
+    }
+
+    /// The time since the call began.
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// The time left: zero once passed, and [`Duration::MAX`] if there is no deadline.
+    pub fn remaining(&self) -> Duration {
+        if self.timeout >= FOREVER {
+            return Duration::MAX;
+        }
+        self.timeout.saturating_sub(self.elapsed())
+    }
+
+    /// Whether no time is left.
+    pub fn has_passed(&self) -> bool {
+        self.remaining().is_zero()
+    }
+
+    /// Runs `future` until the deadline, and gives `None` if it did not finish. It is polled at
+    /// least once.
+    pub async fn run<F: Future>(self, future: F) -> Option<F::Output> {
+        if self.timeout >= FOREVER {
+            return Some(future.await);
+        }
+        let end = self.started + self.timeout;
+        tokio::time::timeout_at(end, future).await.ok()
+    }
+}

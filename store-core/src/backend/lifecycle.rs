@@ -1,0 +1,152 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tokio::sync::Notify;
+
+use super::Deadline;
+use crate::{Error, ErrorKind, Result, StoreInfo};
+
+/// Whether a call that is cut short may have changed the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// It has not.
+    Read,
+    /// It may have, so its error says that the outcome is unknown.
+    Write,
+}
+
+/// How many keys one step of a last look covers. A look that runs out of time keeps the steps it
+/// finished.
+const KEYS_PER_LOOK: usize = 4096;
+
+/// A handle's description and whether it is closed. Calls run through it to get their deadline, to
+/// fail once the handle closes, and to have their errors name the store.
+#[derive(Debug)]
+pub struct Lifecycle {
+    info: StoreInfo,
+    closed: AtomicBool,
+    on_close: Notify,
+}
+
+impl Lifecycle {
+    /// An open handle.
+    pub fn new(info: StoreInfo) -> Self {
+        Self {
+            info,
+            closed: AtomicBool::new(false),
+            on_close: Notify::new(),
+        }
+    }
+
+    /// For [`Store::info`](crate::Store::info).
+    pub fn info(&self) -> &StoreInfo {
+        &self.info
+    }
+
+    /// Makes pending and later calls fail as closed.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+        self.on_close.notify_waiters();
+    }
+
+    /// Whether [`close`](Self::close) was called.
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst)
+    }
+
+    /// Ends once [`close`](Self::close) was called.
+    pub async fn closed(&self) {
+        let notified = self.on_close.notified();
+        if !self.is_closed() {
+            notified.await;
+        }
+    }
+
+    /// Runs a call that keeps its own deadline.
+    pub async fn until_closed<T>(
+        &self,
+        effect: Effect,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let closed = || Error::new(ErrorKind::Closed, "the handle is closed");
+        let outcome = if self.is_closed() {
+            Err(closed())
+        } else {
+            tokio::select! {
+                biased;
+                outcome = call => outcome,
+                () = self.closed() => Err(cut_short(closed(), effect)),
+            }
+        };
+        outcome.map_err(|error| error.with_store(self.info.url()))
+    }
+
+    /// Runs a call within the handle's timeout.
+    pub async fn call<T>(
+        &self,
+        effect: Effect,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let deadline = Deadline::for_call(self.info.timeout());
+        match deadline.run(self.until_closed(effect, call)).await {
+            Some(outcome) => outcome,
+            None => {
+                let error = Error::timeout(deadline.elapsed()).with_store(self.info.url());
+                Err(cut_short(error, effect))
+            }
+        }
+    }
+
+    /// Runs [`Store::wait_for`](crate::Store::wait_for).
+    ///
+    /// `until_present` ends when all the keys exist. If the time runs out first, `presence` is
+    /// asked which of some keys exist now, and the timeout names the others.
+    pub async fn wait<'k, Look>(
+        &self,
+        keys: &'k [&'k str],
+        timeout: std::time::Duration,
+        until_present: impl Future<Output = Result<()>>,
+        presence: impl Fn(&'k [&'k str]) -> Look,
+    ) -> Result<()>
+    where
+        Look: Future<Output = Result<Vec<bool>>>,
+    {
+        self.until_closed(Effect::Read, async {
+            self.info.limits().check_keys(keys)?;
+            let deadline = Deadline::after(timeout);
+            if !timeout.is_zero()
+                && let Some(outcome) = deadline.run(until_present).await
+            {
+                return outcome;
+            }
+            let mut present = Vec::with_capacity(keys.len());
+            let last_look = async {
+                for step in keys.chunks(KEYS_PER_LOOK) {
+                    present.extend(presence(step).await?);
+                }
+                Ok::<_, Error>(())
+            };
+            let looked = Deadline::grace().run(last_look).await;
+            present.resize(keys.len(), false);
+            let missing: Vec<_> = (keys.iter().zip(present))
+                .filter_map(|(key, present)| (!present).then_some(*key))
+                .collect();
+            let timeout = Error::timeout(deadline.elapsed()).with_missing_keys(&missing);
+            match looked {
+                Some(Err(error)) => Err(error),
+                _ if missing.is_empty() => Ok(()),
+                Some(Ok(())) => Err(timeout),
+                None => Err(timeout.with_source(NO_ANSWER)),
+            }
+        })
+        .await
+    }
+}
+
+pub(super) const NO_ANSWER: &str = "the store does not answer";
+
+fn cut_short(error: Error, effect: Effect) -> Error {
+    match effect {
+        Effect::Read => error,
+        Effect::Write => error.with_unknown_outcome(),
+    }
+}

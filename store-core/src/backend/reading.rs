@@ -1,0 +1,71 @@
+use std::error::Error as _;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::lifecycle::NO_ANSWER;
+use super::{Backoff, Deadline};
+use crate::{Error, ErrorKind, Result, Store};
+
+/// Runs [`Store::multi_get_for`] for a backend that can read many keys at once.
+///
+/// `read` gives the value of each key, or `None` for one to wait for and read again. Keys that are
+/// present cost that one read.
+pub async fn read_when_present<'k, S, Read>(
+    store: &S,
+    keys: &[&'k str],
+    timeout: Duration,
+    read: impl Fn(Vec<&'k str>) -> Read,
+) -> Result<Vec<Bytes>>
+where
+    S: Store + ?Sized,
+    Read: Future<Output = Result<Vec<Option<Bytes>>>>,
+{
+    let deadline = Deadline::after(timeout);
+    let mut values = vec![None; keys.len()];
+    let unread = |values: &[Option<Bytes>]| -> Vec<&'k str> {
+        let pairs = keys.iter().zip(values);
+        pairs
+            .filter_map(|(key, value)| value.is_none().then_some(*key))
+            .collect()
+    };
+    let timed_out = || Error::timeout(deadline.elapsed());
+    let reading = async {
+        store.info().limits().check_keys(keys)?;
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(250));
+        let mut has_waited = false;
+        loop {
+            let found = read(unread(&values)).await?;
+            let gaps = values.iter_mut().filter(|value| value.is_none());
+            gaps.zip(found).for_each(|(gap, value)| *gap = value);
+            let missing = unread(&values);
+            if missing.is_empty() {
+                return Ok(());
+            }
+            // The wait ended and yet a key is missing: it was deleted, or it names a queue.
+            if has_waited && deadline.run(backoff.pause()).await.is_none() {
+                return Err(timed_out().with_missing_keys(&missing));
+            }
+            match store.wait_for(&missing, deadline.remaining()).await {
+                Err(error) if error.kind() == ErrorKind::Timeout => {
+                    // Restated, because the wait knows only its own share of the time.
+                    let restated = timed_out().with_missing_keys(error.missing_keys());
+                    return Err(match error.source() {
+                        Some(cause) => restated.with_source(cause.to_string()),
+                        None => restated,
+                    });
+                }
+                outcome => outcome?,
+            }
+            has_waited = true;
+        }
+    };
+    let outcome = deadline.with_grace().run(reading).await;
+    outcome
+        .unwrap_or_else(|| {
+            let error = timed_out().with_missing_keys(&unread(&values));
+            Err(error.with_source(NO_ANSWER))
+        })
+        .map_err(|error| error.with_store(store.info().url()))?;
+    Ok(values.into_iter().flatten().collect())
+}

@@ -1,0 +1,213 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The result of a store call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The classes of failure that a caller may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The deadline passed.
+    Timeout,
+    /// The store lacks the capability that was asked for.
+    Unsupported,
+    /// The URL, one of its options, or the environment behind it is wrong.
+    BadUrl,
+    /// `add` met a value that is no integer, or its sum does not fit an `i64`.
+    NotAnInteger,
+    /// A key, a value or a list of keys is past one of the store's [`Limits`](crate::Limits).
+    TooLarge,
+    /// No connection to the store could be made.
+    Unreachable,
+    /// A connection broke and could not be restored, or broke during a write.
+    ConnectionLost,
+    /// The store came back without its data. The handle keeps failing this way.
+    StoreReset,
+    /// The handle was closed.
+    Closed,
+    /// The store refused the credentials.
+    CredentialsRefused,
+    /// What the store holds or sent is not in the format it should be.
+    CorruptData,
+    /// The operating system or the store reported some other failure.
+    Io,
+}
+
+/// Why a store call failed.
+///
+/// The text is meant for people and is complete in itself: it has the cause and the store's URL,
+/// without its password. Programs look at [`kind`](Self::kind),
+/// [`missing_keys`](Self::missing_keys) and [`outcome_unknown`](Self::outcome_unknown).
+///
+/// ```
+/// use store_core::{Error, ErrorKind};
+///
+/// let error = Error::new(ErrorKind::ConnectionLost, "the link went down").with_unknown_outcome();
+/// assert_eq!(error.kind(), ErrorKind::ConnectionLost);
+/// assert!(error.outcome_unknown());
+/// ```
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    store: Option<String>,
+    missing_keys: Arc<[String]>,
+    outcome_unknown: bool,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// An error of the given kind. The message says what failed, and must hold no password.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            store: None,
+            missing_keys: Arc::default(),
+            outcome_unknown: false,
+            source: None,
+        }))
+    }
+
+    /// A timeout that states the time waited.
+    pub fn timeout(waited: Duration) -> Self {
+        let message = format!("timed out after {:.3}s", waited.as_secs_f64());
+        Self::new(ErrorKind::Timeout, message)
+    }
+
+    /// Attaches the underlying cause.
+    #[must_use]
+    pub fn with_source(
+        mut self,
+        source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        self.0.source = Some(Arc::from(source.into()));
+        self
+    }
+
+    /// Names the store, by a URL without its password.
+    #[must_use]
+    pub fn with_store(mut self, url: impl Into<String>) -> Self {
+        self.0.store = Some(url.into());
+        self
+    }
+
+    /// Sets the keys that were not confirmed present. Repeats are dropped.
+    #[must_use]
+    pub fn with_missing_keys<K: AsRef<str>>(mut self, keys: &[K]) -> Self {
+        let mut seen = std::collections::HashSet::new();
+        let keys = keys.iter().map(K::as_ref).filter(|key| seen.insert(*key));
+        self.0.missing_keys = keys.map(str::to_owned).collect();
+        self
+    }
+
+    /// Marks the failed call as a write that may have been applied.
+    #[must_use]
+    pub fn with_unknown_outcome(mut self) -> Self {
+        self.0.outcome_unknown = true;
+        self
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// For a wait that timed out, the keys not confirmed present, in the caller's order.
+    pub fn missing_keys(&self) -> &[String] {
+        &self.0.missing_keys
+    }
+
+    /// Whether the failed call was a write that may have been applied, or may still be. It is
+    /// applied at most once, so repeating it can apply it twice.
+    pub fn outcome_unknown(&self) -> bool {
+        self.0.outcome_unknown
+    }
+}
+
+/// How many missing keys the text spells out.
+const KEYS_SHOWN: usize = 10;
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        for (index, key) in self.missing_keys.iter().take(KEYS_SHOWN).enumerate() {
+            let lead = if index == 0 { " waiting for" } else { "," };
+            write!(f, "{lead} {key:?}")?;
+        }
+        if self.missing_keys.len() > KEYS_SHOWN {
+            write!(f, " and {} more", self.missing_keys.len() - KEYS_SHOWN)?;
+        }
+        if let Some(source) = &self.source {
+            write!(f, ": {source}")?;
+        }
+        if self.outcome_unknown {
+            f.write_str("; the write may or may not have been applied")?;
+        }
+        match &self.store {
+            Some(store) => write!(f, " (store {store})"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::error::Error for Details {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}
+
+// `unwrap` and `fn main() -> Result` print this form, so it is the readable one.
+impl fmt::Debug for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use super::*;
+
+    #[test]
+    fn a_timeout_names_time_keys_and_store() {
+        let error = Error::timeout(Duration::from_millis(1500))
+            .with_missing_keys(&["a", "b\n", "a"])
+            .with_store("hash://");
+        assert_eq!(
+            error.to_string(),
+            r#"timed out after 1.500s waiting for "a", "b\n" (store hash://)"#
+        );
+    }
+
+    #[test]
+    fn a_long_key_list_is_cut_in_the_text_only() {
+        let keys: Vec<_> = (0..25).map(|n| n.to_string()).collect();
+        let error = Error::timeout(Duration::ZERO).with_missing_keys(&keys);
+        assert!(error.to_string().ends_with(r#""9" and 15 more"#), "{error}");
+        assert_eq!(error.missing_keys(), keys);
+    }
+
+    #[test]
+    fn a_clone_keeps_its_source() {
+        let cause = std::io::Error::other("disk on fire");
+        let error = Error::new(ErrorKind::Io, "cannot write").with_source(cause);
+        let clone = error.clone();
+        drop(error);
+        assert!(clone.source().unwrap().is::<std::io::Error>());
+        assert_eq!(clone.to_string(), "cannot write: disk on fire");
+    }
+}

@@ -1,0 +1,29 @@
+//! The vocabulary that every rankstore backend and caller shares.
+//!
+//! [`Store`] holds what works on every backend. Anything else is a [`Capability`], which a caller
+//! asks for first. A [`Registry`] turns a [`StoreUrl`] into a store, and [`backend`] has the parts
+//! that implementations have in common. This crate does no I/O.
+//!
+//! Applications depend on the `rankstore` crate, which re-exports this one.
+
+pub mod backend;
+mod capability;
+mod error;
+mod ext;
+mod info;
+mod prefix;
+mod registry;
+mod store;
+mod url;
+
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
+
+pub use capability::{Appending, Capability, KeyCounting, KeyDeletion, KeyListing, Queues};
+pub use error::{Error, ErrorKind, Result};
+pub use ext::StoreExt;
+pub use info::{Limits, StoreInfo};
+pub use prefix::PrefixStore;
+pub use registry::Registry;
+pub use store::Store;
+pub use url::{Endpoint, StoreUrl, parse_duration};

@@ -1,0 +1,258 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use crate::backend::{Effect, Lifecycle};
+use crate::ext::borrowed;
+use crate::{
+    Appending, Error, KeyCounting, KeyDeletion, KeyListing, Queues, Result, Store, StoreExt,
+    StoreInfo, StoreUrl,
+};
+
+/// A namespace within another store: key `k` becomes `prefix/k`, as under PyTorch's `PrefixStore`.
+///
+/// It has the capabilities of the inner store, except that counting needs a store that can list.
+///
+/// ```
+/// # use std::sync::Arc;
+/// # use store_core::*;
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let store = Arc::new(store_hash::HashStore::new());
+/// let job = PrefixStore::new("job-7", store.clone());
+/// job.set("size", b"8").await?;
+/// job.close().await?;
+/// assert_eq!(store.get("job-7/size").await?, "8");
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct PrefixStore {
+    /// With the separating slash.
+    prefix: String,
+    inner: Arc<dyn Store>,
+    closes_inner: bool,
+    life: Lifecycle,
+}
+
+impl PrefixStore {
+    /// Wraps `inner`. Closing the result leaves `inner` open.
+    pub fn new(prefix: &str, inner: Arc<dyn Store>) -> Self {
+        let info = inner.info().clone();
+        let url = match info.url().parse::<StoreUrl>() {
+            Ok(url) => url.with_prefix(prefix).to_string(),
+            Err(_) => format!("{} under the prefix {prefix:?}", info.url()),
+        };
+        let prefix = format!("{prefix}/");
+        let mut limits = info.limits().clone();
+        limits.max_key_len = limits
+            .max_key_len
+            .map(|max| max.saturating_sub(prefix.len()));
+        Self {
+            prefix,
+            inner,
+            closes_inner: false,
+            life: Lifecycle::new(info.with_url(url).with_limits(limits)),
+        }
+    }
+
+    /// Wraps a store that nobody else holds, and so closes it too.
+    pub(crate) fn owning(prefix: &str, inner: Arc<dyn Store>) -> Self {
+        Self {
+            closes_inner: true,
+            ..Self::new(prefix, inner)
+        }
+    }
+
+    /// Checks the length here, so that an error has the sizes that the caller knows.
+    fn full_key(&self, key: &str) -> Result<String> {
+        self.info().limits().check_key(key)?;
+        Ok([&self.prefix, key].concat())
+    }
+
+    fn full_keys(&self, keys: &[&str]) -> Result<Vec<String>> {
+        keys.iter().map(|key| self.full_key(key)).collect()
+    }
+
+    fn own_keys<'a>(&self, full_keys: &'a [String]) -> impl Iterator<Item = &'a str> {
+        full_keys
+            .iter()
+            .filter_map(|key| key.strip_prefix(&self.prefix))
+    }
+
+    fn with_own_keys(&self, error: Error) -> Error {
+        let missing: Vec<_> = self.own_keys(error.missing_keys()).collect();
+        error.clone().with_missing_keys(&missing)
+    }
+
+    async fn read<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = self.life.until_closed(Effect::Read, call).await;
+        outcome.map_err(|error| self.with_own_keys(error))
+    }
+
+    async fn write<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.life.until_closed(Effect::Write, call).await
+    }
+}
+
+#[async_trait]
+#[deny(clippy::missing_trait_methods)] // A default would silently stand in for a forgotten forward.
+impl Store for PrefixStore {
+    async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.write(async { self.inner.set(&self.full_key(key)?, value).await })
+            .await
+    }
+
+    async fn try_get(&self, key: &str) -> Result<Option<Bytes>> {
+        self.read(async { self.inner.try_get(&self.full_key(key)?).await })
+            .await
+    }
+
+    async fn add(&self, key: &str, delta: i64) -> Result<i64> {
+        self.write(async { self.inner.add(&self.full_key(key)?, delta).await })
+            .await
+    }
+
+    async fn compare_set(
+        &self,
+        key: &str,
+        expected: &[u8],
+        desired: &[u8],
+    ) -> Result<Option<Bytes>> {
+        self.write(async {
+            let key = self.full_key(key)?;
+            self.inner.compare_set(&key, expected, desired).await
+        })
+        .await
+    }
+
+    async fn wait_for(&self, keys: &[&str], timeout: Duration) -> Result<()> {
+        self.read(async {
+            let keys = self.full_keys(keys)?;
+            self.inner.wait_for(&borrowed(&keys), timeout).await
+        })
+        .await
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.life.close();
+        if self.closes_inner {
+            self.inner.close().await?;
+        }
+        Ok(())
+    }
+
+    fn info(&self) -> &StoreInfo {
+        self.life.info()
+    }
+
+    async fn check(&self, keys: &[&str]) -> Result<bool> {
+        self.read(async { self.inner.check(&borrowed(&self.full_keys(keys)?)).await })
+            .await
+    }
+
+    async fn multi_get_for(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Bytes>> {
+        self.read(async {
+            let keys = self.full_keys(keys)?;
+            self.inner.multi_get_for(&borrowed(&keys), timeout).await
+        })
+        .await
+    }
+
+    async fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
+        self.write(async {
+            let (keys, values): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
+            let keys = self.full_keys(&keys)?;
+            let pairs: Vec<_> = borrowed(&keys).into_iter().zip(values).collect();
+            self.inner.multi_set(&pairs).await
+        })
+        .await
+    }
+
+    fn as_key_counting(&self) -> Option<&dyn KeyCounting> {
+        self.inner.as_key_listing().and(Some(self))
+    }
+
+    fn as_key_deletion(&self) -> Option<&dyn KeyDeletion> {
+        self.inner.as_key_deletion().and(Some(self))
+    }
+
+    fn as_key_listing(&self) -> Option<&dyn KeyListing> {
+        self.inner.as_key_listing().and(Some(self))
+    }
+
+    fn as_appending(&self) -> Option<&dyn Appending> {
+        self.inner.as_appending().and(Some(self))
+    }
+
+    fn as_queues(&self) -> Option<&dyn Queues> {
+        self.inner.as_queues().and(Some(self))
+    }
+
+    fn inner(&self) -> Option<&dyn Store> {
+        Some(&*self.inner)
+    }
+}
+
+#[async_trait]
+impl KeyCounting for PrefixStore {
+    async fn num_keys(&self) -> Result<u64> {
+        Ok(self.list_keys("").await?.len() as u64)
+    }
+}
+
+#[async_trait]
+impl KeyDeletion for PrefixStore {
+    async fn delete_key(&self, key: &str) -> Result<bool> {
+        let inner = self.inner.capability::<dyn KeyDeletion>()?;
+        self.write(async { inner.delete_key(&self.full_key(key)?).await })
+            .await
+    }
+}
+
+#[async_trait]
+impl KeyListing for PrefixStore {
+    async fn list_keys(&self, prefix: &str) -> Result<Vec<String>> {
+        let inner = self.inner.capability::<dyn KeyListing>()?;
+        let prefix = [&self.prefix, prefix].concat();
+        let keys = self.read(inner.list_keys(&prefix)).await?;
+        Ok(self.own_keys(&keys).map(str::to_owned).collect())
+    }
+}
+
+#[async_trait]
+impl Appending for PrefixStore {
+    async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let inner = self.inner.capability::<dyn Appending>()?;
+        self.write(async { inner.append(&self.full_key(key)?, bytes).await })
+            .await
+    }
+}
+
+#[async_trait]
+impl Queues for PrefixStore {
+    async fn queue_push(&self, queue: &str, item: &[u8]) -> Result<()> {
+        let inner = self.inner.capability::<dyn Queues>()?;
+        self.write(async { inner.queue_push(&self.full_key(queue)?, item).await })
+            .await
+    }
+
+    // A pop that `close` interrupts loses no item, so it counts as a read.
+    async fn queue_pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
+        let inner = self.inner.capability::<dyn Queues>()?;
+        self.read(async { inner.queue_pop_for(&self.full_key(queue)?, timeout).await })
+            .await
+    }
+
+    async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
+        let inner = self.inner.capability::<dyn Queues>()?;
+        self.read(async { inner.queue_try_pop(&self.full_key(queue)?).await })
+            .await
+    }
+
+    async fn queue_len(&self, queue: &str) -> Result<u64> {
+        let inner = self.inner.capability::<dyn Queues>()?;
+        self.read(async { inner.queue_len(&self.full_key(queue)?).await })
+            .await
+    }
+}

@@ -1,0 +1,125 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use crate::url::bad_url;
+use crate::{PrefixStore, Result, Store, StoreUrl};
+
+type Opening = Pin<Box<dyn Future<Output = Result<Arc<dyn Store>>> + Send>>;
+
+#[derive(Clone)]
+enum Scheme {
+    Backend(Arc<dyn Fn(StoreUrl) -> Opening + Send + Sync>),
+    Alias(Arc<dyn Fn(StoreUrl) -> Result<StoreUrl> + Send + Sync>),
+}
+
+/// Maps URL schemes to the backends that open them. It is a plain value with no global state:
+/// clone one to add a scheme of your own.
+///
+/// ```
+/// # use store_core::*;
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let mut registry = Registry::new();
+/// registry.register("scratch", |url| async move {
+///     url.finish()?;
+///     Ok(store_hash::HashStore::new())
+/// });
+/// let store = registry.open("scratch://?prefix=job-7").await?;
+/// assert!(store.downcast_ref::<PrefixStore>().is_some());
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Default)]
+pub struct Registry {
+    schemes: BTreeMap<String, Scheme>,
+}
+
+impl Registry {
+    /// A registry that knows no scheme.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a scheme, or replaces it.
+    ///
+    /// The factory reads its options from the URL and calls [`StoreUrl::finish`] before any I/O.
+    /// The registry itself applies `prefix`.
+    pub fn register<F, Fut, S>(&mut self, scheme: &str, factory: F) -> &mut Self
+    where
+        F: Fn(StoreUrl) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<S>> + Send + 'static,
+        S: Store,
+    {
+        let factory = move |url| -> Opening {
+            let opening = factory(url);
+            Box::pin(async move { Ok(Arc::new(opening.await?) as Arc<dyn Store>) })
+        };
+        self.insert(scheme, Scheme::Backend(Arc::new(factory)))
+    }
+
+    /// Adds a scheme that stands for another URL, as `env://` does.
+    ///
+    /// Options that `resolve` does not read carry over to the URL that it returns, and win over
+    /// those there. Two prefixes nest.
+    pub fn register_alias<F>(&mut self, scheme: &str, resolve: F) -> &mut Self
+    where
+        F: Fn(StoreUrl) -> Result<StoreUrl> + Send + Sync + 'static,
+    {
+        self.insert(scheme, Scheme::Alias(Arc::new(resolve)))
+    }
+
+    fn insert(&mut self, name: &str, scheme: Scheme) -> &mut Self {
+        self.schemes.insert(name.to_ascii_lowercase(), scheme);
+        self
+    }
+
+    /// The known schemes, sorted.
+    pub fn schemes(&self) -> impl Iterator<Item = &str> {
+        self.schemes.keys().map(String::as_str)
+    }
+
+    /// Opens the store at `url`.
+    pub async fn open(&self, url: &str) -> Result<Arc<dyn Store>> {
+        self.open_url(url.parse()?).await
+    }
+
+    /// Opens the store at a URL that is already parsed.
+    pub async fn open_url(&self, url: StoreUrl) -> Result<Arc<dyn Store>> {
+        let mut url = url.unread();
+        // A chain of aliases that is longer than the list of schemes is a loop.
+        for _ in 0..=self.schemes.len() {
+            match self.scheme(url.scheme())? {
+                Scheme::Alias(resolve) => url = resolve(url.clone())?.standing_for(&url),
+                Scheme::Backend(factory) => return open_backend(&**factory, url).await,
+            }
+        }
+        Err(bad_url(format!("{}:// leads back to itself", url.scheme())))
+    }
+
+    fn scheme(&self, name: &str) -> Result<&Scheme> {
+        self.schemes.get(name).ok_or_else(|| {
+            let known = self.schemes().collect::<Vec<_>>().join(", ");
+            bad_url(format!("unknown scheme {name:?}; the schemes are {known}"))
+        })
+    }
+}
+
+async fn open_backend(
+    factory: &(dyn Fn(StoreUrl) -> Opening + Send + Sync),
+    mut url: StoreUrl,
+) -> Result<Arc<dyn Store>> {
+    let prefix = url.take_prefix()?;
+    let store = factory(url.clone()).await?;
+    // For a factory that did not call `finish` itself.
+    url.finish()?;
+    Ok(match prefix {
+        Some(prefix) => Arc::new(PrefixStore::owning(&prefix, store)),
+        None => store,
+    })
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.schemes()).finish()
+    }
+}

@@ -1,0 +1,84 @@
+//! Splits a URL into its parts. The `url` crate is no help here: it refuses a list of hosts, and
+//! rewrites paths.
+
+use std::net::Ipv6Addr;
+
+use super::{HIDDEN, Options, StoreUrl, bad_url, decode};
+use crate::{Error, Result};
+
+pub(super) fn parse(text: &str) -> Result<StoreUrl> {
+    let text = text.trim();
+    let (scheme, rest) = text
+        .split_once(':')
+        .filter(|(scheme, rest)| is_scheme(scheme) && rest.starts_with('/'))
+        .ok_or_else(|| no_scheme(text))?;
+    let (location, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let (authority, path) = match location.strip_prefix("//") {
+        Some(tail) => tail.split_at(tail.find('/').unwrap_or(tail.len())),
+        None => ("", location),
+    };
+    let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+    if ends_inside_password(authority, hosts, path, query) {
+        return Err(bad_url(
+            "the URL has an @ after its host; in a password write / as %2F and ? as %3F, and \
+             elsewhere write @ as %40",
+        ));
+    }
+    let (username, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    let optional = |part: &str| (!part.is_empty()).then(|| decode(part)).transpose();
+    Ok(StoreUrl {
+        scheme: scheme.to_ascii_lowercase(),
+        username: optional(username)?,
+        password: optional(password)?,
+        authority: decode(hosts)?,
+        path: decode(path.trim_end_matches('/'))?,
+        options: Options::parse(query)?,
+        visitor: false,
+    })
+}
+
+fn is_scheme(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphabetic())
+        && (text.chars()).all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
+}
+
+/// An unescaped `/` or `?` in a password ends the authority early. The rest of the password would
+/// then pass for a host, a path or an option, and be shown as one.
+fn ends_inside_password(authority: &str, hosts: &str, path: &str, query: &str) -> bool {
+    if !authority.contains(':') {
+        return false;
+    }
+    let at_in_name = (query.split('&')).any(|pair| {
+        pair.split('=')
+            .next()
+            .is_some_and(|name| name.contains('@'))
+    });
+    let is_host_and_port = hosts
+        .rsplit_once(':')
+        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    path.contains('@') || at_in_name || (query.contains('@') && !is_host_and_port)
+}
+
+fn no_scheme(text: &str) -> Error {
+    if text.is_empty() {
+        return bad_url("the URL is empty; write one such as tcp://HOST:PORT");
+    }
+    let text = match text.rsplit_once('@') {
+        Some((_, tail)) => format!("{HIDDEN}@{tail}"),
+        None => text.to_owned(),
+    };
+    // Options may hold a secret, and the fix does not need them.
+    let shown = text.split('?').next().unwrap_or_default();
+    let fix = match shown.split_once(':') {
+        _ if shown.starts_with('/') => format!("file://{shown}"),
+        _ if shown.parse::<Ipv6Addr>().is_ok() => format!("tcp://[{shown}]:PORT"),
+        Some((scheme, rest)) if is_scheme(scheme) && rest.parse::<u16>().is_err() => {
+            format!("{scheme}://{rest}")
+        }
+        Some(_) => format!("tcp://{shown}"),
+        None => "tcp://HOST:PORT or file:///PATH".to_owned(),
+    };
+    bad_url(format!(
+        "{shown:?} does not start with SCHEME://; write {fix}"
+    ))
+}

@@ -1,0 +1,278 @@
+//! Requests that leave together, and the replies that they get.
+
+use std::io;
+
+use store_core::{Bytes, Error, ErrorKind, Result};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::wire::{Dialect, Hello, KEY_PREFIX, MAGIC, Opcode, READY};
+
+/// The most that is allocated on the word of a length alone.
+const TRUSTED_LEN: u64 = 1 << 20;
+
+/// A key as it goes on the wire.
+pub(super) trait WireKey: Copy {
+    fn parts(&self) -> [&[u8]; 2];
+}
+
+/// A key of the caller's.
+impl WireKey for &str {
+    fn parts(&self) -> [&[u8]; 2] {
+        [KEY_PREFIX.as_bytes(), self.as_bytes()]
+    }
+}
+
+/// A bookkeeping key, sent as it is.
+impl WireKey for &[u8] {
+    fn parts(&self) -> [&[u8]; 2] {
+        [&[], self]
+    }
+}
+
+/// The layout of one reply.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Shape {
+    Flag,
+    Integer,
+    Nonce,
+    Values(usize),
+    /// A length, then a value if that is above zero.
+    Popped,
+    /// A count, then that many values.
+    Listing,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Batch {
+    pub(super) bytes: Vec<u8>,
+    pub(super) shapes: Vec<Shape>,
+    /// Whether sending it twice could change the store twice.
+    pub(super) writes: bool,
+    has_ping: bool,
+}
+
+impl Batch {
+    pub(super) fn for_server(hello: &Hello) -> Self {
+        Self {
+            bytes: Vec::with_capacity(64),
+            has_ping: hello.opcodes.contains(Opcode::Ping),
+            ..Self::default()
+        }
+    }
+
+    fn start(&mut self, opcode: Opcode, reply: Option<Shape>) -> &mut Self {
+        self.bytes.push(opcode as u8);
+        self.shapes.extend(reply);
+        self
+    }
+
+    fn start_write(&mut self, opcode: Opcode, reply: Option<Shape>) -> &mut Self {
+        self.writes = true;
+        self.start(opcode, reply)
+    }
+
+    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        self.bytes.extend_from_slice(bytes);
+        self
+    }
+
+    fn size(&mut self, size: usize) -> &mut Self {
+        self.raw(&(size as u64).to_le_bytes())
+    }
+
+    fn key(&mut self, key: impl WireKey) -> &mut Self {
+        let [prefix, key] = key.parts();
+        self.size(prefix.len() + key.len()).raw(prefix).raw(key)
+    }
+
+    fn keys(&mut self, keys: &[impl WireKey]) {
+        self.size(keys.len());
+        for key in keys {
+            self.key(*key);
+        }
+    }
+
+    fn value(&mut self, value: &[u8]) -> &mut Self {
+        self.size(value.len()).raw(value)
+    }
+
+    pub(super) fn validate(&mut self) {
+        self.start(Opcode::Validate, None).raw(&MAGIC.to_le_bytes());
+    }
+
+    pub(super) fn ping(&mut self) {
+        self.start(Opcode::Ping, Some(Shape::Nonce)).raw(&[0; 4]);
+    }
+
+    /// Asks for any reply, which shows that the unacknowledged writes before it were applied.
+    pub(super) fn fence(&mut self) {
+        if self.has_ping {
+            self.ping();
+        } else {
+            self.num_keys();
+        }
+    }
+
+    /// SET, APPEND or QUEUE_PUSH, none of which has a reply.
+    pub(super) fn put(&mut self, opcode: Opcode, key: &str, value: &[u8]) {
+        self.start_write(opcode, None).key(key).value(value);
+    }
+
+    pub(super) fn multi_set(&mut self, pairs: &[(&str, &[u8])]) {
+        self.start_write(Opcode::MultiSet, None).size(pairs.len());
+        for (key, value) in pairs {
+            self.key(*key).value(value);
+        }
+    }
+
+    pub(super) fn compare_set(&mut self, key: impl WireKey, expected: &[u8], desired: &[u8]) {
+        self.start_write(Opcode::CompareSet, Some(Shape::Values(1)));
+        self.key(key).value(expected).value(desired);
+    }
+
+    /// Reads a key in a way that tells missing from empty: the reply is `marker` if it is missing.
+    /// On the libuv server this wakes whoever waits for the key.
+    pub(super) fn get_or(&mut self, key: impl WireKey, marker: &[u8]) {
+        self.start(Opcode::CompareSet, Some(Shape::Values(1)));
+        self.key(key).value(marker).value(marker);
+    }
+
+    pub(super) fn get(&mut self, key: impl WireKey) {
+        self.start(Opcode::Get, Some(Shape::Values(1))).key(key);
+    }
+
+    pub(super) fn multi_get(&mut self, keys: &[impl WireKey]) {
+        let reply = Shape::Values(keys.len());
+        self.start(Opcode::MultiGet, Some(reply)).keys(keys);
+    }
+
+    pub(super) fn add(&mut self, key: impl WireKey, delta: i64) {
+        self.start_write(Opcode::Add, Some(Shape::Integer));
+        self.key(key).raw(&delta.to_le_bytes());
+    }
+
+    pub(super) fn check(&mut self, keys: &[impl WireKey]) {
+        self.start(Opcode::Check, Some(Shape::Flag)).keys(keys);
+    }
+
+    pub(super) fn wait(&mut self, keys: &[&str]) {
+        self.start(Opcode::Wait, Some(Shape::Flag)).keys(keys);
+    }
+
+    pub(super) fn barrier(&mut self, key: impl WireKey, world_size: i64) {
+        self.start_write(Opcode::Barrier, Some(Shape::Flag));
+        self.key(key).raw(&world_size.to_le_bytes());
+    }
+
+    pub(super) fn num_keys(&mut self) {
+        self.start(Opcode::GetNumKeys, Some(Shape::Integer));
+    }
+
+    pub(super) fn list_keys(&mut self) {
+        self.start(Opcode::ListKeys, Some(Shape::Listing));
+    }
+
+    pub(super) fn delete_key(&mut self, key: impl WireKey) {
+        self.start_write(Opcode::DeleteKey, Some(Shape::Integer))
+            .key(key);
+    }
+
+    pub(super) fn queue_pop(&mut self, queue: &str) {
+        self.start_write(Opcode::QueuePop, Some(Shape::Popped))
+            .key(queue);
+    }
+
+    pub(super) fn queue_len(&mut self, queue: impl WireKey) {
+        self.start(Opcode::QueueLen, Some(Shape::Integer))
+            .key(queue);
+    }
+}
+
+/// Cuts a list into runs that each fit one request. `len` gives the bytes of an item's fields.
+pub(super) fn request_sized<'a, T>(
+    hello: &Hello,
+    mut items: &'a [T],
+    len: fn(&T) -> usize,
+) -> impl Iterator<Item = &'a [T]> + use<'a, T> {
+    const FIELD_OVERHEAD: usize = 17;
+    let max_items = hello.limits.keys.max(1);
+    let max_bytes = match hello.dialect {
+        Dialect::Rankstore => 1 << 20,
+        // It parses a request afresh for each piece that arrives, which takes quadratic time.
+        Dialect::Libuv | Dialect::Legacy => (32 << 10) - FIELD_OVERHEAD,
+    };
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fitting = items.iter().take(max_items).take_while(|item| {
+            bytes += len(item) + FIELD_OVERHEAD;
+            bytes <= max_bytes
+        });
+        let (run, rest) = items.split_at_checked(fitting.count().max(1))?;
+        items = rest;
+        Some(run)
+    })
+}
+
+/// The replies to a batch. Each list is in the order of the requests that added to it.
+#[derive(Debug, Default)]
+pub(super) struct Replies {
+    pub(super) flags: Vec<bool>,
+    pub(super) integers: Vec<i64>,
+    pub(super) values: Vec<Bytes>,
+}
+
+impl Replies {
+    pub(super) async fn read(
+        reader: &mut (impl AsyncRead + Unpin),
+        shapes: &[Shape],
+    ) -> io::Result<Self> {
+        let mut replies = Self::default();
+        for shape in shapes {
+            let mut values = 0;
+            match shape {
+                Shape::Flag => replies.flags.push(reader.read_u8().await? == READY),
+                Shape::Integer => replies.integers.push(reader.read_i64_le().await?),
+                Shape::Nonce => drop(reader.read_u32_le().await?),
+                Shape::Values(count) => values = *count as u64,
+                Shape::Popped => values = reader.read_u64_le().await?.min(1),
+                Shape::Listing => values = reader.read_u64_le().await?,
+            }
+            for _ in 0..values {
+                let len = reader.read_u64_le().await?;
+                replies.values.push(read_bytes(reader, len).await?);
+            }
+        }
+        Ok(replies)
+    }
+
+    pub(super) fn all_present(&self) -> bool {
+        self.flags.iter().all(|present| *present)
+    }
+
+    pub(super) fn integer(mut self) -> Result<i64> {
+        self.integers.pop().ok_or_else(no_reply)
+    }
+
+    pub(super) fn value(mut self) -> Result<Bytes> {
+        self.values.pop().ok_or_else(no_reply)
+    }
+}
+
+fn no_reply() -> Error {
+    Error::new(ErrorKind::CorruptData, "a reply is missing")
+}
+
+pub(super) async fn read_bytes(
+    reader: &mut (impl AsyncRead + Unpin),
+    len: u64,
+) -> io::Result<Bytes> {
+    let mut bytes = Vec::new();
+    while (bytes.len() as u64) < len {
+        let have = bytes.len();
+        let step = (len - have as u64).min(TRUSTED_LEN.max(have as u64)) as usize;
+        bytes.reserve_exact(step);
+        bytes.resize(have + step, 0);
+        reader.read_exact(&mut bytes[have..]).await?;
+    }
+    Ok(bytes.into())
+}

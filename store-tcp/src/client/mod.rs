@@ -1,0 +1,128 @@
+//! The client. Calls share one connection, the [`pipeline`]. A wait takes a connection from the
+//! [`pool`], because a server answers requests behind a WAIT out of turn.
+
+mod batch;
+mod dial;
+mod handshake;
+mod operations;
+mod parking;
+mod pipeline;
+mod pool;
+mod probe;
+mod queues;
+mod reads;
+mod waits;
+
+use std::sync::Arc;
+
+use store_core::backend::{Deadline, Lifecycle};
+use store_core::{Error, ErrorKind, Limits, Result, StoreInfo};
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use batch::{Batch, Replies};
+pub(crate) use dial::{Target, discover};
+use pipeline::Pipeline;
+use pool::Pool;
+use queues::Lanes;
+use waits::SharedWaits;
+
+use crate::wire::{Dialect, Hello, KEY_PREFIX};
+
+pub(crate) struct Client {
+    pub(crate) life: Lifecycle,
+    /// The runtime that opened the handle. Every socket lives there, whoever calls.
+    runtime: Handle,
+    target: Arc<Target>,
+    pipeline: Pipeline,
+    pool: Pool,
+    waits: SharedWaits,
+    lanes: Lanes,
+    left: watch::Receiver<Option<Result<()>>>,
+}
+
+impl Client {
+    /// Takes over a connection that has shaken hands. The client lives until `life` is closed.
+    pub(crate) fn start(stream: TcpStream, target: Target, info: StoreInfo) -> Arc<Self> {
+        let limit = |limit| (limit != usize::MAX).then_some(limit);
+        let mut limits = Limits::default();
+        limits.max_key_len =
+            limit(target.hello.limits.key_len).map(|len| len.saturating_sub(KEY_PREFIX.len()));
+        limits.max_value_len = limit(target.hello.limits.value_len);
+
+        let target = Arc::new(target);
+        let (pipeline, driver) = Pipeline::new(stream, Arc::clone(&target));
+        let (report_left, left) = watch::channel(None);
+        let client = Arc::new(Self {
+            life: Lifecycle::new(info.with_limits(limits)),
+            runtime: Handle::current(),
+            target,
+            pipeline,
+            pool: Pool::default(),
+            waits: SharedWaits::default(),
+            lanes: Lanes::default(),
+            left,
+        });
+        let driver = tokio::spawn(driver);
+        let leaving = Arc::clone(&client);
+        tokio::spawn(async move {
+            leaving.life.closed().await;
+            leaving.pool.close();
+            let outcome = leaving.push_back_items().await;
+            driver.abort();
+            let _ = driver.await;
+            report_left.send_replace(Some(outcome));
+        });
+        client
+    }
+
+    /// Ends once a closed client has shut its connections.
+    pub(crate) async fn left(&self) -> Result<()> {
+        match self.left.clone().wait_for(Option::is_some).await {
+            Ok(outcome) => outcome.clone().unwrap_or(Ok(())),
+            // The runtime is gone, and the connections with it.
+            Err(_) => Ok(()),
+        }
+    }
+
+    pub(crate) fn hello(&self) -> &Hello {
+        &self.target.hello
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.hello().dialect
+    }
+
+    fn batch(&self) -> Batch {
+        Batch::for_server(self.hello())
+    }
+
+    async fn send(&self, batch: Batch) -> Result<Replies> {
+        self.pipeline.send(batch).await
+    }
+
+    /// Runs background work, for no longer than the handle is open.
+    fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let client = Arc::clone(self);
+        self.runtime.spawn(async move {
+            tokio::select! {
+                biased;
+                () = client.life.closed() => {}
+                () = work => {}
+            }
+        });
+    }
+
+    fn call_deadline(&self) -> Deadline {
+        Deadline::for_call(self.life.info().timeout())
+    }
+}
+
+/// For a call whose background task vanished under it.
+fn runtime_gone() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "the handle is closed, or the runtime that opened it has shut down",
+    )
+}

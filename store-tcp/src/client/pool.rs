@@ -1,0 +1,105 @@
+//! The connections on which waits block.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use store_core::backend::Deadline;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+
+use super::Client;
+
+/// Leaves most of the usual 1,024 descriptors to the program. Further waits poll.
+const MAX_CONNECTIONS: usize = 256;
+const KEEP_IDLE: Duration = Duration::from_secs(5);
+/// After this, a wait polls once before it tries to connect again.
+const CONNECT_WITHIN: Duration = Duration::from_secs(5);
+
+pub(super) struct Pooled {
+    pub(super) stream: TcpStream,
+    _permit: OwnedSemaphorePermit,
+}
+
+pub(super) struct Pool {
+    permits: Arc<Semaphore>,
+    idle: Mutex<Idle>,
+}
+
+#[derive(Default)]
+struct Idle {
+    /// Oldest first. The newest is reused, so that those not needed grow old.
+    connections: VecDeque<(Instant, Pooled)>,
+    has_reaper: bool,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self {
+            permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            idle: Mutex::default(),
+        }
+    }
+}
+
+impl Pool {
+    pub(super) fn has_idle(&self) -> bool {
+        !self.idle.lock().connections.is_empty()
+    }
+
+    pub(super) fn close(&self) {
+        self.permits.close();
+        self.idle.lock().connections.clear();
+    }
+
+    fn take_idle(&self) -> Option<Pooled> {
+        let is_alive = |pooled: &Pooled| {
+            let read = pooled.stream.try_read(&mut [0]);
+            read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        };
+        let mut idle = self.idle.lock();
+        std::iter::from_fn(|| Some(idle.connections.pop_back()?.1)).find(is_alive)
+    }
+
+    /// Closes what has idled for too long, and gives the time at which to look again.
+    fn reap(&self) -> Option<Instant> {
+        let mut idle = self.idle.lock();
+        (idle.connections).retain(|(since, _)| since.elapsed() < KEEP_IDLE);
+        idle.has_reaper = !idle.connections.is_empty();
+        Some(idle.connections.front()?.0 + KEEP_IDLE)
+    }
+}
+
+impl Client {
+    /// `None` if no connection is to be had now. Whether the store is gone is for the pipeline to
+    /// say: a process that is out of descriptors can still poll.
+    pub(super) async fn take_connection(&self) -> Option<Pooled> {
+        if let Some(pooled) = self.pool.take_idle() {
+            return Some(pooled);
+        }
+        let _permit = Arc::clone(&self.pool.permits).try_acquire_owned().ok()?;
+        let connecting = Deadline::after(CONNECT_WITHIN).run(self.target.connect());
+        let stream = connecting.await?.ok()?;
+        Some(Pooled { stream, _permit })
+    }
+
+    /// Takes back a connection on which nothing is pending.
+    pub(super) fn return_connection(self: &Arc<Self>, pooled: Pooled) {
+        let mut idle = self.pool.idle.lock();
+        if self.pool.permits.is_closed() {
+            return;
+        }
+        idle.connections.push_back((Instant::now(), pooled));
+        if !std::mem::replace(&mut idle.has_reaper, true) {
+            let client = Arc::clone(self);
+            self.spawn(async move {
+                while let Some(next) = client.pool.reap() {
+                    tokio::time::sleep_until(next).await;
+                }
+            });
+        }
+    }
+}

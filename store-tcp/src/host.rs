@@ -1,0 +1,114 @@
+//! A server that belongs to a handle.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+
+use store_core::{Endpoint, Error, ErrorKind, Result};
+
+use crate::server::{Linger, Server, listen};
+
+#[derive(Debug)]
+pub(crate) struct Host {
+    server: Server,
+    linger: Linger,
+}
+
+impl Host {
+    pub(crate) fn new(server: Server, linger: Linger) -> Self {
+        Self { server, linger }
+    }
+
+    pub(crate) fn local_addr(&self) -> SocketAddr {
+        self.server.local_addr()
+    }
+
+    pub(crate) fn begin_lingering(&self) {
+        self.server.linger(self.linger);
+    }
+
+    pub(crate) async fn stopped(&self) {
+        self.server.stopped().await;
+    }
+}
+
+/// Listens where the peers of a handle that hosts `endpoint` will look for it.
+pub(crate) fn listen_for(endpoint: &Endpoint, bind: Option<SocketAddr>) -> Result<TcpListener> {
+    let listener = match bind {
+        Some(address) => listen(address),
+        None => listen_by_host(endpoint, listen),
+    };
+    listener.map_err(|cause| {
+        let address = bind.map_or(endpoint.to_string(), |address| address.to_string());
+        let hint = match cause.kind() {
+            io::ErrorKind::AddrInUse => " (to join a server that runs there, add serve=false)",
+            _ => "",
+        };
+        let message = format!("cannot host a server on {address}{hint}");
+        Error::new(ErrorKind::Io, message).with_source(cause)
+    })
+}
+
+fn listen_by_host<L>(
+    endpoint: &Endpoint,
+    listen: impl Fn(SocketAddr) -> io::Result<L>,
+) -> io::Result<L> {
+    let listen_on = |ip: IpAddr| listen(SocketAddr::new(ip, endpoint.port()));
+    let exact = match endpoint.host() {
+        host if host.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
+        host => host.parse().ok(),
+    };
+    match exact.map(listen_on) {
+        Some(Err(cause)) if cause.kind() == io::ErrorKind::AddrNotAvailable => {}
+        Some(outcome) => return outcome,
+        // A machine's own name often resolves to loopback on that machine alone.
+        None => {}
+    }
+    tracing::warn!(
+        "hosting on all interfaces, because {:?} is not an IP address of this machine; set bind= \
+         to choose one",
+        endpoint.host()
+    );
+    match listen_on(Ipv6Addr::UNSPECIFIED.into()) {
+        Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => {
+            listen_on(Ipv4Addr::UNSPECIFIED.into())
+        }
+        outcome => outcome,
+    }
+}
+
+/// The address at which a process reaches its own listener.
+pub(crate) fn own_address(mut listening: SocketAddr) -> SocketAddr {
+    if listening.ip().is_unspecified() {
+        // A listener on `::` takes IPv4 too, and some containers have no `::1`.
+        listening.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    listening
+}
+
+#[cfg(test)]
+mod tests {
+    use store_core::StoreUrl;
+
+    use super::*;
+
+    /// What a machine whose addresses are `own` would bind.
+    fn bound(host: &str, own: &[&str]) -> String {
+        let url: StoreUrl = format!("tcp://{host}:1").parse().unwrap();
+        let listen = |address: SocketAddr| match own.contains(&&*address.ip().to_string()) {
+            true => Ok(address.to_string()),
+            false => Err(io::ErrorKind::AddrNotAvailable.into()),
+        };
+        listen_by_host(&url.endpoints(None).unwrap()[0], listen).unwrap()
+    }
+
+    #[test]
+    fn own_addresses_are_bound_exactly_and_others_on_all_interfaces() {
+        let own = ["127.0.0.1", "::1", "10.0.0.5", "::", "0.0.0.0"];
+        assert_eq!(bound("LocalHost", &own), "127.0.0.1:1");
+        assert_eq!(bound("[::1]", &own), "[::1]:1");
+        assert_eq!(bound("10.0.0.5", &own), "10.0.0.5:1");
+        assert_eq!(bound("10.0.0.6", &own), "[::]:1");
+        assert_eq!(bound("node-0", &own), "[::]:1");
+        assert_eq!(bound("node-0", &["0.0.0.0"]), "0.0.0.0:1");
+    }
+}

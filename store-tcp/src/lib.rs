@@ -1,0 +1,37 @@
+//! The `tcp://` and `env://` backends: PyTorch's TCPStore protocol, both ends.
+//!
+//! [`Server`] serves stock PyTorch clients as well as ours. [`TcpStore`] is a handle on either that
+//! server or PyTorch's, and can host a server itself.
+//!
+//! ```
+//! use store_core::{Registry, StoreExt};
+//!
+//! # #[tokio::main] async fn main() -> store_core::Result<()> {
+//! let server = store_tcp::Server::builder().bind("127.0.0.1:0")?;
+//!
+//! let mut registry = Registry::new();
+//! store_tcp::register(&mut registry);
+//! let store = registry.open(&server.url()).await?;
+//! store.set("greeting", b"hello").await?;
+//! assert_eq!(store.get("greeting").await?, "hello");
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod env;
+mod host;
+mod open;
+mod server;
+mod store;
+mod wire;
+
+pub use server::{Server, ServerBuilder};
+pub use store::TcpStore;
+
+/// Adds the `tcp` and `env` schemes.
+pub fn register(registry: &mut store_core::Registry) {
+    registry.register("tcp", open::open);
+    registry.register_alias("env", |url| {
+        env::resolve(&url, |name| std::env::var(name).ok())
+    });
+}

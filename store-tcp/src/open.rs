@@ -1,0 +1,143 @@
+//! From a `tcp://` URL to a handle.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use store_core::backend::{Backoff, Deadline};
+use store_core::{Endpoint, Error, ErrorKind, Result, StoreUrl};
+
+use crate::client::{Client, discover};
+use crate::host::{self, Host};
+use crate::server::{Linger, Server};
+use crate::store::TcpStore;
+
+const DEFAULT_RECONNECT: Duration = Duration::from_secs(5);
+
+struct Options {
+    endpoint: Endpoint,
+    world_size: Option<u32>,
+    wait_for_workers: bool,
+    reconnect: Duration,
+    hosts: bool,
+    bind: Option<SocketAddr>,
+    linger: Option<Duration>,
+}
+
+impl Options {
+    fn read(url: &StoreUrl) -> Result<Self> {
+        url.reject_credentials()?;
+        url.reject_path()?;
+        let Ok([endpoint]) = <[_; 1]>::try_from(url.endpoints(None)?) else {
+            return Err(bad_url("tcp:// takes one host"));
+        };
+        let is_member = !url.is_visitor();
+        let serve = url.bool_option("serve")?.unwrap_or(url.rank()? == Some(0));
+        let bind = url.option("bind").map(|b| bind_address(b, endpoint.port()));
+        let options = Self {
+            world_size: url.world_size()?,
+            wait_for_workers: url.bool_option("wait_for_workers")? == Some(true) && is_member,
+            reconnect: (url.duration_option("reconnect")?).unwrap_or(DEFAULT_RECONNECT),
+            hosts: serve && is_member,
+            bind: bind.transpose()?,
+            linger: url.duration_option("linger")?,
+            endpoint,
+        };
+        if options.wait_for_workers && options.world_size.is_none() {
+            return Err(bad_url("wait_for_workers=true needs world_size"));
+        }
+        if options.endpoint.port() == 0 && !options.hosts {
+            return Err(bad_url("port 0 is only for a handle that hosts the server"));
+        }
+        Ok(options)
+    }
+}
+
+fn bind_address(text: &str, port: u16) -> Result<SocketAddr> {
+    let ip = text.trim_matches(['[', ']']).parse::<IpAddr>();
+    let address = ip.map(|ip| SocketAddr::new(ip, port)).or(text.parse());
+    address.map_err(|_| {
+        bad_url(format!(
+            "bad option bind={text}: write an IP address, with or without a port"
+        ))
+    })
+}
+
+pub(crate) fn bad_url(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::BadUrl, message)
+}
+
+pub(crate) async fn open(url: StoreUrl) -> Result<TcpStore> {
+    let options = Options::read(&url)?;
+    let info = url.finish()?;
+    let opened = start(url, options).await;
+    opened.map_err(|error| error.with_store(info.url()))
+}
+
+async fn start(mut url: StoreUrl, options: Options) -> Result<TcpStore> {
+    let endpoint = &options.endpoint;
+    let server = match options.hosts {
+        true => Some(Server::builder().serve(host::listen_for(endpoint, options.bind)?)?),
+        false => None,
+    };
+    let own_address = (server.as_ref()).map(|server| host::own_address(server.local_addr()));
+    if let (0, Some(address)) = (endpoint.port(), own_address) {
+        let host = endpoint.to_string();
+        url = url.with_authority(format!("{}{}", &host[..host.len() - 1], address.port()));
+    }
+    let info = url.finish()?;
+    let linger = Linger {
+        world_size: options.world_size,
+        at_most: options.linger.unwrap_or(info.timeout()),
+    };
+
+    let deadline = Deadline::for_call(info.timeout());
+    let resolve = || async move {
+        match own_address {
+            Some(address) => Ok(vec![address]),
+            None => resolve(endpoint).await,
+        }
+    };
+    let (stream, target) = discover(resolve, deadline, options.reconnect).await?;
+    // The server is attached last, so that an open that fails stops it without lingering.
+    let mut store = TcpStore {
+        client: Client::start(stream, target, info),
+        host: None,
+    };
+    if let Some(world_size) = options.world_size {
+        let awaited = options.wait_for_workers.then_some(world_size);
+        join(&store.client, awaited, deadline).await?;
+    }
+    store.host = server.map(|server| Host::new(server, linger));
+    Ok(store)
+}
+
+async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
+    // An IP address is parsed in place, with no lookup.
+    let addresses = tokio::net::lookup_host((endpoint.host(), endpoint.port())).await?;
+    Ok(addresses.collect())
+}
+
+async fn join(client: &Client, awaited: Option<u32>, deadline: Deadline) -> Result<()> {
+    let timed_out = || Error::timeout(deadline.elapsed());
+    let counted = deadline.with_grace().run(client.join()).await;
+    counted.unwrap_or_else(|| Err(timed_out().with_unknown_outcome()))?;
+    let Some(world_size) = awaited else {
+        return Ok(());
+    };
+    let mut joined = 1;
+    // The protocol can wait for a key, but not for a count.
+    let all_joined = deadline.run(async {
+        let mut pauses = Backoff::new(Duration::from_millis(2), Duration::from_millis(200));
+        loop {
+            joined = client.ranks_joined().await?;
+            if joined >= i64::from(world_size) {
+                return Ok(());
+            }
+            pauses.pause().await;
+        }
+    });
+    all_joined.await.unwrap_or_else(|| {
+        Err(timed_out().with_source(format!("{joined} of {world_size} ranks joined")))
+    })
+}

@@ -1,0 +1,128 @@
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use store_core::Bytes;
+use tokio::io::AsyncWrite;
+
+/// A shorter value is cheaper to copy than to give a slice of its own.
+const SHARE_FROM: usize = 512;
+/// With this much unsent, a connection's further requests wait.
+const FULL_AT: usize = 256 << 10;
+const SLICES_PER_WRITE: usize = 128;
+
+/// The replies that a connection has yet to send. Empty, it holds no memory.
+#[derive(Debug, Default)]
+pub(super) struct Output {
+    /// What goes before `tail`. Large values are here as references to the stored ones.
+    chunks: VecDeque<Bytes>,
+    tail: Vec<u8>,
+    len: usize,
+}
+
+impl Output {
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.len >= FULL_AT
+    }
+
+    pub(super) fn put(&mut self, bytes: &[u8]) {
+        self.tail.extend_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    pub(super) fn put_size(&mut self, size: usize) {
+        self.put(&(size as u64).to_le_bytes());
+    }
+
+    pub(super) fn put_field(&mut self, field: &[u8]) {
+        self.put_size(field.len());
+        self.put(field);
+    }
+
+    pub(super) fn put_value(&mut self, value: &Bytes) {
+        if value.len() < SHARE_FROM {
+            return self.put_field(value);
+        }
+        self.put_size(value.len());
+        self.seal_tail();
+        self.chunks.push_back(value.clone());
+        self.len += value.len();
+    }
+
+    fn seal_tail(&mut self) {
+        if !self.tail.is_empty() {
+            self.chunks.push_back(std::mem::take(&mut self.tail).into());
+        }
+    }
+
+    pub(super) fn poll_flush(
+        &mut self,
+        stream: &mut (impl AsyncWrite + Unpin),
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        while !self.is_empty() {
+            let stream = Pin::new(&mut *stream);
+            let written = ready!(if self.chunks.is_empty() {
+                stream.poll_write(cx, &self.tail)
+            } else {
+                self.seal_tail();
+                let chunks = self.chunks.iter().take(SLICES_PER_WRITE);
+                let slices: Vec<_> = chunks.map(|chunk| IoSlice::new(chunk)).collect();
+                stream.poll_write_vectored(cx, &slices)
+            })?;
+            if written == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.discard(written);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn discard(&mut self, mut written: usize) {
+        self.len -= written;
+        if self.is_empty() {
+            *self = Self::default();
+            return;
+        }
+        self.seal_tail();
+        while let Some(chunk) = self.chunks.pop_front() {
+            if written < chunk.len() {
+                return self.chunks.push_front(chunk.slice(written..));
+            }
+            written -= chunk.len();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn large_values_are_shared_and_survive_short_writes() {
+        let large = Bytes::from_iter((0..=255).cycle().take(1000));
+        let (mut output, mut expected) = (Output::default(), Vec::new());
+        for value in [&large, &Bytes::from("small"), &large, &Bytes::new()] {
+            output.put_value(value);
+            expected.extend((value.len() as u64).to_le_bytes());
+            expected.extend(value);
+        }
+        assert_eq!(output.chunks[1].as_ptr(), large.as_ptr());
+
+        let (mut near, mut far) = tokio::io::duplex(7);
+        let mut received = vec![0; expected.len()];
+        let flush = poll_fn(|cx| output.poll_flush(&mut near, cx));
+        tokio::try_join!(flush, far.read_exact(&mut received)).unwrap();
+        assert_eq!(received, expected);
+        assert_eq!(output.tail.capacity() + output.chunks.capacity(), 0);
+    }
+}

@@ -1,0 +1,217 @@
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use conformance_tests::Faults;
+use parking_lot::Mutex;
+use store_core::{Result, async_trait};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+
+/// A loopback port that refuses connections, and that the system gives to nobody else while the
+/// socket is kept. A server that sets `SO_REUSEADDR`, as ours and PyTorch's do, can still bind it.
+pub fn reserve_port() -> (TcpSocket, u16) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let port = socket.local_addr().unwrap().port();
+    (socket, port)
+}
+
+/// Stands between clients and a server on loopback, to watch and to break their connections.
+#[derive(Debug)]
+pub struct Proxy {
+    address: SocketAddr,
+    shared: Arc<Shared>,
+    accepting: AbortHandle,
+}
+
+#[derive(Debug)]
+struct Shared {
+    upstream: Mutex<SocketAddr>,
+    links: Mutex<JoinSet<()>>,
+    open_links: watch::Sender<usize>,
+    is_stalled: watch::Sender<bool>,
+    recording: Mutex<Option<Vec<Vec<u8>>>>,
+}
+
+impl Proxy {
+    /// Starts on a free port, on the current runtime.
+    pub async fn start(upstream: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let shared = Arc::new(Shared {
+            upstream: Mutex::new(upstream),
+            links: Mutex::default(),
+            open_links: watch::Sender::new(0),
+            is_stalled: watch::Sender::new(false),
+            recording: Mutex::default(),
+        });
+        let accepting = tokio::spawn(accept(listener, Arc::clone(&shared))).abort_handle();
+        Self {
+            address,
+            shared,
+            accepting,
+        }
+    }
+
+    /// Where clients connect.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Closes every connection, and loses what was in transit.
+    pub async fn cut(&self) {
+        let mut links = std::mem::take(&mut *self.shared.links.lock());
+        links.shutdown().await;
+    }
+
+    /// Holds all bytes back, or lets them flow again.
+    pub fn set_stalled(&self, is_stalled: bool) {
+        self.shared.is_stalled.send_replace(is_stalled);
+    }
+
+    /// Sends new connections to another server.
+    pub fn redirect(&self, upstream: SocketAddr) {
+        *self.shared.upstream.lock() = upstream;
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        *self.shared.open_links.borrow()
+    }
+
+    /// Waits until exactly `count` connections are open.
+    pub async fn until_connections(&self, count: usize) {
+        let mut open_links = self.shared.open_links.subscribe();
+        open_links.wait_for(|open| *open == count).await.unwrap();
+    }
+
+    /// Runs `action`, and gives what clients sent meanwhile, one entry for each read.
+    pub async fn record(&self, action: impl Future) -> Vec<Vec<u8>> {
+        *self.shared.recording.lock() = Some(Vec::new());
+        action.await;
+        self.shared.recording.lock().take().unwrap()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.accepting.abort();
+        self.shared.links.lock().abort_all();
+    }
+}
+
+async fn accept(listener: TcpListener, shared: Arc<Shared>) {
+    loop {
+        let (client, _) = listener.accept().await.unwrap();
+        shared.open_links.send_modify(|open| *open += 1);
+        let link = Link(Arc::clone(&shared));
+        let mut links = shared.links.lock();
+        while links.try_join_next().is_some() {}
+        links.spawn(async move { drop(link.relay(client).await) });
+    }
+}
+
+struct Link(Arc<Shared>);
+
+impl Link {
+    async fn relay(&self, mut client: TcpStream) -> std::io::Result<()> {
+        let upstream = *self.0.upstream.lock();
+        let mut server = TcpStream::connect(upstream).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+        tokio::select! {
+            ended = self.copy(from_client, to_server, true) => ended,
+            ended = self.copy(from_server, to_client, false) => ended,
+        }
+    }
+
+    async fn copy(
+        &self,
+        mut from: ReadHalf<'_>,
+        mut to: WriteHalf<'_>,
+        is_request: bool,
+    ) -> std::io::Result<()> {
+        let mut is_stalled = self.0.is_stalled.subscribe();
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            let len = from.read(&mut buffer).await?;
+            if len == 0 {
+                return Ok(());
+            }
+            if is_request && let Some(recording) = &mut *self.0.recording.lock() {
+                recording.push(buffer[..len].to_vec());
+            }
+            drop(is_stalled.wait_for(|is_stalled| !is_stalled).await);
+            to.write_all(&buffer[..len]).await?;
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.0.open_links.send_modify(|open| *open -= 1);
+    }
+}
+
+type Start<S> = Box<dyn Fn() -> (S, SocketAddr) + Send + Sync>;
+
+/// A server behind a [`Proxy`], which together give the suite its fault hooks.
+pub struct ProxiedServer<S> {
+    proxy: Proxy,
+    start: Start<S>,
+    server: Mutex<S>,
+}
+
+impl<S> ProxiedServer<S> {
+    /// `start` gives a new, empty server, which stops when it is dropped.
+    pub async fn start(start: impl Fn() -> (S, SocketAddr) + Send + Sync + 'static) -> Self {
+        let (server, address) = start();
+        Self {
+            proxy: Proxy::start(address).await,
+            start: Box::new(start),
+            server: Mutex::new(server),
+        }
+    }
+
+    /// Where clients connect.
+    pub fn address(&self) -> SocketAddr {
+        self.proxy.address()
+    }
+}
+
+impl<S> std::fmt::Debug for ProxiedServer<S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.proxy.fmt(f)
+    }
+}
+
+#[async_trait]
+impl<S: Send + 'static> Faults for ProxiedServer<S> {
+    async fn cut_connections(&self) -> Result<()> {
+        self.proxy.cut().await;
+        Ok(())
+    }
+
+    async fn stall(&self) -> Result<()> {
+        self.proxy.set_stalled(true);
+        Ok(())
+    }
+
+    async fn resume(&self) -> Result<()> {
+        self.proxy.set_stalled(false);
+        Ok(())
+    }
+
+    async fn restart_empty(&self) -> Result<()> {
+        let (server, address) = (self.start)();
+        self.proxy.redirect(address);
+        self.proxy.cut().await;
+        *self.server.lock() = server;
+        Ok(())
+    }
+}
