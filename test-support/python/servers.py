@@ -3,24 +3,29 @@
 import socket
 import sys
 
+import torch
 from torch.distributed import TCPStore
+
+
+def start(use_libuv):
+    options = {"is_master": True, "wait_for_workers": False, "use_libuv": use_libuv}
+    if use_libuv and torch.__version__ < "2.4":
+        # That server never accepts on a socket that it is given.
+        return TCPStore("127.0.0.1", 0, **options)
+    # Left to itself, PyTorch listens on all interfaces.
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    port = listener.getsockname()[1]
+    return TCPStore("127.0.0.1", port, master_listen_fd=listener.detach(), **options)
+
 
 servers = {}
 for line in sys.stdin:
     match line.split():
         case ["start"]:
-            # Left to itself, PyTorch would listen on all interfaces.
-            listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-            port = listener.getsockname()[1]
-            servers[port] = TCPStore(
-                "127.0.0.1",
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-                use_libuv=sys.argv[1] == "libuv",
-            )
-            print(port)
+            server = start(use_libuv=sys.argv[1] == "libuv")
+            servers[server.port] = server
+            print(server.port)
+            del server
         case ["stop", port]:
             del servers[int(port)]
             print("stopped")

@@ -5,13 +5,26 @@ use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::{PATIENCE, Peer};
 
-/// Tests that need a peer. The standard harness cannot skip a test with a reason at run time.
+/// A list of tests. Unlike the standard harness, it can skip one at run time and give the reason.
 #[derive(Debug, Default)]
 pub struct Tests(Vec<Trial>);
 
 impl Tests {
+    /// Adds a test that needs no peer.
+    pub fn add(&mut self, name: &str, test: impl FnOnce() + Send + 'static) {
+        self.0.push(Trial::test(name, || {
+            test();
+            Ok(())
+        }));
+    }
+
     /// Adds a test, which is given the path of the peer's program.
-    pub fn add(&mut self, name: &str, peer: Peer, test: impl FnOnce(PathBuf) + Send + 'static) {
+    pub fn add_with(
+        &mut self,
+        name: &str,
+        peer: Peer,
+        test: impl FnOnce(PathBuf) + Send + 'static,
+    ) {
         self.0.push(Trial::ignorable_test(name, move || {
             Ok(match peer.locate() {
                 Ok(program) => {

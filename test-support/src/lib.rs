@@ -4,12 +4,14 @@ mod harness;
 mod peers;
 mod process;
 mod proxy;
+mod served;
 mod torch;
 
 pub use harness::{Tests, patiently};
 pub use peers::Peer;
 pub use process::{Process, Signal};
 pub use proxy::{ProxiedServer, Proxy, reserve_port};
+pub use served::Served;
 pub use torch::{Torch, TorchServer, TorchServers};
 
 /// How long a test waits for an event that must come.

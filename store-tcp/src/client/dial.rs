@@ -167,6 +167,12 @@ mod tests {
     use super::*;
     use crate::Server;
 
+    #[test]
+    fn however_late_the_server_starts_a_retry_follows_within_half_a_second() {
+        let mut pauses = retry_pauses();
+        assert!((0..1000).all(|_| pauses.next_pause() < Duration::from_millis(500)));
+    }
+
     #[tokio::test]
     async fn of_several_addresses_the_one_that_answers_is_used() {
         let silent = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -1,0 +1,26 @@
+//! What is particular to the TCP backend. The contract itself is in `conformance.rs`.
+
+mod client;
+mod hosting;
+mod raw;
+mod server;
+mod vectors;
+
+use std::sync::Arc;
+
+use store_core::{Registry, Result, Store};
+use store_tcp::Server;
+
+fn server() -> Server {
+    Server::builder().bind("127.0.0.1:0").unwrap()
+}
+
+async fn try_open(url: impl AsRef<str>) -> Result<Arc<dyn Store>> {
+    let mut registry = Registry::new();
+    store_tcp::register(&mut registry);
+    registry.open(url.as_ref()).await
+}
+
+async fn open(url: impl AsRef<str>) -> Arc<dyn Store> {
+    try_open(url).await.unwrap()
+}
