@@ -1,0 +1,57 @@
+//! The key-value store through which the processes of a distributed job find each other.
+//!
+//! [`open`] picks a backend by URL and gives a [`Store`], whose methods work on all of them.
+//! Anything that only some can do is a [`Capability`], which you ask for first.
+//!
+//! ```
+//! use rankstore::{KeyDeletion, StoreExt};
+//!
+//! # #[tokio::main] async fn main() -> rankstore::Result<()> {
+//! let host = rankstore::open("tcp://127.0.0.1:0?serve=true").await?;
+//! host.set("address/0", b"10.0.0.1:5000").await?;
+//! assert_eq!(host.get("address/0").await?, "10.0.0.1:5000");
+//! assert_eq!(host.add("arrived", 1).await?, 1);
+//! host.capability::<dyn KeyDeletion>()?.delete_key("arrived").await?;
+//! host.close().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! # Cargo features
+//!
+//! All are on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `hash` | `hash://` |
+//! | `tcp` | `tcp://`, `env://` and the server |
+//! | `cli` | The `rankstore` command |
+
+use std::sync::Arc;
+
+pub use store_core::*;
+#[cfg(feature = "hash")]
+pub use store_hash::HashStore;
+#[cfg(feature = "tcp")]
+pub use store_tcp::{Server, ServerBuilder, TcpStore};
+
+/// Opens the store at `url`. It must be called within a tokio runtime.
+pub async fn open(url: &str) -> Result<Arc<dyn Store>> {
+    registry().open(url).await
+}
+
+/// A new registry with the built-in schemes, to which you can add your own.
+pub fn registry() -> Registry {
+    let backends: &[fn(&mut Registry)] = &[
+        #[cfg(feature = "hash")]
+        store_hash::register,
+        #[cfg(feature = "tcp")]
+        store_tcp::register,
+    ];
+    let mut registry = Registry::new();
+    backends.iter().for_each(|register| register(&mut registry));
+    registry
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -1,0 +1,173 @@
+//! The commands that talk to a store.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+use test_support::{ALL_CAPABILITIES, Process, Served, rankstore, reserve_port};
+
+/// The exit status, standard output and standard error.
+fn outcome(command: &mut Command) -> (i32, String, String) {
+    let output = command.output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|s| String::from_utf8(s).unwrap());
+    (output.status.code().unwrap(), stdout, stderr)
+}
+
+/// `line` is split at spaces, with `URL` standing for the store and `''` for an empty argument.
+fn run(url: &str, line: &str) -> (i32, String, String) {
+    let arguments = line
+        .split(' ')
+        .map(|word| word.replace("URL", url).replace("''", ""));
+    outcome(rankstore!().args(arguments))
+}
+
+#[test]
+fn each_command_prints_its_result_and_exits_as_documented() {
+    let served = Served::by(rankstore!());
+    for (line, status, printed) in [
+        ("set URL k value", 0, ""),
+        ("get URL k", 0, "value"),
+        ("add URL n -5", 0, "-5\n"),
+        ("set URL n -7", 0, ""),
+        ("cas URL n -7 8", 0, "8"),
+        ("cas URL n -7 9", 1, "8"),
+        ("cas URL absent old new", 1, ""),
+        ("cas URL lock '' mine", 0, "mine"),
+        ("wait URL k n", 0, ""),
+        ("check URL k n", 0, ""),
+        ("check URL k absent", 1, ""),
+        ("delete URL lock", 0, ""),
+        ("delete URL lock", 1, ""),
+        ("set URL -- -a\nb --x", 0, ""),
+        ("count URL", 0, "3\n"),
+        ("keys URL", 0, "-a\\nb\nk\nn\n"),
+        ("keys URL k", 0, "k\n"),
+        ("keys URL --json", 0, "[\"-a\\nb\",\"k\",\"n\"]\n"),
+        ("count URL?prefix=other", 0, "0\n"),
+        ("capabilities URL", 0, &(ALL_CAPABILITIES.join("\n") + "\n")),
+    ] {
+        let expected = (status, printed.to_owned(), String::new());
+        assert_eq!(run(&served.url, line), expected, "{line}");
+    }
+}
+
+#[test]
+fn failures_name_their_cause_on_standard_error() {
+    let served = Served::by(rankstore!());
+    let (_reserved, closed_port) = reserve_port();
+    let unreachable = format!("count tcp://127.0.0.1:{closed_port} --timeout 0");
+    run(&served.url, "set URL text abc");
+    for (line, status, complaint) in [
+        ("get URL absent --timeout 50ms", 3, "waiting for \"absent\""),
+        (
+            "--timeout 0 wait URL?timeout=none text x",
+            3,
+            "waiting for \"x\"",
+        ),
+        ("add URL text 1", 4, "not a 64-bit decimal integer"),
+        (&unreachable, 4, "refused"),
+        ("add URL n one", 2, "invalid value 'one'"),
+        ("get URL k --timeout soon", 2, "30s, 500ms"),
+        ("get localhost:1 k", 2, "write tcp://localhost:1"),
+        ("get ftp://h k", 2, "the schemes are env, "),
+        ("serve --listen 29500", 2, "write HOST:PORT"),
+        ("serve --max-value-size 8XB", 2, "such as 8MiB"),
+        ("tcp://me:hunter2@h:1 get", 2, "tcp://me:***@h:1"),
+    ] {
+        let (actual, stdout, stderr) = run(&served.url, line);
+        assert_eq!((actual, &*stdout), (status, ""), "{line}: {stderr}");
+        assert!(
+            stderr.contains(complaint) && !stderr.contains("hunter2"),
+            "{line}: {stderr}"
+        );
+    }
+}
+
+#[test]
+fn a_value_from_standard_input_comes_back_exactly() {
+    let served = Served::by(rankstore!());
+    let value: Vec<u8> = (0..=255).chain(*b"\r\n").collect();
+    let mut set = rankstore!();
+    set.args(["set", &served.url, "k", "-"])
+        .stdin(Stdio::piped());
+    let mut set = set.spawn().unwrap();
+    set.stdin.take().unwrap().write_all(&value).unwrap();
+    assert!(set.wait().unwrap().success());
+    let got = rankstore!()
+        .args(["get", &served.url, "k"])
+        .output()
+        .unwrap();
+    assert_eq!(got.stdout, value);
+}
+
+#[test]
+fn get_waits_for_another_process() {
+    let served = Served::by(rankstore!());
+    let getting = Process::spawn(rankstore!().args(["get", &served.url, "k"]));
+    assert_eq!(run(&served.url, "get URL k --timeout 200ms").0, 3);
+    run(&served.url, "set URL k v");
+    assert_eq!(getting.succeed(), ["v"]);
+}
+
+#[test]
+fn data_commands_neither_host_nor_join() {
+    let served = Served::by(rankstore!());
+    let mut as_rank_0 = rankstore!();
+    as_rank_0
+        .args(["set", "env://", "k", "v"])
+        .env_remove("RANKSTORE_URL");
+    as_rank_0.envs([
+        ("RANK", "0"),
+        ("WORLD_SIZE", "2"),
+        ("MASTER_ADDR", "127.0.0.1"),
+    ]);
+    assert_eq!(
+        outcome(as_rank_0.env("MASTER_PORT", served.port.to_string())).0,
+        0
+    );
+    assert_eq!(
+        run(&served.url, "get URL?serve=true&rank=0&world_size=2 k").1,
+        "v"
+    );
+
+    let first_rank = format!(
+        "{}?world_size=2&wait_for_workers=true&timeout=0",
+        served.url
+    );
+    let error = test_support::patiently(rankstore::open(&first_rank)).unwrap_err();
+    assert!(error.to_string().contains("1 of 2 ranks"), "{error}");
+}
+
+#[test]
+fn env_follows_rankstore_url_to_any_scheme() {
+    let mut command = rankstore!();
+    command.args(["get", "env://?prefix=b&timeout=0", "k"]);
+    let (_, _, stderr) = outcome(command.env("RANKSTORE_URL", "hash://?prefix=a"));
+    assert!(stderr.contains("hash://?timeout=0&prefix=a/b"), "{stderr}");
+}
+
+#[test]
+fn conform_passes_a_live_store_and_leaves_it_as_it_was() {
+    let served = Served::by(rankstore!());
+    run(&served.url, "set URL mine kept");
+    let (status, report, _) = run(&served.url, "conform URL --json");
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert_eq!((status, &report["failed"]), (0, &json!(0)), "{report}");
+    assert!(report["passed"].as_u64().unwrap() > 100);
+    let skip = json!({
+        "name": "faults::reads_and_waits_outlast_a_cut",
+        "outcome": "skipped",
+        "detail": "the fixture has no fault hooks",
+    });
+    assert!(report["cases"].as_array().unwrap().contains(&skip));
+    assert_eq!(run(&served.url, "keys URL").1, "mine\n");
+}
+
+#[test]
+fn conform_fails_a_store_that_breaks_the_contract() {
+    let builder = rankstore::Server::builder().max_value_len(500_000);
+    let server = builder.bind("127.0.0.1:0").unwrap();
+    let (status, report, _) = run(&server.url(), "conform URL");
+    assert_eq!(status, 1);
+    assert!(report.contains("failed  limits::a_key_of_4_kib_and_a_value_of_1_mib_fit: "));
+}

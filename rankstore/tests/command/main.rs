@@ -1,0 +1,4 @@
+//! The `rankstore` command, as a real process.
+
+mod data;
+mod serve;

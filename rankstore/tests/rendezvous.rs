@@ -1,0 +1,27 @@
+//! The `rendezvous` example, with real processes.
+
+mod example;
+
+use std::process::{Command, ExitCode};
+
+use test_support::{Process, Served, Tests, rankstore};
+
+fn meets(arguments: &[&str]) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = Process::spawn(command.envs([example::SWITCH]).args(arguments)).succeed();
+    example::assert_token_went_round(&output, 4);
+}
+
+fn main() -> ExitCode {
+    if let Some(status) = example::run_if_asked() {
+        return status;
+    }
+    let mut tests = Tests::default();
+    tests.add("rank_0_hosts_by_default", || meets(&[]));
+    tests.add("twice_on_one_server", || {
+        let served = Served::by(rankstore!());
+        meets(&[&served.url]);
+        meets(&[&served.url]);
+    });
+    tests.main()
+}
