@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use store_core::{Capability, PrefixStore, Store};
+use store_core::{Capability, ErrorKind, PrefixStore, Store};
 
 use crate::cases::Body;
 use crate::verdict::{Stop, Verdict};
@@ -100,6 +100,16 @@ impl Context {
 
     pub(crate) fn deviates(&self, deviation: Deviation) -> bool {
         self.suite.deviations.contains(&deviation)
+    }
+
+    /// Judges what a fault hook returned.
+    pub(crate) fn hooked(&self, outcome: store_core::Result<()>) -> Verdict {
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Unsupported && !self.suite.is_networked => {
+                Err(Stop::Skipped(error.to_string()))
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     pub(crate) fn faults(&self) -> Verdict<&dyn Faults> {

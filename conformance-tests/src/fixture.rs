@@ -63,6 +63,9 @@ impl fmt::Debug for Fixture {
 
 /// What can go wrong between handles and a store across a network. Each hook returns once it has
 /// taken effect.
+///
+/// A backend that is not networked may answer a hook with
+/// [`Unsupported`](store_core::ErrorKind::Unsupported), which skips the cases that need it.
 #[async_trait]
 pub trait Faults: Send + Sync + 'static {
     /// Breaks every open connection. New ones are accepted as before.

@@ -73,6 +73,10 @@ fn url_for(url: &str, rank: u32, size: u32) -> Result<StoreUrl> {
     if url.option("timeout").is_none() {
         url = url.with_option("timeout", "30s");
     }
+    // All ranks are given one URL, but only one may host.
+    if url.option("rank").is_some() {
+        url = url.with_option("rank", rank);
+    }
     if url.bool_option("serve")? == Some(true) {
         url = url.with_option("serve", rank == 0);
     }

@@ -24,11 +24,17 @@
 //! |---|---|
 //! | `hash` | `hash://` |
 //! | `tcp` | `tcp://`, `env://` and the server |
+//! | `file` | `file://` |
+//! | `sqlite` | `sqlite://`, with SQLite built in |
 //! | `cli` | The `rankstore` command |
 
 use std::sync::Arc;
 
 pub use store_core::*;
+#[cfg(feature = "file")]
+pub use store_file::FileStore;
+#[cfg(feature = "sqlite")]
+pub use store_file::SqliteStore;
 #[cfg(feature = "hash")]
 pub use store_hash::HashStore;
 #[cfg(feature = "tcp")]
@@ -46,6 +52,10 @@ pub fn registry() -> Registry {
         store_hash::register,
         #[cfg(feature = "tcp")]
         store_tcp::register,
+        #[cfg(feature = "file")]
+        store_file::register_file,
+        #[cfg(feature = "sqlite")]
+        store_file::register_sqlite,
     ];
     let mut registry = Registry::new();
     backends.iter().for_each(|register| register(&mut registry));

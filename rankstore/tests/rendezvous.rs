@@ -23,5 +23,15 @@ fn main() -> ExitCode {
         meets(&[&served.url]);
         meets(&[&served.url]);
     });
+    for (scheme, stays) in [("file", false), ("sqlite", true)] {
+        tests.add(&format!("twice_on_{scheme}"), move || {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("store");
+            for _ in 0..2 {
+                meets(&[&format!("{scheme}://{}", path.display())]);
+                assert_eq!(path.exists(), stays);
+            }
+        });
+    }
     tests.main()
 }

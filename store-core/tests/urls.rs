@@ -139,10 +139,14 @@ fn a_password_is_never_shown() {
         "redis:user:hunter2@host:1",
         "user:hunter2@host:1",
         "host:1?password=hunter2",
+        "host:1?password=a@hunter2",
+        "redis:/user:hunter2@host:1",
+        "redis:///user:hunter2/x@host:1",
         "redis://host:1?password=hunter2",
         "redis://host:1?password=a&hunter2",
     ] {
         let shown = match text.parse::<StoreUrl>() {
+            Ok(url) if url.authority().is_empty() => url.to_string(),
             Ok(url) => match url.endpoints(None) {
                 Ok(_) => format!("{url} {url:?} {:?} {:?}", url.finish(), url.file_path()),
                 Err(error) => format!("{error} {error:?}"),

@@ -19,7 +19,6 @@ pub(crate) fn resolve(url: &StoreUrl, read: impl Fn(&str) -> Option<String>) -> 
     if let Some(text) = variable("RANKSTORE_URL") {
         return text.parse().map_err(|cause| blame("RANKSTORE_URL", cause));
     }
-    reject_tls(variable)?;
 
     let required = |name| {
         variable(name).ok_or_else(|| {
@@ -50,7 +49,8 @@ pub(crate) fn resolve(url: &StoreUrl, read: impl Fn(&str) -> Option<String>) -> 
     Ok(resolved)
 }
 
-fn reject_tls(variable: impl Fn(&str) -> Option<String>) -> Result<()> {
+pub(crate) fn reject_tls(read: impl Fn(&str) -> Option<String>) -> Result<()> {
+    let variable = |name: &str| read(name).filter(|value| !value.is_empty());
     let full = |name| format!("TORCH_TCPSTORE_TLS_{name}");
     let is_required = variable(&full("REQUIRE")).as_deref() == Some("1");
     let mut names = TLS_VARIABLES.into_iter().map(full);
@@ -77,7 +77,7 @@ mod tests {
             let mut variables = environment.split(' ').filter_map(|v| v.split_once('='));
             variables.find_map(|(set, value)| (set == name).then(|| value.to_owned()))
         };
-        match resolve(&"env://".parse().unwrap(), read) {
+        match reject_tls(read).and_then(|()| resolve(&"env://".parse().unwrap(), read)) {
             Ok(url) => url.to_string(),
             Err(error) => error.to_string(),
         }

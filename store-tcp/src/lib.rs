@@ -20,6 +20,7 @@
 mod client;
 mod env;
 mod host;
+mod keepalive;
 mod open;
 mod server;
 mod store;

@@ -70,6 +70,7 @@ pub(crate) fn bad_url(message: impl Into<String>) -> Error {
 pub(crate) async fn open(url: StoreUrl) -> Result<TcpStore> {
     let options = Options::read(&url)?;
     let info = url.finish()?;
+    crate::env::reject_tls(|name| std::env::var(name).ok())?;
     let opened = start(url, options).await;
     opened.map_err(|error| error.with_store(info.url()))
 }
@@ -100,10 +101,7 @@ async fn start(mut url: StoreUrl, options: Options) -> Result<TcpStore> {
     };
     let (stream, target) = discover(resolve, deadline, options.reconnect).await?;
     // The server is attached last, so that an open that fails stops it without lingering.
-    let mut store = TcpStore {
-        client: Client::start(stream, target, info),
-        host: None,
-    };
+    let mut store = TcpStore::new(Client::start(stream, target, info));
     if let Some(world_size) = options.world_size {
         let awaited = options.wait_for_workers.then_some(world_size);
         join(&store.client, awaited, deadline).await?;

@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::{self, Deadline, Effect};
+use store_core::backend::{self, Deadline, Departure, Effect, Takers};
 use store_core::{
     Appending, Bytes, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Queues, Result,
     Store, StoreInfo, async_trait,
@@ -20,9 +20,28 @@ use crate::wire::Opcode;
 pub struct TcpStore {
     pub(crate) client: Arc<Client>,
     pub(crate) host: Option<Host>,
+    takers: Takers<Client>,
+    departure: Departure,
 }
 
 impl TcpStore {
+    pub(crate) fn new(client: Arc<Client>) -> Self {
+        let takers = Takers::new(Arc::clone(&client));
+        let (leaving, holding) = (Arc::clone(&client), takers.clone());
+        let departure = Departure::spawn(async move {
+            leaving.life.closed().await;
+            let pushed_back = holding.push_back(leaving.life.info()).await;
+            leaving.disconnect().await;
+            pushed_back
+        });
+        Self {
+            client,
+            host: None,
+            takers,
+            departure,
+        }
+    }
+
     /// Where the server that this handle hosts is listening, if it hosts one.
     pub fn hosted_addr(&self) -> Option<SocketAddr> {
         self.host.as_ref().map(Host::local_addr)
@@ -125,7 +144,7 @@ impl Store for TcpStore {
 
     async fn close(&self) -> Result<()> {
         self.begin_leaving();
-        let left = self.client.left().await;
+        let left = self.departure.finished().await;
         if let Some(host) = &self.host {
             host.stopped().await;
         }
@@ -214,15 +233,15 @@ impl Queues for TcpStore {
     }
 
     async fn queue_pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
-        let popping = self.client.queue_pop(queue, Deadline::after(timeout));
+        let popping = self.takers.pop_for(queue, timeout);
         self.client.life.until_closed(Effect::Read, popping).await
     }
 
     async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        self.read(self.client.queue_try_pop(queue)).await
+        self.read(self.takers.try_pop(queue)).await
     }
 
     async fn queue_len(&self, queue: &str) -> Result<u64> {
-        self.read(self.client.queue_len(queue)).await
+        self.read(self.takers.len(queue)).await
     }
 }

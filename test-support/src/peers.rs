@@ -7,15 +7,22 @@ pub enum Peer {
     Torch,
     /// Python with PyTorch 2.3, the oldest that is supported.
     OldTorch,
+    /// `unshare`, on a system that lets a user have mounts of their own. That cannot be installed, so
+    /// its absence is always a skip.
+    Unshare,
 }
 
 impl Peer {
+    /// What gives [`Unshare`](Self::Unshare)'s command its own mounts.
+    pub const UNSHARE_FLAGS: [&str; 2] = ["--map-root-user", "--mount"];
+
     /// Where the program is, or the reason to skip what needs it. Under `scripts/test`, which sets
     /// `RANKSTORE_TEST_REQUIRE_PEERS`, a missing one is a failure.
     pub fn locate(self) -> Result<PathBuf, String> {
         let (what, variable) = match self {
             Self::Torch => ("PyTorch", "RANKSTORE_TEST_PYTHON"),
             Self::OldTorch => ("PyTorch 2.3", "RANKSTORE_TEST_OLD_PYTHON"),
+            Self::Unshare => return locate_unshare(),
         };
         if let Some(path) = std::env::var_os(variable) {
             return Ok(path.into());
@@ -24,5 +31,13 @@ impl Peer {
         let is_required = std::env::var_os("RANKSTORE_TEST_REQUIRE_PEERS").is_some();
         assert!(!is_required, "{reason}");
         Err(reason)
+    }
+}
+
+fn locate_unshare() -> Result<PathBuf, String> {
+    let mut trial = std::process::Command::new("unshare");
+    match trial.args(Peer::UNSHARE_FLAGS).arg("true").output() {
+        Ok(output) if output.status.success() => Ok("unshare".into()),
+        _ => Err("needs Linux's user and mount namespaces, and unshare".into()),
     }
 }

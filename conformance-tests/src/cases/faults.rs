@@ -23,11 +23,11 @@ async fn reads_and_waits_outlast_a_cut(cx: &Context) -> Verdict {
     for key in numbered("k", 3) {
         let mut reading = Box::pin(store.get(&key));
         stays_pending(&mut reading).await?;
-        faults.cut_connections().await?;
+        cx.hooked(faults.cut_connections().await)?;
         // Set before the waiter can have subscribed again.
         cx.open().await?.set(&key, b"v").await?;
         ensure_eq!(reading.await?, "v");
-        faults.cut_connections().await?;
+        cx.hooked(faults.cut_connections().await)?;
         ensure_eq!(store.try_get("old").await?, some("kept"));
     }
     Ok(store.set("old", b"writable").await?)
@@ -41,7 +41,7 @@ async fn a_waiting_pop_outlasts_a_cut(cx: &Context) -> Verdict {
     stays_pending(&mut popping).await?;
     // Once this is answered, so is the pop's first try, which a cut could leave in doubt.
     queues.queue_len("q").await?;
-    faults.cut_connections().await?;
+    cx.hooked(faults.cut_connections().await)?;
     stays_pending(&mut popping).await?;
     let pusher = cx.open().await?;
     need::<dyn Queues>(&pusher)?
@@ -109,7 +109,7 @@ async fn no_write_is_applied_twice(cx: &Context) -> Verdict {
             // Each cut comes once the writers are going again.
             let before = observer.try_get("w0").await?;
             while observer.try_get("w0").await? == before {}
-            faults.cut_connections().await?;
+            cx.hooked(faults.cut_connections().await)?;
         }
         is_over.store(true, Ordering::Relaxed);
         Verdict::Ok(())
@@ -123,7 +123,7 @@ async fn a_stalled_store_meets_every_deadline_and_recovers(cx: &Context) -> Verd
     let timeout = Duration::from_secs(2);
     let store = cx.open_with(timeout).await?;
     store.set("mine", b"kept").await?;
-    faults.stall().await?;
+    cx.hooked(faults.stall().await)?;
     let calls = every_call(&store, "k", "q")
         .into_iter()
         .map(|call| async move {
@@ -146,7 +146,7 @@ async fn a_store_that_came_back_empty_is_a_lasting_error(cx: &Context) -> Verdic
     idle.set("k", b"v").await?;
     let mut waiting = waiter.wait_for(&["never"], FOREVER);
     stays_pending(&mut waiting).await?;
-    faults.restart_empty().await?;
+    cx.hooked(faults.restart_empty().await)?;
     fails_as(ErrorKind::StoreReset, waiting.await)?;
 
     let newcomer = cx.open().await?;

@@ -9,6 +9,7 @@ cases! { "queues":
     a_pop_times_out_and_takes_nothing_later,
     each_item_goes_to_one_taker,
     a_dropped_pop_passes_its_wake_up_on,
+    a_pop_that_is_no_longer_polled_holds_up_no_other,
     a_dropped_pop_loses_no_item,
     closing_returns_an_item_in_flight,
     a_name_used_both_ways_still_meets_deadlines,
@@ -116,6 +117,19 @@ async fn a_dropped_pop_passes_its_wake_up_on(cx: &Context) -> Verdict {
         drop(first);
         ensure_eq!(second.await?, "item");
     }
+    Ok(())
+}
+
+async fn a_pop_that_is_no_longer_polled_holds_up_no_other(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    let store = queues(&store)?;
+    let (mut neglected, mut second) = (store.queue_pop("q"), store.queue_pop("q"));
+    stays_pending(&mut neglected).await?;
+    stays_pending(&mut second).await?;
+    store.queue_push("q", b"item").await?;
+    store.queue_push("q", b"item").await?;
+    ensure_eq!(second.await?, "item");
+    ensure_eq!(neglected.await?, "item");
     Ok(())
 }
 

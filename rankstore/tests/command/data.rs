@@ -70,6 +70,8 @@ fn failures_name_their_cause_on_standard_error() {
         ("get URL k --timeout soon", 2, "30s, 500ms"),
         ("get localhost:1 k", 2, "write tcp://localhost:1"),
         ("get ftp://h k", 2, "the schemes are env, "),
+        ("serve --listen tcp://u:hunter2@127.0.0.1:0", 2, "no user"),
+        ("serve --max-value-size 1", 2, "from 64 bytes"),
         ("serve --listen 29500", 2, "write HOST:PORT"),
         ("serve --max-value-size 8XB", 2, "such as 8MiB"),
         ("tcp://me:hunter2@h:1 get", 2, "tcp://me:***@h:1"),
@@ -136,6 +138,23 @@ fn data_commands_neither_host_nor_join() {
     );
     let error = test_support::patiently(rankstore::open(&first_rank)).unwrap_err();
     assert!(error.to_string().contains("1 of 2 ranks"), "{error}");
+}
+
+#[test]
+fn data_commands_reach_files_and_never_remove_them() {
+    let folder = tempfile::tempdir().unwrap();
+    for scheme in ["file", "sqlite"] {
+        let url = format!(
+            "{scheme}://{}/{scheme}?world_size=1",
+            folder.path().display()
+        );
+        let getting = Process::spawn(rankstore!().args(["get", &url, "n"]));
+        assert_eq!(run(&url, "add URL n 2").1, "2\n");
+        assert_eq!(getting.succeed(), ["2"]);
+        assert_eq!(run(&url, "keys URL").1, "n\n");
+        let has_queues = run(&url, "capabilities URL").1.contains("Queues");
+        assert_eq!(has_queues, scheme == "sqlite");
+    }
 }
 
 #[test]

@@ -20,8 +20,8 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
     let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
     if ends_inside_password(authority, hosts, path, query) {
         return Err(bad_url(
-            "the URL has an @ after its host; in a password write / as %2F and ? as %3F, and \
-             elsewhere write @ as %40",
+            "the URL has an @ out of place; write SCHEME://USER:PASSWORD@HOST, in a password / as \
+             %2F and ? as %3F, and elsewhere @ as %40",
         ));
     }
     let (username, password) = credentials.split_once(':').unwrap_or((credentials, ""));
@@ -45,6 +45,12 @@ fn is_scheme(text: &str) -> bool {
 /// An unescaped `/` or `?` in a password ends the authority early. The rest of the password would
 /// then pass for a host, a path or an option, and be shown as one.
 fn ends_inside_password(authority: &str, hosts: &str, path: &str, query: &str) -> bool {
+    if authority.is_empty() {
+        // With one slash too few or too many, the credentials begin the path.
+        let first_part = path.split('/').find(|part| !part.is_empty());
+        return first_part.is_some_and(|part| part.contains(':'))
+            && [path, query].concat().contains('@');
+    }
     if !authority.contains(':') {
         return false;
     }
@@ -64,6 +70,8 @@ fn no_scheme(text: &str) -> Error {
         return bad_url("the URL is empty; write one such as tcp://HOST:PORT");
     }
     let text = match text.rsplit_once('@') {
+        // Either side of it may be part of a secret.
+        Some((head, _)) if head.contains('?') => HIDDEN.to_owned(),
         Some((_, tail)) => format!("{HIDDEN}@{tail}"),
         None => text.to_owned(),
     };

@@ -41,6 +41,16 @@ where
     Resolving: Future<Output = io::Result<Vec<SocketAddr>>>,
 {
     let last_cause = Mutex::new(None);
+    let mut has_said_why = false;
+    let mut say_why = || {
+        if deadline.elapsed() > Duration::from_secs(2)
+            && !std::mem::replace(&mut has_said_why, true)
+        {
+            let cause = last_cause.lock().as_ref().map(io::Error::to_string);
+            let cause = cause.as_deref().unwrap_or("no answer");
+            tracing::info!("still trying to reach the store: {cause}");
+        }
+    };
     let rounds = async {
         // Each round looks the name up again, and gives up attempts that hang: TCP's own retries
         // after a full backlog get slower than starting over.
@@ -53,6 +63,7 @@ where
                     let cause = failed.err().unwrap_or(io::ErrorKind::NotFound.into());
                     *last_cause.lock() = Some(cause);
                     lookup_pauses.pause().await;
+                    say_why();
                     continue;
                 }
             };
@@ -63,6 +74,7 @@ where
             if let Some(outcome) = round.run(select_ok(attempts)).await {
                 return outcome.map(|(found, _)| found);
             }
+            say_why();
         }
     };
     let outcome = deadline.run(rounds).await;

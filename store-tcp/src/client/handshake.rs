@@ -2,9 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -28,11 +26,7 @@ pub(super) async fn connect(address: SocketAddr) -> io::Result<(TcpStream, Optio
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
     stream.set_nodelay(true)?;
-    // Without it, a wait with no deadline would outlast a machine that lost power.
-    let keepalive = TcpKeepalive::new()
-        .with_time(Duration::from_secs(60))
-        .with_interval(Duration::from_secs(10));
-    SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+    crate::keepalive::enable(&stream)?;
 
     // PING is too new for some servers, and a GET of a missing key makes others hang up.
     let mut batch = Batch::default();

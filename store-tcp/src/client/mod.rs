@@ -15,17 +15,15 @@ mod waits;
 
 use std::sync::Arc;
 
-use store_core::backend::{Deadline, Lifecycle};
+use store_core::backend::Lifecycle;
 use store_core::{Error, ErrorKind, Limits, Result, StoreInfo};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
 
 use batch::{Batch, Replies};
 pub(crate) use dial::{Target, discover};
 use pipeline::Pipeline;
 use pool::Pool;
-use queues::Lanes;
 use waits::SharedWaits;
 
 use crate::wire::{Dialect, Hello, KEY_PREFIX};
@@ -38,12 +36,10 @@ pub(crate) struct Client {
     pipeline: Pipeline,
     pool: Pool,
     waits: SharedWaits,
-    lanes: Lanes,
-    left: watch::Receiver<Option<Result<()>>>,
 }
 
 impl Client {
-    /// Takes over a connection that has shaken hands. The client lives until `life` is closed.
+    /// Takes over a connection that has shaken hands.
     pub(crate) fn start(stream: TcpStream, target: Target, info: StoreInfo) -> Arc<Self> {
         let limit = |limit| (limit != usize::MAX).then_some(limit);
         let mut limits = Limits::default();
@@ -52,38 +48,20 @@ impl Client {
         limits.max_value_len = limit(target.hello.limits.value_len);
 
         let target = Arc::new(target);
-        let (pipeline, driver) = Pipeline::new(stream, Arc::clone(&target));
-        let (report_left, left) = watch::channel(None);
-        let client = Arc::new(Self {
+        Arc::new(Self {
             life: Lifecycle::new(info.with_limits(limits)),
             runtime: Handle::current(),
+            pipeline: Pipeline::start(stream, Arc::clone(&target)),
             target,
-            pipeline,
             pool: Pool::default(),
             waits: SharedWaits::default(),
-            lanes: Lanes::default(),
-            left,
-        });
-        let driver = tokio::spawn(driver);
-        let leaving = Arc::clone(&client);
-        tokio::spawn(async move {
-            leaving.life.closed().await;
-            leaving.pool.close();
-            let outcome = leaving.push_back_items().await;
-            driver.abort();
-            let _ = driver.await;
-            report_left.send_replace(Some(outcome));
-        });
-        client
+        })
     }
 
-    /// Ends once a closed client has shut its connections.
-    pub(crate) async fn left(&self) -> Result<()> {
-        match self.left.clone().wait_for(Option::is_some).await {
-            Ok(outcome) => outcome.clone().unwrap_or(Ok(())),
-            // The runtime is gone, and the connections with it.
-            Err(_) => Ok(()),
-        }
+    /// Closes all connections for good.
+    pub(crate) async fn disconnect(&self) {
+        self.pool.close();
+        self.pipeline.stop().await;
     }
 
     pub(crate) fn hello(&self) -> &Hello {
@@ -112,10 +90,6 @@ impl Client {
                 () = work => {}
             }
         });
-    }
-
-    fn call_deadline(&self) -> Deadline {
-        Deadline::for_call(self.life.info().timeout())
     }
 }
 

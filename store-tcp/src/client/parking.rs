@@ -29,7 +29,7 @@ pub(super) enum Parked {
 }
 
 /// A wake-up. That of a queue, if dropped without [`used`](Self::used), goes to another taker.
-pub(super) struct Wake(oneshot::Sender<()>);
+pub(crate) struct Wake(oneshot::Sender<()>);
 
 impl Wake {
     pub(super) fn used(self) {
@@ -40,6 +40,7 @@ impl Wake {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Awaited {
     Keys,
+    Barrier,
     Queue,
 }
 
@@ -56,7 +57,7 @@ impl Client {
         awaited: Awaited,
         mut caller: oneshot::Sender<Parked>,
     ) {
-        let Some(mut pooled) = self.take_connection().await else {
+        let Some(mut pooled) = self.take_connection(awaited != Awaited::Barrier).await else {
             let _ = caller.send(Parked::NotSent);
             return;
         };
@@ -74,7 +75,7 @@ impl Client {
         let (wake, was_used) = oneshot::channel();
         let mut must_cancel = true;
         match reply {
-            Some(Ok(READY)) if awaited == Awaited::Keys => {
+            Some(Ok(READY)) if awaited != Awaited::Queue => {
                 // First, so that the caller's next wait finds the connection.
                 self.return_connection(pooled);
                 let _ = caller.send(Parked::Woken(Wake(wake)));

@@ -13,6 +13,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::AbortHandle;
 
 use super::batch::{Batch, Replies};
 use super::handshake::name_hang_up;
@@ -30,17 +31,23 @@ struct Call {
 
 pub(super) struct Pipeline {
     calls: mpsc::Sender<Call>,
+    driver: AbortHandle,
 }
 
 impl Pipeline {
-    /// Also gives the future that works the connection, for the caller to spawn.
-    pub(super) fn new(stream: TcpStream, target: Arc<Target>) -> (Self, impl Future<Output = ()>) {
+    pub(super) fn start(stream: TcpStream, target: Arc<Target>) -> Self {
         let (calls, queued) = mpsc::channel(QUEUED_CALLS);
         let driver = Driver {
             queued,
             to_resend: VecDeque::new(),
         };
-        (Self { calls }, driver.run(stream, target))
+        let driver = tokio::spawn(driver.run(stream, target)).abort_handle();
+        Self { calls, driver }
+    }
+
+    pub(super) async fn stop(&self) {
+        self.driver.abort();
+        self.calls.closed().await;
     }
 
     /// If this is dropped, the batch is sent whole or not at all, and its replies are discarded.

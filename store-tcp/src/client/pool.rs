@@ -21,7 +21,7 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
 pub(super) struct Pooled {
     pub(super) stream: TcpStream,
-    _permit: OwnedSemaphorePermit,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) struct Pool {
@@ -76,11 +76,14 @@ impl Pool {
 impl Client {
     /// `None` if no connection is to be had now. Whether the store is gone is for the pipeline to
     /// say: a process that is out of descriptors can still poll.
-    pub(super) async fn take_connection(&self) -> Option<Pooled> {
+    pub(super) async fn take_connection(&self, can_poll: bool) -> Option<Pooled> {
         if let Some(pooled) = self.pool.take_idle() {
             return Some(pooled);
         }
-        let _permit = Arc::clone(&self.pool.permits).try_acquire_owned().ok()?;
+        let _permit = Arc::clone(&self.pool.permits).try_acquire_owned().ok();
+        if _permit.is_none() && can_poll {
+            return None;
+        }
         let connecting = Deadline::after(CONNECT_WITHIN).run(self.target.connect());
         let stream = connecting.await?.ok()?;
         Some(Pooled { stream, _permit })

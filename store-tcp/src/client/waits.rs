@@ -129,7 +129,7 @@ impl Client {
         loop {
             let mut request = self.batch();
             request.barrier(key, world_size.into());
-            match self.park(request, Awaited::Keys).await {
+            match self.park(request, Awaited::Barrier).await {
                 Parked::Woken(_) => return Ok(()),
                 Parked::NotSent => {
                     // Fails if the store is gone.

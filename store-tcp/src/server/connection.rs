@@ -44,6 +44,7 @@ pub(super) struct Connection<S> {
     unanswered: Vec<u8>,
     has_put_off: bool,
     output: Output,
+    was_cut_off: bool,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
@@ -57,11 +58,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             unanswered: Vec::new(),
             has_put_off: false,
             output: Output::default(),
+            was_cut_off: false,
         }
     }
 
     pub(super) async fn serve(&mut self, peer: SocketAddr) {
-        match poll_fn(|cx| self.poll_serve(cx)).await {
+        let ended = poll_fn(|cx| self.poll_serve(cx)).await;
+        self.was_cut_off = ended.is_err();
+        match ended {
             Ok(()) => {}
             Err(Dropped::Broken(cause)) => {
                 return tracing::debug!("lost the connection from {peer}: {cause}");
@@ -143,7 +147,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
 impl<S> Drop for Connection<S> {
     fn drop(&mut self) {
-        self.shared.state.lock().close_session(self.session);
+        self.shared
+            .state
+            .lock()
+            .close_session(self.session, self.was_cut_off);
         self.shared.on_disconnect.notify_waiters();
     }
 }

@@ -3,19 +3,20 @@
 
 mod accept;
 mod connection;
+mod linger;
 mod listener;
 mod output;
 mod state;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Result};
 use tokio::sync::{Notify, oneshot, watch};
 
+pub(crate) use linger::Linger;
+use linger::until_told_to_end;
 pub(crate) use listener::listen;
 use state::State;
 
@@ -37,7 +38,7 @@ pub struct ServerBuilder {
 
 impl ServerBuilder {
     /// The largest value, in bytes, that a request may carry. The default is 64 MiB; PyTorch's own
-    /// server takes 8 MiB.
+    /// server takes 8 MiB. Less than 64 bytes counts as 64.
     #[must_use]
     pub fn max_value_len(mut self, bytes: usize) -> Self {
         // The handshake of our client carries two short values.
@@ -77,6 +78,8 @@ impl ServerBuilder {
         }
         let address = listener.local_addr()?;
         listener.set_nonblocking(true)?;
+        // Accepted sockets inherit it.
+        crate::keepalive::enable(&listener)?;
         let shared = Arc::new(Shared {
             state: Mutex::new(State::new(self.limits)),
             limits: self.limits,
@@ -144,13 +147,6 @@ pub struct Server {
     stopped: watch::Receiver<()>,
 }
 
-/// Ends a server once its job is done with it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Linger {
-    pub(crate) world_size: Option<u32>,
-    pub(crate) at_most: Duration,
-}
-
 impl Server {
     /// The default settings.
     pub fn builder() -> ServerBuilder {
@@ -189,36 +185,5 @@ impl Server {
         if let Some(ending) = self.ending.lock().take() {
             let _ = ending.send(linger);
         }
-    }
-}
-
-async fn until_told_to_end(ended: oneshot::Receiver<Linger>, shared: &Shared, address: SocketAddr) {
-    let Ok(linger) = ended.await else { return };
-    let attendance = || {
-        let state = shared.state.lock();
-        (state.ranks_joined(), state.session_count())
-    };
-    let expected = linger.world_size.map(i64::from);
-    let all_done = async {
-        loop {
-            let disconnect = shared.on_disconnect.notified();
-            match attendance() {
-                (joined, 0) if expected.is_none_or(|expected| joined >= expected) => return,
-                _ => disconnect.await,
-            }
-        }
-    };
-    if Deadline::after(linger.at_most)
-        .run(all_done)
-        .await
-        .is_none()
-    {
-        let (joined, connections) = attendance();
-        let of = expected.map_or(String::new(), |expected| format!(" of {expected}"));
-        tracing::warn!(
-            "the host of tcp://{address} stops serving after {:?}: {joined}{of} ranks joined, and \
-             {connections} connections are still open",
-            linger.at_most
-        );
     }
 }

@@ -8,6 +8,7 @@ use slab::Slab;
 use store_core::Bytes;
 use store_hash::table::{Table, WaiterId};
 
+use super::linger::Attendance;
 use super::output::Output;
 use crate::wire::{
     self, CANCELLED, Dialect, HELLO_KEY, Hello, JOIN_KEY, NOT_READY, OpcodeSet, READY, Request,
@@ -28,6 +29,7 @@ pub(super) enum Refusal {
 /// What the server remembers of one connection.
 #[derive(Default)]
 struct Session {
+    has_shaken_hands: bool,
     wait: Wait,
     /// The queue whose push woke it, until it next speaks. If it cancels or leaves instead, the
     /// item would lie there unannounced, so the wake-up goes to another.
@@ -65,6 +67,7 @@ pub(super) struct State {
     /// It holds the hello as an ordinary key, so reads need no special case.
     table: Table<SessionId>,
     sessions: Slab<Session>,
+    pub(super) attendance: Attendance,
     /// Apart from the table's waiters, because only a barrier that completes releases them.
     barriers: HashMap<Vec<u8>, BTreeSet<SessionId>>,
 }
@@ -77,6 +80,7 @@ impl State {
         Self {
             table,
             sessions: Slab::new(),
+            attendance: Attendance::default(),
             barriers: HashMap::new(),
         }
     }
@@ -94,9 +98,11 @@ impl State {
         self.sessions.insert(Session::default())
     }
 
-    pub(super) fn close_session(&mut self, id: SessionId) {
+    pub(super) fn close_session(&mut self, id: SessionId, was_cut_off: bool) {
         self.stop_waiting(id);
-        self.sessions.remove(id);
+        if self.sessions.remove(id).has_shaken_hands {
+            self.attendance.left(was_cut_off);
+        }
     }
 
     /// Reports a wait that has ended, and notes whom to wake when the next one does.
@@ -152,7 +158,10 @@ impl State {
     ) -> Result<(), Refusal> {
         let table = &mut self.table;
         match request {
-            Request::Validate => {}
+            Request::Validate => {
+                self.sessions[id].has_shaken_hands = true;
+                self.attendance.arrived();
+            }
             Request::Ping(nonce) => output.put(&nonce),
             Request::Set(key, value) => table.set(writable(key)?, Bytes::copy_from_slice(value)),
             Request::Append(key, bytes) => table.append(writable(key)?, bytes),

@@ -91,10 +91,13 @@ fn more_waits_than_the_pool_has_connections_all_end() {
         let reads = try_join_all(keys.iter().map(|key| store.get(key)));
         let writes = async {
             proxy.until_connections(1 + 256).await;
+            // A barrier cannot poll, so it gets a connection all the same.
+            let tcp = store.backend::<TcpStore>().unwrap();
+            tcp.barrier("b", 1, Duration::MAX).await.unwrap();
             try_join_all(keys.iter().map(|key| store.set(key, key.as_bytes()))).await
         };
         assert_eq!(tokio::try_join!(reads, writes).unwrap().0, keys);
-        assert!(proxy.connections() <= 1 + 256);
+        assert!(proxy.connections() <= 1 + 256 + 1);
     });
 }
 

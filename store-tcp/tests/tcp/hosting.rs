@@ -50,6 +50,25 @@ fn close_serves_until_every_rank_has_joined_and_left() {
 }
 
 #[test]
+fn a_lingering_host_waits_for_a_rank_that_was_cut_off_but_not_for_a_stranger() {
+    patiently(async {
+        let (host, address) = host("world_size=2&linger=none").await;
+        let _stranger = TcpStream::connect(&address).await.unwrap();
+        let peer = open(format!("tcp://{address}?rank=1&world_size=2")).await;
+        let working = async {
+            peer.set("text", b"abc").await?;
+            for _ in 0..20 {
+                // The server hangs up on the peer's only connection.
+                let error = peer.add("text", 1).await.unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::NotAnInteger, "{error}");
+            }
+            peer.close().await
+        };
+        tokio::try_join!(host.close(), working).unwrap();
+    });
+}
+
+#[test]
 fn a_dropped_host_lingers_in_the_background() {
     patiently(async {
         let (host, address) = host("world_size=2").await;

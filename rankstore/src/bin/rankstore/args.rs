@@ -163,8 +163,8 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
     };
     let size = number.parse::<usize>().ok().zip(unit);
     let size = size.and_then(|(number, unit)| number.checked_mul(unit));
-    (size.filter(|size| *size > 0))
-        .ok_or("write a size above 0 in bytes, KiB, MiB or GiB, such as 8MiB")
+    (size.filter(|size| *size >= 64))
+        .ok_or("write a size from 64 bytes up, in bytes, KiB, MiB or GiB, such as 8MiB")
 }
 
 /// On a mistake, or after `--help`, this prints what there is to say and gives the exit status.

@@ -9,6 +9,9 @@ use crate::output;
 
 pub async fn run(serve: Serve) -> Result<Answer, Failure> {
     let listen = serve.listen.trim();
+    if listen.contains('@') {
+        return Err(Error::new(ErrorKind::BadUrl, "--listen takes no user or password").into());
+    }
     let address = listen.strip_prefix("tcp://").unwrap_or(listen);
     let addresses = address
         .trim_end_matches('/')

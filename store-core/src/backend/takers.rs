@@ -1,0 +1,290 @@
+//! Taking from queues without losing an item to a dropped future.
+//!
+//! A task makes each pop and puts the item in the queue's [`Lane`]. The caller takes it from there;
+//! if the caller is gone, the next pop does. No caller holds a lock or a turn across an await, so one
+//! that is no longer polled holds up no other.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, WeakShared};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, oneshot};
+
+use super::lifecycle::NO_ANSWER;
+use super::{Backoff, Deadline};
+use crate::{Error, ErrorKind, Result, StoreInfo};
+
+/// A backend's plain queue operations, on which [`Takers`] builds. None needs a deadline.
+pub trait QueueSource: Send + Sync + 'static {
+    /// Proof of having been woken, for a store that wakes only one taker for each item.
+    type Wake: Send + 'static;
+
+    /// Adds an item at the back.
+    fn push(&self, queue: &str, item: &[u8]) -> impl Future<Output = Result<()>> + Send;
+
+    /// Takes the front item. The future is never dropped early.
+    fn pop(&self, queue: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
+
+    /// The number of items in the store.
+    fn len(&self, queue: &str) -> impl Future<Output = Result<u64>> + Send;
+
+    /// Ends when the queue probably has an item, at once if it has one now. It takes nothing.
+    fn until_item(self: &Arc<Self>, queue: &str)
+    -> impl Future<Output = Result<Self::Wake>> + Send;
+
+    /// Called once a pop has followed the wake-up. A `Wake` that is dropped instead was not used.
+    fn used(_wake: Self::Wake) {}
+}
+
+/// A wait at the store, which the tasks of a handle share. The first to see it end takes the wake-up.
+type Waiting<W> = BoxFuture<'static, Result<Arc<Mutex<Option<W>>>>>;
+
+/// What a handle keeps for one queue.
+struct Lane<W> {
+    slot: Mutex<Slot>,
+    on_landing: Notify,
+    waiting: Mutex<Option<WeakShared<Waiting<W>>>>,
+}
+
+/// One pop is in flight at a time, which keeps the items in order.
+enum Slot {
+    Empty,
+    InFlight,
+    Landed(Bytes),
+}
+
+impl<W> Lane<W> {
+    /// Waits until `look` finds what it wants in the slot.
+    async fn until<T>(&self, look: impl Fn(&mut Slot) -> Option<T>) -> T {
+        loop {
+            let landing = self.on_landing.notified();
+            if let Some(found) = look(&mut self.slot.lock()) {
+                return found;
+            }
+            landing.await;
+        }
+    }
+
+    /// Waits for any pop in flight, then takes its item. Without one, it leaves `otherwise`.
+    async fn take_or(&self, otherwise: fn() -> Slot) -> Option<Bytes> {
+        self.until(|slot| match std::mem::replace(slot, Slot::InFlight) {
+            Slot::InFlight => None,
+            Slot::Landed(item) => {
+                *slot = Slot::Empty;
+                Some(Some(item))
+            }
+            Slot::Empty => {
+                *slot = otherwise();
+                Some(None)
+            }
+        })
+        .await
+    }
+}
+
+/// Each lane, and the number of its users.
+type Lanes<W> = Arc<Mutex<HashMap<String, (usize, Arc<Lane<W>>)>>>;
+
+/// Keeps a lane listed. The last one to go unlists it, unless an item has landed.
+struct LaneUse<W> {
+    lanes: Lanes<W>,
+    queue: String,
+    lane: Arc<Lane<W>>,
+}
+
+impl<W> Drop for LaneUse<W> {
+    fn drop(&mut self) {
+        let mut lanes = self.lanes.lock();
+        if let Some((users, lane)) = lanes.get_mut(&self.queue) {
+            *users -= 1;
+            if *users == 0 && !matches!(*lane.slot.lock(), Slot::Landed(_)) {
+                lanes.remove(&self.queue);
+            }
+        }
+    }
+}
+
+/// The pops of one handle, made cancel safe for a store where a pop cannot be called back.
+pub struct Takers<S: QueueSource> {
+    source: Arc<S>,
+    lanes: Lanes<S::Wake>,
+    runtime: Handle,
+}
+
+impl<S: QueueSource> std::fmt::Debug for Takers<S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Takers").finish_non_exhaustive()
+    }
+}
+
+impl<S: QueueSource> Clone for Takers<S> {
+    fn clone(&self) -> Self {
+        Self {
+            source: Arc::clone(&self.source),
+            lanes: Arc::clone(&self.lanes),
+            runtime: self.runtime.clone(),
+        }
+    }
+}
+
+impl<S: QueueSource> Takers<S> {
+    /// Pops run on the current runtime.
+    pub fn new(source: Arc<S>) -> Self {
+        Self {
+            source,
+            lanes: Lanes::default(),
+            runtime: Handle::current(),
+        }
+    }
+
+    fn lane(&self, queue: &str) -> LaneUse<S::Wake> {
+        let mut lanes = self.lanes.lock();
+        let (users, lane) = lanes.entry(queue.to_owned()).or_insert_with(|| {
+            let lane = Lane {
+                slot: Mutex::new(Slot::Empty),
+                on_landing: Notify::new(),
+                waiting: Mutex::default(),
+            };
+            (0, Arc::new(lane))
+        });
+        *users += 1;
+        LaneUse {
+            lanes: Arc::clone(&self.lanes),
+            queue: queue.to_owned(),
+            lane: Arc::clone(lane),
+        }
+    }
+
+    /// For [`Queues::queue_try_pop`](crate::Queues::queue_try_pop). It has no deadline.
+    pub async fn try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
+        let used = self.lane(queue);
+        loop {
+            if let Some(item) = used.lane.take_or(|| Slot::InFlight).await {
+                return Ok(Some(item));
+            }
+            if !self.fetch(queue).await? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Pops into the lane, and says whether the queue had an item.
+    async fn fetch(&self, queue: &str) -> Result<bool> {
+        let (caller, popped) = oneshot::channel();
+        let (source, used) = (Arc::clone(&self.source), self.lane(queue));
+        self.runtime.spawn(async move {
+            let (slot, outcome) = match source.pop(&used.queue).await {
+                Ok(Some(item)) => (Slot::Landed(item), Ok(true)),
+                nothing => (Slot::Empty, nothing.map(|_| false)),
+            };
+            *used.lane.slot.lock() = slot;
+            used.lane.on_landing.notify_waiters();
+            if let Err(Err(error)) = caller.send(outcome)
+                && error.outcome_unknown()
+            {
+                tracing::warn!("an item of the queue {:?} may be lost: {error}", used.queue);
+            }
+        });
+        let gone = "the runtime that opened the handle has shut down";
+        (popped.await).map_err(|_| Error::new(ErrorKind::Closed, gone))?
+    }
+
+    /// For [`Queues::queue_pop_for`](crate::Queues::queue_pop_for).
+    pub async fn pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
+        let deadline = Deadline::after(timeout);
+        if !timeout.is_zero()
+            && let Some(outcome) = deadline.run(self.pop_when_ready(queue)).await
+        {
+            return outcome;
+        }
+        let last_try = Deadline::grace().run(self.try_pop(queue)).await;
+        let timeout = Error::timeout(deadline.elapsed()).with_missing_keys(&[queue]);
+        match last_try {
+            Some(item) => item?.ok_or(timeout),
+            None => Err(timeout.with_source(NO_ANSWER)),
+        }
+    }
+
+    async fn pop_when_ready(&self, queue: &str) -> Result<Bytes> {
+        if let Some(item) = self.try_pop(queue).await? {
+            return Ok(item);
+        }
+        let used = self.lane(queue);
+        let has_landed = |slot: &mut Slot| matches!(slot, Slot::Landed(_)).then_some(());
+        let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
+        loop {
+            let wake = tokio::select! {
+                biased;
+                () = used.lane.until(has_landed) => None,
+                woken = self.shared_wait(&used) => match woken?.lock().take() {
+                    Some(wake) => Some(wake),
+                    None => continue,
+                },
+            };
+            let item = self.try_pop(queue).await?;
+            wake.into_iter().for_each(S::used);
+            match item {
+                Some(item) => return Ok(item),
+                // Another taker was quicker, or a key has this name and ends every wait at once.
+                None => pauses.pause().await,
+            }
+        }
+    }
+
+    fn shared_wait(&self, used: &LaneUse<S::Wake>) -> Shared<Waiting<S::Wake>> {
+        let mut waiting = used.lane.waiting.lock();
+        let ongoing = waiting.as_ref().and_then(WeakShared::upgrade);
+        ongoing
+            .filter(|wait| wait.peek().is_none())
+            .unwrap_or_else(|| {
+                let (source, queue) = (Arc::clone(&self.source), used.queue.clone());
+                let wait =
+                    async move { Ok(Arc::new(Mutex::new(Some(source.until_item(&queue).await?)))) };
+                let wait = wait.boxed().shared();
+                *waiting = wait.downgrade();
+                wait
+            })
+    }
+
+    /// For [`Queues::queue_len`](crate::Queues::queue_len). It includes an item that has landed,
+    /// since this handle's next pop gets it.
+    pub async fn len(&self, queue: &str) -> Result<u64> {
+        let used = self.lane(queue);
+        let has_landed = used.lane.until(|slot| match slot {
+            Slot::InFlight => None,
+            settled => Some(matches!(settled, Slot::Landed(_))),
+        });
+        let has_landed = has_landed.await;
+        Ok(self.source.len(queue).await? + u64::from(has_landed))
+    }
+
+    /// Returns the items that no caller took, within the handle's timeout. It is part of closing.
+    pub async fn push_back(&self, info: &StoreInfo) -> Result<()> {
+        let queues: Vec<_> = self.lanes.lock().keys().cloned().collect();
+        let deadline = Deadline::for_call(info.timeout());
+        let timed_out = || Error::timeout(deadline.elapsed()).with_unknown_outcome();
+        let mut outcome = Ok(());
+        for queue in queues {
+            let used = self.lane(&queue);
+            let (what, cause) = match deadline.run(used.lane.take_or(|| Slot::Empty)).await {
+                Some(None) => continue,
+                Some(Some(item)) => match deadline.run(self.source.push(&queue, &item)).await {
+                    Some(Ok(())) => continue,
+                    Some(Err(cause)) => ("cannot return an item to", cause),
+                    None => ("cannot return an item to", timed_out()),
+                },
+                None => ("no answer came to a pop from", timed_out()),
+            };
+            let message = format!("{what} the queue {queue:?}");
+            let error = Error::new(cause.kind(), message).with_source(cause);
+            tracing::warn!("{error}");
+            outcome = Err(error.with_store(info.url()));
+        }
+        outcome
+    }
+}

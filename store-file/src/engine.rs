@@ -1,0 +1,54 @@
+//! What differs between the two formats.
+
+use std::path::PathBuf;
+
+use store_core::backend::Effect;
+use store_core::{Bytes, Error};
+
+/// Why an attempt did not get through.
+#[derive(Debug)]
+pub(crate) enum Setback {
+    /// Someone else holds the lock. Nothing was changed, so the attempt can be made again.
+    Busy,
+    Failed(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub(crate) type Attempt<T> = Result<T, Setback>;
+
+/// A file's keys, with blocking calls that never wait for a lock.
+///
+/// Keys are read and changed only within [`transact`](Self::transact), and a transaction does not
+/// read what it has written.
+pub(crate) trait Engine: 'static {
+    /// Runs `body` under the lock. If anything fails, nothing is changed.
+    fn transact<T>(
+        &mut self,
+        effect: Effect,
+        body: impl FnOnce(&mut Self) -> Attempt<T>,
+    ) -> Attempt<T>;
+
+    fn get(&self, key: &str) -> Attempt<Option<Bytes>>;
+    fn contains(&self, key: &str) -> Attempt<bool>;
+    fn put(&mut self, key: &str, value: &[u8]) -> Attempt<()>;
+    fn delete(&mut self, key: &str) -> Attempt<bool>;
+    fn count(&self) -> Attempt<u64>;
+    /// Sorted.
+    fn list(&self, prefix: &str) -> Attempt<Vec<String>>;
+
+    /// Wakes those who wait for what has appeared since the last call.
+    fn catch_up(&mut self) -> Attempt<()>;
+
+    /// The file that every write touches.
+    fn written_file(&self) -> PathBuf;
+
+    /// The handle's last act.
+    fn leave(&mut self) -> Attempt<()> {
+        Ok(())
+    }
+}

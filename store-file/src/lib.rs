@@ -1,0 +1,30 @@
+//! Stores in one file, which processes share with no server.
+//!
+//! - `file://` ([`FileStore`]) is PyTorch's FileStore format, and works on network file systems.
+//! - `sqlite://` (`SqliteStore`, with the cargo feature `sqlite`) lasts, and has every capability,
+//!   but needs a local disk.
+
+mod changes;
+mod disk;
+mod engine;
+#[macro_use]
+mod handle;
+mod log;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+mod worker;
+
+pub use log::FileStore;
+#[cfg(feature = "sqlite")]
+pub use sqlite::SqliteStore;
+
+/// Adds the `file` scheme.
+pub fn register_file(registry: &mut store_core::Registry) {
+    registry.register("file", FileStore::open);
+}
+
+/// Adds the `sqlite` scheme.
+#[cfg(feature = "sqlite")]
+pub fn register_sqlite(registry: &mut store_core::Registry) {
+    registry.register("sqlite", SqliteStore::open);
+}

@@ -1,0 +1,276 @@
+//! Locking, reading and extending the log, in step with PyTorch.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufReader, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use store_core::backend::{Effect, Wakeups, add_to_counter};
+use store_core::{Bytes, Error, ErrorKind, Result};
+
+use super::records::{self, CLEANUP, Contents, DELETED_KEY, KEY, REFCOUNT, Tail};
+use crate::disk::{self, Identity, gone, io_error, is_gone};
+use crate::engine::{Attempt, Engine, Setback};
+
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    /// Keeps the counters, as PyTorch's handles do.
+    Member { world_size: Option<u32> },
+    /// Touches neither counter, so it neither hastens nor prevents the file's removal.
+    Visitor,
+}
+
+pub(super) struct LogFile {
+    path: PathBuf,
+    role: Role,
+    identity: Identity,
+    /// Held so that no other file can get the identity. It is never locked: a forked child would
+    /// inherit it, and keep the lock of a parent that died.
+    _pin: File,
+    contents: Contents,
+    /// The records of the transaction in progress.
+    pending: Vec<u8>,
+    wakeups: Wakeups,
+}
+
+/// A descriptor that holds the lock.
+struct Locked(File);
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that was forked meanwhile has a copy.
+        let _ = fs2::FileExt::unlock(&self.0);
+    }
+}
+
+impl LogFile {
+    pub(super) fn open(path: &Path, role: Role, wakeups: Wakeups) -> Attempt<Self> {
+        let is_new = disk::inspect(path)?.is_none();
+        let may_create = is_new || matches!(role, Role::Member { .. });
+        let mut options = OpenOptions::new();
+        options.read(true).write(may_create).create(may_create);
+        let failed = |cause| io_error("open", path, cause);
+        let pin = options.open(path).map_err(failed)?;
+        let mut file = Self {
+            path: path.to_owned(),
+            role,
+            identity: Identity::of(&pin.metadata().map_err(failed)?),
+            _pin: pin,
+            contents: Contents::default(),
+            pending: Vec::new(),
+            wakeups,
+        };
+        let joined = match role {
+            Role::Visitor => file.catch_up(),
+            Role::Member { .. } => {
+                file.transact(Effect::Write, |file| file.bump(REFCOUNT, 1).map(drop))
+            }
+        };
+        match joined {
+            // The last handle of an earlier job removed it just now, so the next attempt creates it.
+            Err(Setback::Failed(error)) if error.kind() == ErrorKind::StoreReset => {
+                Err(Setback::Busy)
+            }
+            joined => joined.map(|()| file),
+        }
+    }
+
+    /// Takes the lock and reads what is new. Under the exclusive lock it also mends a torn tail.
+    fn lock(&mut self, effect: Effect) -> Attempt<Locked> {
+        let writes = effect == Effect::Write;
+        // Opened afresh each time, which is also what makes NFS show other machines' writes.
+        let opened = OpenOptions::new().read(true).write(writes).open(&self.path);
+        let file = opened.map_err(|cause| self.failed("open", cause))?;
+        let locking = match writes {
+            true => fs2::FileExt::try_lock_exclusive(&file),
+            false => fs2::FileExt::try_lock_shared(&file),
+        };
+        locking.map_err(|cause| self.lock_refused(cause))?;
+        let locked = Locked(file);
+
+        let metadata = locked
+            .0
+            .metadata()
+            .map_err(|cause| self.failed("read", cause))?;
+        let is_same = Identity::of(&metadata) == self.identity && metadata.nlink() > 0;
+        let unread = metadata.len().checked_sub(self.contents.len);
+        let unread = unread.filter(|_| is_same).ok_or_else(|| gone(&self.path))?;
+        let tail = self.read_new(&locked.0, unread);
+        match tail.map_err(|cause| self.failed("read", cause))? {
+            Tail::Foreign => return Err(self.foreign().into()),
+            Tail::Torn if writes => {
+                let mended = locked.0.set_len(self.contents.len);
+                mended.map_err(|cause| self.failed("mend", cause))?;
+                tracing::warn!("cut a half-written record off {}", self.path.display());
+            }
+            Tail::Torn | Tail::None => {}
+        }
+        Ok(locked)
+    }
+
+    fn read_new(&mut self, mut file: &File, unread: u64) -> io::Result<Tail> {
+        if unread == 0 {
+            return Ok(Tail::None);
+        }
+        file.seek(SeekFrom::Start(self.contents.len))?;
+        let log = BufReader::with_capacity(unread.min(256 << 10) as usize, file);
+        (self.contents).replay(log, unread, |key| self.wakeups.wake(key))
+    }
+
+    fn commit(&mut self, locked: &Locked) -> Result<()> {
+        let mut records = std::mem::take(&mut self.pending);
+        if records.is_empty() {
+            return Ok(());
+        }
+        if self.contents.len == 0 && matches!(self.role, Role::Visitor) {
+            // This first record is what marks a file as a store.
+            let mut marked = Vec::new();
+            records::encode(&mut marked, REFCOUNT, "", b"0");
+            records = [marked, records].concat();
+        }
+        if let Err(cause) = locked.0.write_all_at(&records, self.contents.len) {
+            let error = self.failed("write to", cause);
+            return Err(match locked.0.set_len(self.contents.len) {
+                Ok(()) => error,
+                Err(_) => error.with_unknown_outcome(),
+            });
+        }
+        let wake = |key: &[u8]| self.wakeups.wake(key);
+        let replayed = self
+            .contents
+            .replay(&records[..], records.len() as u64, wake);
+        replayed
+            .map(drop)
+            .map_err(|cause| self.failed("read", cause))
+    }
+
+    /// Adds to one of the two counters.
+    fn bump(&mut self, counter: &[u8], delta: i64) -> Attempt<i64> {
+        let current = match counter {
+            REFCOUNT => &self.contents.refcount,
+            _ => &self.contents.cleanup,
+        };
+        let sum = add_to_counter("", current.as_deref(), delta).map_err(|_| {
+            let (path, counter) = (self.path.display(), counter.escape_ascii());
+            let message = format!("{path} is damaged: its {counter} is no number");
+            Error::new(ErrorKind::CorruptData, message)
+        })?;
+        records::encode(&mut self.pending, counter, "", sum.to_string().as_bytes());
+        Ok(sum)
+    }
+
+    fn failed(&self, action: &str, cause: io::Error) -> Error {
+        match is_gone(&cause) {
+            true => gone(&self.path),
+            false => io_error(action, &self.path, cause),
+        }
+    }
+
+    fn lock_refused(&self, cause: io::Error) -> Setback {
+        match Errno::from_io_error(&cause) {
+            Some(Errno::WOULDBLOCK | Errno::INTR) => Setback::Busy,
+            Some(Errno::NOSYS | Errno::OPNOTSUPP | Errno::NOLCK) => {
+                let message = format!(
+                    "the file system of {} does not support flock, which file:// needs; mount it \
+                     with locking (on Lustre, -o flock) or use tcp://",
+                    self.path.display()
+                );
+                Error::new(ErrorKind::Unsupported, message)
+                    .with_source(cause)
+                    .into()
+            }
+            _ => self.failed("lock", cause).into(),
+        }
+    }
+
+    fn foreign(&self) -> Error {
+        let what = match self.contents.refcount {
+            None => "is not a FileStore file".to_owned(),
+            Some(_) => format!("is damaged from byte {} on", self.contents.len),
+        };
+        let message = format!("{} {what}; it was left untouched", self.path.display());
+        Error::new(ErrorKind::CorruptData, message)
+    }
+
+    /// Keys that are not UTF-8 are left out, since no call could name them.
+    fn keys(&self) -> impl Iterator<Item = &str> {
+        let keys = self.contents.values.keys();
+        keys.filter_map(|key| str::from_utf8(key).ok())
+    }
+}
+
+impl Engine for LogFile {
+    fn transact<T>(
+        &mut self,
+        effect: Effect,
+        body: impl FnOnce(&mut Self) -> Attempt<T>,
+    ) -> Attempt<T> {
+        let locked = self.lock(effect)?;
+        self.pending.clear();
+        let outcome = body(self)?;
+        self.commit(&locked)?;
+        Ok(outcome)
+    }
+
+    fn get(&self, key: &str) -> Attempt<Option<Bytes>> {
+        Ok(self.contents.values.get(key.as_bytes()).cloned())
+    }
+
+    fn contains(&self, key: &str) -> Attempt<bool> {
+        Ok(self.contents.values.contains_key(key.as_bytes()))
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> Attempt<()> {
+        records::encode(&mut self.pending, KEY, key, value);
+        Ok(())
+    }
+
+    fn delete(&mut self, key: &str) -> Attempt<bool> {
+        let existed = self.contains(key)?;
+        if existed {
+            records::encode(&mut self.pending, DELETED_KEY, key, b"");
+        }
+        Ok(existed)
+    }
+
+    fn count(&self) -> Attempt<u64> {
+        Ok(self.contents.values.len() as u64)
+    }
+
+    fn list(&self, prefix: &str) -> Attempt<Vec<String>> {
+        let matching = self.keys().filter(|key| key.starts_with(prefix));
+        let mut keys: Vec<_> = matching.map(str::to_owned).collect();
+        keys.sort_unstable();
+        Ok(keys)
+    }
+
+    fn catch_up(&mut self) -> Attempt<()> {
+        self.lock(Effect::Read).map(drop)
+    }
+
+    fn written_file(&self) -> PathBuf {
+        self.path.clone()
+    }
+
+    fn leave(&mut self) -> Attempt<()> {
+        let Role::Member { world_size } = self.role else {
+            return Ok(());
+        };
+        let locked = match self.lock(Effect::Write) {
+            Err(Setback::Failed(error)) if error.kind() == ErrorKind::StoreReset => return Ok(()),
+            locked => locked?,
+        };
+        self.pending.clear();
+        let (closed, open) = (self.bump(CLEANUP, 1)?, self.bump(REFCOUNT, -1)?);
+        self.commit(&locked)?;
+        if open == 0 && world_size.is_some_and(|size| closed >= size.into()) {
+            // Under the lock, so that nobody can join in between.
+            match std::fs::remove_file(&self.path) {
+                Err(cause) if !is_gone(&cause) => return Err(self.failed("remove", cause).into()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! The log's format: records of a name and a value, each behind its length as a little-endian `u32`.
+//!
+//! There is no header or checksum, so what is a store, and what is a torn tail, is judged by names.
+
+use std::io::{self, Read};
+
+use hashbrown::HashMap;
+use store_core::Bytes;
+
+use crate::disk::MAX_KEY_LEN;
+
+/// What a caller's key starts with.
+pub(super) const KEY: &[u8] = b"/";
+/// What the record of a caller's deletion starts with.
+pub(super) const DELETED_KEY: &[u8] = b"-/";
+/// Counts the handles that are open.
+pub(super) const REFCOUNT: &[u8] = b"refcount/";
+/// Counts the handles that have closed.
+pub(super) const CLEANUP: &[u8] = b"cleanup/";
+
+/// Every log starts with this, and one digit.
+const FIRST_RECORD: &[u8] = b"\x09\0\0\0refcount/\x01\0\0\0";
+const MAX_NAME_LEN: u64 = (MAX_KEY_LEN + DELETED_KEY.len()) as u64;
+
+/// The limits keep both lengths within `u32`.
+pub(super) fn encode(log: &mut Vec<u8>, stem: &[u8], key: &str, value: &[u8]) {
+    log.extend(((stem.len() + key.len()) as u32).to_le_bytes());
+    log.extend(stem);
+    log.extend(key.as_bytes());
+    log.extend((value.len() as u32).to_le_bytes());
+    log.extend(value);
+}
+
+/// What follows the last whole record.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Tail {
+    None,
+    /// The start of a record whose writer died. It is safe to cut off.
+    Torn,
+    /// Something that no store wrote, and that must be left alone.
+    Foreign,
+}
+
+/// The state that a log's records add up to.
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    /// The caller's keys, without their slash.
+    pub(super) values: HashMap<Box<[u8]>, Bytes>,
+    pub(super) refcount: Option<Bytes>,
+    pub(super) cleanup: Option<Bytes>,
+    /// Where the last whole record ends.
+    pub(super) len: u64,
+}
+
+impl Contents {
+    /// Applies the whole records among the next `available` bytes, and reports each new key.
+    pub(super) fn replay(
+        &mut self,
+        log: impl Read,
+        available: u64,
+        mut on_new_key: impl FnMut(&[u8]),
+    ) -> io::Result<Tail> {
+        let mut log = log.take(available);
+        // All of a record but its value.
+        let mut head = Vec::new();
+        while log.limit() > 0 {
+            head.clear();
+            let Some(value_len) = self.read_head(&mut log, &mut head)? else {
+                return Ok(self.judge_fragment(&head));
+            };
+            let name = &head[4..head.len() - 4];
+            // A store's first act is to count itself. Until then, only known names are trusted.
+            if self.refcount.is_none() && !is_known(name) {
+                return Ok(Tail::Foreign);
+            }
+            let mut value = vec![0; value_len];
+            log.read_exact(&mut value)?;
+            self.len += (head.len() + value_len) as u64;
+            match name {
+                REFCOUNT => self.refcount = Some(value.into()),
+                CLEANUP => self.cleanup = Some(value.into()),
+                [b'/', key @ ..] => match self.values.get_mut(key) {
+                    Some(stored) => *stored = value.into(),
+                    None => {
+                        self.values.insert(key.into(), value.into());
+                        on_new_key(key);
+                    }
+                },
+                [b'-', b'/', key @ ..] => drop(self.values.remove(key)),
+                _ => {}
+            }
+        }
+        Ok(Tail::None)
+    }
+
+    /// Gives the value's length if the whole record is there. No length is allocated unchecked.
+    fn read_head(
+        &self,
+        log: &mut io::Take<impl Read>,
+        head: &mut Vec<u8>,
+    ) -> io::Result<Option<usize>> {
+        let mut read_through_length = |len: u64| -> io::Result<Option<(u64, u64)>> {
+            let start = head.len();
+            let is_whole = len <= log.limit();
+            // Of a name that is cut short, its start is enough to judge it by.
+            let len = if is_whole { len } else { log.limit().min(32) };
+            head.resize(start + len as usize, 0);
+            log.read_exact(&mut head[start..])?;
+            let length = head.last_chunk().filter(|_| is_whole);
+            Ok(length.map(|length| (u32::from_le_bytes(*length).into(), log.limit())))
+        };
+        let Some((name_len, _)) = read_through_length(4)? else {
+            return Ok(None);
+        };
+        if self.refcount.is_none() && name_len > MAX_NAME_LEN {
+            return Ok(None);
+        }
+        let value = read_through_length(name_len + 4)?;
+        Ok(value.and_then(|(len, left)| (len <= left).then_some(len as usize)))
+    }
+
+    fn judge_fragment(&self, head: &[u8]) -> Tail {
+        let is_torn = match head.split_first_chunk() {
+            _ if self.refcount.is_none() => self.len == 0 && FIRST_RECORD.starts_with(head),
+            None => true,
+            Some((name_len, rest)) => {
+                let name_len = u32::from_le_bytes(*name_len) as usize;
+                let name = &rest[..name_len.min(rest.len())];
+                let begins =
+                    |counter: &[u8]| counter.len() == name_len && counter.starts_with(name);
+                name_len as u64 <= MAX_NAME_LEN
+                    && (matches!(name, [] | [b'/' | b'-', ..])
+                        || begins(REFCOUNT)
+                        || begins(CLEANUP))
+            }
+        };
+        if is_torn { Tail::Torn } else { Tail::Foreign }
+    }
+}
+
+fn is_known(name: &[u8]) -> bool {
+    matches!(name, REFCOUNT | CLEANUP | [b'/', ..] | [b'-', b'/', ..])
+}

@@ -1,0 +1,304 @@
+//! One connection, and the statements on it.
+//!
+//! Nothing here opens the database as a plain file: closing that descriptor would drop the POSIX
+//! locks of every connection in the process.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::config::DbConfig;
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params};
+use rustix::fs::Access;
+use store_core::backend::{Effect, Wakeups};
+use store_core::{Bytes, Error, ErrorKind};
+
+use super::schema::{self, Found};
+use crate::disk::{self, Identity, gone, io_error, is_gone};
+use crate::engine::{Attempt, Engine, Setback};
+
+/// SQLite's smallest page. It would take a file of one byte for an empty one, and overwrite it.
+const SHORTEST_DATABASE: u64 = 512;
+
+pub(super) struct Settings {
+    pub(super) path: PathBuf,
+    pub(super) syncs: bool,
+    pub(super) is_one_machine: bool,
+}
+
+pub(super) struct Database {
+    connection: Connection,
+    path: PathBuf,
+    identity: Identity,
+    wakeups: Wakeups,
+    /// The last ids that waiters were told of.
+    last_entry: i64,
+    last_item: i64,
+}
+
+/// What a queue's takers listen for. No key has this byte, which UTF-8 never uses.
+pub(super) fn queue_signal(queue: &[u8]) -> Vec<u8> {
+    [&[0xff], queue].concat()
+}
+
+impl Database {
+    pub(super) fn open(settings: &Settings, wakeups: Wakeups) -> Attempt<Self> {
+        let path = &settings.path;
+        check_place(settings)?;
+        let connection = connect(settings).map_err(|cause| setback(path, cause))?;
+        let connection = connection.map_err(|why| refusal(path, &why))?;
+        let metadata = path
+            .metadata()
+            .map_err(|cause| io_error("open", path, cause))?;
+        let mut database = Self {
+            connection,
+            path: path.clone(),
+            identity: Identity::of(&metadata),
+            wakeups,
+            last_entry: 0,
+            last_item: 0,
+        };
+        database.last_entry = database.number("SELECT ifnull(max(id), 0) FROM entries", [])?;
+        database.last_item = database.number("SELECT ifnull(max(id), 0) FROM items", [])?;
+        Ok(database)
+    }
+
+    fn execute(&self, sql: &str, params: impl Params) -> Attempt<usize> {
+        let statement = self.connection.prepare_cached(sql);
+        let changed = statement.and_then(|mut statement| statement.execute(params));
+        changed.map_err(|cause| setback(&self.path, cause))
+    }
+
+    fn first<T: FromSql>(&self, sql: &str, params: impl Params) -> Attempt<Option<T>> {
+        let statement = self.connection.prepare_cached(sql);
+        let row = statement.and_then(|mut statement| statement.query_row(params, |row| row.get(0)));
+        row.optional().map_err(|cause| setback(&self.path, cause))
+    }
+
+    fn number(&self, sql: &str, params: impl Params) -> Attempt<i64> {
+        Ok(self.first(sql, params)?.unwrap_or(0))
+    }
+
+    /// For a query of an id and a name.
+    fn each(
+        &self,
+        sql: &str,
+        params: impl Params,
+        mut visit: impl FnMut(i64, &[u8]),
+    ) -> Attempt<()> {
+        let visiting = || {
+            let mut statement = self.connection.prepare_cached(sql)?;
+            let mut rows = statement.query(params)?;
+            while let Some(row) = rows.next()? {
+                visit(row.get(0)?, row.get_ref(1)?.as_blob()?);
+            }
+            Ok(())
+        };
+        visiting().map_err(|cause| setback(&self.path, cause))
+    }
+
+    pub(super) fn push(&self, queue: &str, item: &[u8]) -> Attempt<()> {
+        let sql = "INSERT INTO items (queue, item) VALUES (?, ?)";
+        self.execute(sql, (queue.as_bytes(), item)).map(drop)
+    }
+
+    pub(super) fn pop(&self, queue: &str) -> Attempt<Option<Bytes>> {
+        let sql = "DELETE FROM items WHERE id = (SELECT min(id) FROM items WHERE queue = ?)
+                   RETURNING item";
+        Ok(self
+            .first::<Vec<u8>>(sql, [queue.as_bytes()])?
+            .map(Bytes::from))
+    }
+
+    pub(super) fn has_item(&self, queue: &str) -> Attempt<bool> {
+        Ok(self.number("SELECT 1 FROM items WHERE queue = ?", [queue.as_bytes()])? == 1)
+    }
+
+    pub(super) fn queue_len(&self, queue: &str) -> Attempt<u64> {
+        let sql = "SELECT count(*) FROM items WHERE queue = ?";
+        Ok(self.number(sql, [queue.as_bytes()])?.unsigned_abs())
+    }
+}
+
+impl Engine for Database {
+    fn transact<T>(
+        &mut self,
+        effect: Effect,
+        body: impl FnOnce(&mut Self) -> Attempt<T>,
+    ) -> Attempt<T> {
+        // SQLite would go on writing to a file that nobody else can see.
+        match self.path.metadata() {
+            Ok(metadata) if Identity::of(&metadata) == self.identity => {}
+            Err(cause) if !is_gone(&cause) => {
+                return Err(io_error("find", &self.path, cause).into());
+            }
+            _ => return Err(gone(&self.path).into()),
+        }
+        let writes = effect == Effect::Write;
+        self.execute(if writes { "BEGIN IMMEDIATE" } else { "BEGIN" }, [])?;
+        let outcome = body(self).and_then(|value| match self.execute("COMMIT", []) {
+            // If only the sync failed, the commit is in the log, and a recovery would find it.
+            Err(Setback::Failed(error)) if writes => Err(error.with_unknown_outcome().into()),
+            committed => committed.map(|_| value),
+        });
+        if !self.connection.is_autocommit() {
+            self.execute("ROLLBACK", [])?;
+        }
+        outcome
+    }
+
+    fn get(&self, key: &str) -> Attempt<Option<Bytes>> {
+        let value =
+            self.first::<Vec<u8>>("SELECT value FROM entries WHERE key = ?", [key.as_bytes()]);
+        Ok(value?.map(Bytes::from))
+    }
+
+    fn contains(&self, key: &str) -> Attempt<bool> {
+        Ok(self.number("SELECT 1 FROM entries WHERE key = ?", [key.as_bytes()])? == 1)
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> Attempt<()> {
+        // An upsert would write the id counter's page on every update too.
+        let entry = (key.as_bytes(), value);
+        if self.execute("UPDATE entries SET value = ?2 WHERE key = ?1", entry)? == 0 {
+            self.execute("INSERT INTO entries (key, value) VALUES (?, ?)", entry)?;
+        }
+        Ok(())
+    }
+
+    fn delete(&mut self, key: &str) -> Attempt<bool> {
+        Ok(self.execute("DELETE FROM entries WHERE key = ?", [key.as_bytes()])? > 0)
+    }
+
+    fn count(&self) -> Attempt<u64> {
+        Ok(self
+            .number("SELECT count(*) FROM entries", [])?
+            .unsigned_abs())
+    }
+
+    fn list(&self, prefix: &str) -> Attempt<Vec<String>> {
+        let sql = "SELECT id, key FROM entries WHERE key >= ? AND key < ? ORDER BY key";
+        let past_prefix = [prefix.as_bytes(), &[0xff]].concat();
+        let mut keys = Vec::new();
+        self.each(sql, (prefix.as_bytes(), past_prefix), |_, key| {
+            keys.extend(String::from_utf8(key.to_vec()));
+        })?;
+        Ok(keys)
+    }
+
+    fn catch_up(&mut self) -> Attempt<()> {
+        self.transact(Effect::Read, |db| {
+            let (mut last_entry, mut last_item) = (db.last_entry, db.last_item);
+            db.each(
+                "SELECT id, key FROM entries WHERE id > ?",
+                [last_entry],
+                |id, key| {
+                    last_entry = last_entry.max(id);
+                    db.wakeups.wake(key);
+                },
+            )?;
+            db.each(
+                "SELECT id, queue FROM items WHERE id > ?",
+                [last_item],
+                |id, queue| {
+                    last_item = last_item.max(id);
+                    db.wakeups.wake(&queue_signal(queue));
+                },
+            )?;
+            (db.last_entry, db.last_item) = (last_entry, last_item);
+            Ok(())
+        })
+    }
+
+    fn written_file(&self) -> PathBuf {
+        write_ahead_log(&self.path)
+    }
+}
+
+/// SQLite puts it beside the real file, if the path is a link.
+fn write_ahead_log(path: &Path) -> PathBuf {
+    let mut name = path.canonicalize().unwrap_or(path.into()).into_os_string();
+    name.push("-wal");
+    name.into()
+}
+
+/// Finds what SQLite would get wrong, or report only as "unable to open database file".
+fn check_place(settings: &Settings) -> Attempt<()> {
+    let path = &settings.path;
+    let len = disk::inspect(path)?;
+    if len.is_some_and(|len| (1..SHORTEST_DATABASE).contains(&len)) {
+        return Err(refusal(path, NO_DATABASE));
+    }
+    if let (Some(system), false) = (disk::network_file_system(path), settings.is_one_machine) {
+        let message = format!(
+            "{} is on a network file system ({system}), where SQLite's log cannot be shared between \
+             machines; use file://, or add one_machine=true if all processes run on this one",
+            path.display()
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message).into());
+    }
+    // The log is created beside the database, so the folder must be writable too.
+    for place in len.map(|_| &**path).into_iter().chain(path.parent()) {
+        let access = rustix::fs::access(place, Access::WRITE_OK);
+        access.map_err(|cause| io_error("write to", place, io::Error::from(cause)))?;
+    }
+    Ok(())
+}
+
+/// The inner error says why the file is not for us.
+fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> {
+    let had_log = write_ahead_log(&settings.path).exists();
+    let flags = OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI;
+    let mut connection = Connection::open_with_flags(&settings.path, flags)?;
+    // The worker does the waiting, so that it can stop when the caller does.
+    connection.busy_timeout(Duration::ZERO)?;
+    // Closing would otherwise fold a stranger's log into the stranger's database.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log)?;
+    let found = match schema::identify(&connection)? {
+        Found::Blank => schema::create(&mut connection)?,
+        found => found,
+    };
+    if let Found::Unusable(why) = found {
+        return Ok(Err(why));
+    }
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    let mode: String = connection.query_row("PRAGMA journal_mode = WAL", [], |row| row.get(0))?;
+    if mode != "wal" {
+        return Ok(Err(
+            "is on a file system where SQLite cannot keep its log".into()
+        ));
+    }
+    let synchronous = if settings.syncs { "FULL" } else { "NORMAL" };
+    connection.pragma_update(None, "synchronous", synchronous)?;
+    // On macOS a plain fsync stops at the drive's cache.
+    connection.pragma_update(None, "fullfsync", settings.syncs)?;
+    Ok(Ok(connection))
+}
+
+const NO_DATABASE: &str = "is not a SQLite database";
+
+fn refusal(path: &Path, why: &str) -> Setback {
+    let message = format!("{} {why}; it was left untouched", path.display());
+    Error::new(ErrorKind::CorruptData, message).into()
+}
+
+fn setback(path: &Path, cause: rusqlite::Error) -> Setback {
+    use ErrorCode::{DatabaseBusy, DatabaseCorrupt, DatabaseLocked, FileLockingProtocolFailed};
+    let kind = match cause.sqlite_error_code() {
+        Some(DatabaseBusy | DatabaseLocked | FileLockingProtocolFailed) => return Setback::Busy,
+        Some(ErrorCode::NotADatabase) => return refusal(path, NO_DATABASE),
+        Some(DatabaseCorrupt) => ErrorKind::CorruptData,
+        _ => ErrorKind::Io,
+    };
+    let mut cause = cause.to_string();
+    // SQLite reports some ways of running out of space as a bare "disk I/O error".
+    let space = path
+        .parent()
+        .and_then(|folder| fs2::available_space(folder).ok());
+    if space == Some(0) && !cause.contains("full") {
+        cause.push_str(": the disk is full");
+    }
+    let message = format!("cannot use {}", path.display());
+    Error::new(kind, message).with_source(cause).into()
+}

@@ -1,0 +1,59 @@
+//! Recognises our databases, and creates them.
+
+use rusqlite::Connection;
+
+/// "RKST".
+const APPLICATION_ID: i32 = 0x524B_5354;
+const VERSION: i32 = 1;
+
+/// Keys are blobs, so that NUL is ordinary and the order is that of their bytes. Ids only grow, so a
+/// waiter finds what is new by asking for the ids past the last that it saw.
+const TABLES: &str = "
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        key BLOB NOT NULL UNIQUE,
+        value BLOB NOT NULL
+    ) STRICT;
+    CREATE TABLE items (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        queue BLOB NOT NULL,
+        item BLOB NOT NULL
+    ) STRICT;
+    CREATE INDEX items_by_queue ON items (queue, id);
+";
+
+pub(super) enum Found {
+    Ours,
+    Blank,
+    /// With the reason, as the rest of a sentence about the file.
+    Unusable(String),
+}
+
+/// It only reads.
+pub(super) fn identify(connection: &Connection) -> rusqlite::Result<Found> {
+    let query = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+                 FROM pragma_application_id, pragma_user_version";
+    let marks: (i32, i32, i64) = connection.query_row(query, [], |row| row.try_into())?;
+    Ok(match marks {
+        (APPLICATION_ID, VERSION, _) => Found::Ours,
+        (APPLICATION_ID, version, _) => Found::Unusable(format!(
+            "has schema version {version}, and this rankstore knows only version {VERSION}"
+        )),
+        (0, 0, 0) => Found::Blank,
+        _ => Found::Unusable("is another application's database".into()),
+    })
+}
+
+/// Creates the tables, unless another process was quicker. Gives what is there afterwards.
+pub(super) fn create(connection: &mut Connection) -> rusqlite::Result<Found> {
+    let transaction =
+        connection.transaction_with_behavior(rusqlite::TransactionBehavior::Immediate)?;
+    if matches!(identify(&transaction)?, Found::Blank) {
+        transaction.execute_batch(TABLES)?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        transaction.pragma_update(None, "user_version", VERSION)?;
+    }
+    let found = identify(&transaction)?;
+    transaction.commit()?;
+    Ok(found)
+}

@@ -1,0 +1,82 @@
+//! When a host's server may stop.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use store_core::backend::Deadline;
+use tokio::sync::oneshot;
+
+use super::Shared;
+
+/// How long a client that was cut off is expected back. It is how long ours tries by default.
+const RETURN_WITHIN: Duration = Duration::from_secs(5);
+
+/// Ends a server once its job is done with it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Linger {
+    pub(crate) world_size: Option<u32>,
+    pub(crate) at_most: Duration,
+}
+
+/// Counts the connections that have shaken hands, so that a port scanner holds up nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Attendance {
+    connected: usize,
+    /// Those that did not leave of their own accord, and have not been replaced.
+    cut_off: usize,
+}
+
+impl Attendance {
+    pub(super) fn arrived(&mut self) {
+        self.connected += 1;
+        self.cut_off = self.cut_off.saturating_sub(1);
+    }
+
+    pub(super) fn left(&mut self, was_cut_off: bool) {
+        self.connected -= 1;
+        self.cut_off += usize::from(was_cut_off);
+    }
+}
+
+/// Ends at once if `ended` is dropped, and else when the clients are done.
+pub(super) async fn until_told_to_end(
+    ended: oneshot::Receiver<Linger>,
+    shared: &Shared,
+    address: SocketAddr,
+) {
+    let Ok(linger) = ended.await else { return };
+    let roll_call = || {
+        let state = shared.state.lock();
+        (state.ranks_joined(), state.attendance)
+    };
+    let expected = linger.world_size.map(i64::from);
+    let all_done = async {
+        let mut has_waited_for_returns = false;
+        loop {
+            let disconnect = shared.on_disconnect.notified();
+            let (joined, attendance) = roll_call();
+            if attendance.connected > 0 || expected.is_some_and(|expected| joined < expected) {
+                disconnect.await;
+                has_waited_for_returns = false;
+            } else if attendance.cut_off > 0 && !has_waited_for_returns {
+                let disconnected = Deadline::after(RETURN_WITHIN).run(disconnect).await;
+                has_waited_for_returns = disconnected.is_none();
+            } else {
+                return;
+            }
+        }
+    };
+    if Deadline::after(linger.at_most)
+        .run(all_done)
+        .await
+        .is_none()
+    {
+        let (joined, Attendance { connected, .. }) = roll_call();
+        let of = expected.map_or(String::new(), |expected| format!(" of {expected}"));
+        tracing::warn!(
+            "the host of tcp://{address} stops serving after {:?}: {joined}{of} ranks joined, and \
+             {connected} connections are still open",
+            linger.at_most
+        );
+    }
+}
