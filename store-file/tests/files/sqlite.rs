@@ -1,0 +1,133 @@
+//! The SQLite format.
+
+use std::fs;
+
+use rusqlite::Connection;
+use store_core::{ErrorKind, KeyListing, Queues, StoreExt};
+use test_support::patiently;
+
+use crate::assert_fails;
+use crate::place::Place;
+
+const VERSION_1: &[u8] = include_bytes!("data/version-1.sqlite");
+
+#[test]
+fn a_database_of_version_1_opens_whole() {
+    let place = Place::new("sqlite");
+    fs::write(&place.path, VERSION_1).unwrap();
+    patiently(async {
+        let store = place.open("").await;
+        let listing = store.capability::<dyn KeyListing>().unwrap();
+        let keys = listing.list_keys("").await.unwrap();
+        assert_eq!(keys, ["", "a\0b", "counter", "job/\u{e9}"]);
+        let values = store.multi_get(&keys).await.unwrap();
+        assert_eq!(values, [&b"empty key"[..], b"", b"-7", b"\0\xff"]);
+        assert_eq!(store.add("counter", 8).await.unwrap(), 1);
+        let queues = store.capability::<dyn Queues>().unwrap();
+        queues.queue_push("work", b"third").await.unwrap();
+        for item in ["first", "second", "third"] {
+            assert_eq!(queues.queue_pop("work").await.unwrap(), item);
+        }
+    });
+}
+
+fn files(place: &Place) -> Vec<(std::path::PathBuf, Vec<u8>)> {
+    let paths = place
+        .folder
+        .path()
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    // The shared-memory index holds no data, and any reader may rebuild it.
+    let paths = paths.filter(|path| !path.to_string_lossy().ends_with("-shm"));
+    let mut files: Vec<_> = paths
+        .map(|path| (path.clone(), fs::read(path).unwrap()))
+        .collect();
+    files.sort();
+    files
+}
+
+#[test]
+fn another_applications_database_or_a_newer_one_is_refused_and_untouched() {
+    let stranger = "another application's database";
+    for (start, sql, keeps_log, complaint) in [
+        (
+            &[][..],
+            "CREATE TABLE entries (key, value)",
+            false,
+            stranger,
+        ),
+        (&[], "PRAGMA application_id = 7", false, stranger),
+        (&[], "PRAGMA user_version = 1", false, stranger),
+        (
+            &[],
+            "PRAGMA journal_mode = WAL; CREATE TABLE t (x)",
+            false,
+            stranger,
+        ),
+        (
+            &[],
+            "PRAGMA journal_mode = WAL; CREATE TABLE t (x)",
+            true,
+            stranger,
+        ),
+        (
+            VERSION_1,
+            "PRAGMA user_version = 2",
+            false,
+            "schema version 2",
+        ),
+        (
+            VERSION_1,
+            "PRAGMA user_version = 2",
+            true,
+            "schema version 2",
+        ),
+    ] {
+        let place = Place::new("sqlite");
+        fs::write(&place.path, start).unwrap();
+        let connection = Connection::open(&place.path).unwrap();
+        let no_checkpoint = rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
+        connection.set_db_config(no_checkpoint, keeps_log).unwrap();
+        connection.execute_batch(sql).unwrap();
+        drop(connection);
+        let before = files(&place);
+        assert_fails(
+            patiently(place.try_open("")),
+            ErrorKind::CorruptData,
+            complaint,
+        );
+        assert!(files(&place) == before, "{sql}: the files changed");
+    }
+}
+
+#[test]
+fn a_busy_database_is_waited_for_and_named_at_the_deadline() {
+    let place = Place::new("sqlite");
+    patiently(async {
+        let (hasty, patient) = (place.open("timeout=1").await, place.open("").await);
+        let holder = Connection::open(&place.path).unwrap();
+        holder.execute_batch("BEGIN IMMEDIATE").unwrap();
+        let releasing = async {
+            let complaint = format!("holds the lock on {}", place.path.display());
+            assert_fails(hasty.add("n", 1).await, ErrorKind::Timeout, &complaint);
+            // Its turn comes only when the add has been given up.
+            assert_eq!(hasty.try_get("n").await.unwrap(), None);
+            holder.execute_batch("COMMIT").unwrap();
+        };
+        assert_eq!(tokio::join!(patient.add("n", 5), releasing).0.unwrap(), 5);
+    });
+}
+
+#[test]
+fn data_outlasts_its_handles_whatever_the_world_size() {
+    let place = Place::new("sqlite");
+    patiently(async {
+        for sum in 1..3 {
+            let store = place.open("world_size=1").await;
+            assert_eq!(store.add("n", 1).await.unwrap(), sum);
+            store.close().await.unwrap();
+            assert_eq!(files(&place).len(), 1, "closing folds the log in");
+        }
+    });
+}

@@ -1,0 +1,39 @@
+//! A path for a store, in a folder that is removed afterwards.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use store_core::{Registry, Result, Store};
+use tempfile::TempDir;
+
+pub const SCHEMES: [&str; 2] = ["file", "sqlite"];
+
+pub fn registry() -> Registry {
+    let mut registry = Registry::new();
+    store_file::register_file(&mut registry);
+    store_file::register_sqlite(&mut registry);
+    registry
+}
+
+pub struct Place {
+    pub folder: TempDir,
+    pub path: PathBuf,
+    pub url: String,
+}
+
+impl Place {
+    pub fn new(scheme: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("the st\u{f6}re");
+        let url = format!("{scheme}://{}", path.display());
+        Self { folder, path, url }
+    }
+
+    pub async fn try_open(&self, options: &str) -> Result<Arc<dyn Store>> {
+        registry().open(&format!("{}?{options}", self.url)).await
+    }
+
+    pub async fn open(&self, options: &str) -> Arc<dyn Store> {
+        self.try_open(options).await.unwrap()
+    }
+}
