@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use store_core::backend::{Backoff, Deadline, Effect, Wakeups};
+use store_core::backend::{Deadline, Effect, Wakeups};
 use store_core::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 
@@ -14,8 +14,10 @@ use crate::changes::Changes;
 use crate::disk::io_error;
 use crate::engine::{Attempt, Engine, Setback};
 
+type Job<E> = Box<dyn FnOnce(&mut E, &LockWaits) + Send>;
+
 enum Message<E> {
-    Job(Effect, Box<dyn FnOnce(&mut E, &LockWaits) + Send>),
+    Job(Effect, Job<E>),
     /// The file has changed.
     Ring,
     Leave(Option<oneshot::Sender<Result<()>>>),
@@ -34,7 +36,7 @@ impl LockWaits {
         is_wanted: impl Fn() -> bool,
         mut attempt: impl FnMut() -> Attempt<T>,
     ) -> Option<Result<T>> {
-        let mut pauses = Backoff::new(Duration::from_micros(50), Duration::from_millis(10));
+        let started = Instant::now();
         while is_wanted() {
             let outcome = attempt();
             let is_busy = matches!(outcome, Err(Setback::Busy));
@@ -42,17 +44,17 @@ impl LockWaits {
             match outcome {
                 Ok(value) => return Some(Ok(value)),
                 Err(Setback::Failed(error)) => return Some(Err(error)),
-                Err(Setback::Busy) => std::thread::sleep(pauses.next_pause()),
+                Err(Setback::Busy) => std::thread::sleep(pause_after(started.elapsed())),
             }
         }
         None
     }
+}
 
-    fn answer<T>(&self, caller: oneshot::Sender<Result<T>>, attempt: impl FnMut() -> Attempt<T>) {
-        if let Some(outcome) = self.persist(|| !caller.is_closed(), attempt) {
-            let _ = caller.send(outcome);
-        }
-    }
+/// It grows slowly. PyTorch's writers queue for the lock in the kernel, so beside them it is free
+/// only for moments, and doubling pauses would starve us.
+fn pause_after(waited: Duration) -> Duration {
+    (waited / 32).clamp(Duration::from_micros(50), Duration::from_millis(10))
 }
 
 /// Dropping it makes the engine leave, in the background.
@@ -106,9 +108,23 @@ impl<E: Engine> Worker<E> {
         effect: Effect,
         body: impl Fn(&mut E) -> Attempt<T> + Send + 'static,
     ) -> Result<T> {
+        self.transact_for(effect, Duration::MAX, body).await
+    }
+
+    /// As [`transact`](Self::transact), but it times out, with nothing changed, once it has been
+    /// locked out for `patience`.
+    pub(crate) async fn transact_for<T: Send + 'static>(
+        &self,
+        effect: Effect,
+        patience: Duration,
+        body: impl Fn(&mut E) -> Attempt<T> + Send + 'static,
+    ) -> Result<T> {
         let (caller, outcome) = oneshot::channel();
         let job = move |engine: &mut E, lock_waits: &LockWaits| {
-            lock_waits.answer(caller, || engine.transact(effect, &body));
+            let deadline = Deadline::after(patience);
+            let is_wanted = || !caller.is_closed() && !deadline.has_passed();
+            let outcome = lock_waits.persist(is_wanted, || engine.transact(effect, &body));
+            let _ = caller.send(outcome.unwrap_or_else(|| Err(Error::timeout(patience))));
         };
         let _ = self.messages.send(Message::Job(effect, Box::new(job)));
         let closed = |_| Error::new(ErrorKind::Closed, "the handle is closed");

@@ -27,7 +27,8 @@ pub trait QueueSource: Send + Sync + 'static {
     /// Adds an item at the back.
     fn push(&self, queue: &str, item: &[u8]) -> impl Future<Output = Result<()>> + Send;
 
-    /// Takes the front item. The future is never dropped early.
+    /// Takes the front item. The future is never dropped early, so one that may be held up for
+    /// long should give up with a timeout of known outcome. It is then repeated if a caller is left.
     fn pop(&self, queue: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
 
     /// The number of items in the store.
@@ -178,7 +179,13 @@ impl<S: QueueSource> Takers<S> {
         let (caller, popped) = oneshot::channel();
         let (source, used) = (Arc::clone(&self.source), self.lane(queue));
         self.runtime.spawn(async move {
-            let (slot, outcome) = match source.pop(&used.queue).await {
+            let gave_up =
+                |error: &Error| error.kind() == ErrorKind::Timeout && !error.outcome_unknown();
+            let mut popped = source.pop(&used.queue).await;
+            while popped.as_ref().is_err_and(gave_up) && !caller.is_closed() {
+                popped = source.pop(&used.queue).await;
+            }
+            let (slot, outcome) = match popped {
                 Ok(Some(item)) => (Slot::Landed(item), Ok(true)),
                 nothing => (Slot::Empty, nothing.map(|_| false)),
             };

@@ -94,9 +94,14 @@ impl StoreUrl {
             ..
         } = self;
         if !authority.is_empty() && !authority.eq_ignore_ascii_case("localhost") {
+            let fix = match authority.as_str() {
+                "." | ".." | "~" => format!("{scheme}:///path/to{path}"),
+                _ => format!(
+                    "{scheme}:///{authority}{path} or {scheme}:///path/to/{authority}{path}"
+                ),
+            };
             return Err(bad_url(format!(
-                "{scheme}:// needs an absolute path, so three slashes: write \
-                 {scheme}:///{authority}{path} or {scheme}:///path/to/{authority}{path}"
+                "{scheme}:// needs an absolute path, so three slashes: write {fix}"
             )));
         }
         if path.is_empty() {

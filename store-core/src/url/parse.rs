@@ -80,6 +80,7 @@ fn no_scheme(text: &str) -> Error {
     let fix = match shown.split_once(':') {
         _ if shown.starts_with('/') => format!("file://{shown}"),
         _ if shown.parse::<Ipv6Addr>().is_ok() => format!("tcp://[{shown}]:PORT"),
+        Some((scheme @ ("file" | "sqlite"), rest)) => format!("{scheme}:///path/to/{rest}"),
         Some((scheme, rest)) if is_scheme(scheme) && rest.parse::<u16>().is_err() => {
             format!("{scheme}://{rest}")
         }

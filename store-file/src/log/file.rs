@@ -102,7 +102,9 @@ impl LogFile {
             Tail::Torn if writes => {
                 let mended = locked.0.set_len(self.contents.len);
                 mended.map_err(|cause| self.failed("mend", cause))?;
-                tracing::warn!("cut a half-written record off {}", self.path.display());
+                let (path, offset) = (self.path.display(), self.contents.len);
+                let len = metadata.len() - offset;
+                tracing::warn!("cut a half-written record of {len} bytes off {path} at {offset}");
             }
             Tail::Torn | Tail::None => {}
         }
@@ -115,7 +117,17 @@ impl LogFile {
         }
         file.seek(SeekFrom::Start(self.contents.len))?;
         let log = BufReader::with_capacity(unread.min(256 << 10) as usize, file);
-        (self.contents).replay(log, unread, |key| self.wakeups.wake(key))
+        let end = self.contents.len + unread;
+        let tail = (self.contents).replay(log, unread, |key| self.wakeups.wake(key))?;
+        if tail != Tail::Torn {
+            return Ok(tail);
+        }
+        let mut fragment = vec![0; (end - self.contents.len) as usize];
+        file.read_exact_at(&mut fragment, self.contents.len)?;
+        Ok(match records::ends_in_record(&fragment) {
+            true => Tail::Foreign,
+            false => Tail::Torn,
+        })
     }
 
     fn commit(&mut self, locked: &Locked) -> Result<()> {

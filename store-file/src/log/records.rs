@@ -138,6 +138,22 @@ impl Contents {
     }
 }
 
+/// Whether `fragment` ends in a whole record. Then it is no torn tail: a length was damaged, and
+/// swallows the records behind it.
+pub(super) fn ends_in_record(fragment: &[u8]) -> bool {
+    (1..fragment.len()).any(|start| {
+        let rest = split_field(&fragment[start..])
+            .filter(|(name, _)| is_known(name))
+            .and_then(|(_, rest)| split_field(rest));
+        rest.is_some_and(|(_, rest)| rest.is_empty())
+    })
+}
+
+fn split_field(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (len, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(u32::from_le_bytes(*len) as usize)
+}
+
 fn is_known(name: &[u8]) -> bool {
     matches!(name, REFCOUNT | CLEANUP | [b'/', ..] | [b'-', b'/', ..])
 }

@@ -3,23 +3,19 @@
 //! Nothing here opens the database as a plain file: closing that descriptor would drop the POSIX
 //! locks of every connection in the process.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params};
-use rustix::fs::Access;
 use store_core::backend::{Effect, Wakeups};
 use store_core::{Bytes, Error, ErrorKind};
 
+use super::place::{self, NO_DATABASE, refusal, write_ahead_log};
 use super::schema::{self, Found};
-use crate::disk::{self, Identity, gone, io_error, is_gone};
+use crate::disk::{Identity, gone, io_error, is_gone};
 use crate::engine::{Attempt, Engine, Setback};
-
-/// SQLite's smallest page. It would take a file of one byte for an empty one, and overwrite it.
-const SHORTEST_DATABASE: u64 = 512;
 
 pub(super) struct Settings {
     pub(super) path: PathBuf,
@@ -30,7 +26,8 @@ pub(super) struct Settings {
 pub(super) struct Database {
     connection: Connection,
     path: PathBuf,
-    identity: Identity,
+    /// The database and its log. SQLite would go on writing to them where nobody else can see it.
+    files: Vec<(PathBuf, Identity)>,
     wakeups: Wakeups,
     /// The last ids that waiters were told of.
     last_entry: i64,
@@ -45,22 +42,27 @@ pub(super) fn queue_signal(queue: &[u8]) -> Vec<u8> {
 impl Database {
     pub(super) fn open(settings: &Settings, wakeups: Wakeups) -> Attempt<Self> {
         let path = &settings.path;
-        check_place(settings)?;
-        let connection = connect(settings).map_err(|cause| setback(path, cause))?;
+        place::check(path, settings.is_one_machine)?;
+        let connection = connect(settings).map_err(|cause| match setback(path, cause) {
+            Setback::Failed(error) => place::blame_leftovers(path, error).into(),
+            busy => busy,
+        })?;
         let connection = connection.map_err(|why| refusal(path, &why))?;
-        let metadata = path
-            .metadata()
-            .map_err(|cause| io_error("open", path, cause))?;
         let mut database = Self {
             connection,
             path: path.clone(),
-            identity: Identity::of(&metadata),
+            files: Vec::new(),
             wakeups,
             last_entry: 0,
             last_item: 0,
         };
         database.last_entry = database.number("SELECT ifnull(max(id), 0) FROM entries", [])?;
         database.last_item = database.number("SELECT ifnull(max(id), 0) FROM items", [])?;
+        // By now those reads have made sure that there is a log.
+        for file in [path.clone(), write_ahead_log(path)] {
+            let metadata = (file.metadata()).map_err(|cause| io_error("open", &file, cause))?;
+            database.files.push((file, Identity::of(&metadata)));
+        }
         Ok(database)
     }
 
@@ -127,13 +129,12 @@ impl Engine for Database {
         effect: Effect,
         body: impl FnOnce(&mut Self) -> Attempt<T>,
     ) -> Attempt<T> {
-        // SQLite would go on writing to a file that nobody else can see.
-        match self.path.metadata() {
-            Ok(metadata) if Identity::of(&metadata) == self.identity => {}
-            Err(cause) if !is_gone(&cause) => {
-                return Err(io_error("find", &self.path, cause).into());
+        for (file, identity) in &self.files {
+            match file.metadata() {
+                Ok(metadata) if Identity::of(&metadata) == *identity => {}
+                Err(cause) if !is_gone(&cause) => return Err(io_error("find", file, cause).into()),
+                _ => return Err(gone(file).into()),
             }
-            _ => return Err(gone(&self.path).into()),
         }
         let writes = effect == Effect::Write;
         self.execute(if writes { "BEGIN IMMEDIATE" } else { "BEGIN" }, [])?;
@@ -216,36 +217,6 @@ impl Engine for Database {
     }
 }
 
-/// SQLite puts it beside the real file, if the path is a link.
-fn write_ahead_log(path: &Path) -> PathBuf {
-    let mut name = path.canonicalize().unwrap_or(path.into()).into_os_string();
-    name.push("-wal");
-    name.into()
-}
-
-/// Finds what SQLite would get wrong, or report only as "unable to open database file".
-fn check_place(settings: &Settings) -> Attempt<()> {
-    let path = &settings.path;
-    let len = disk::inspect(path)?;
-    if len.is_some_and(|len| (1..SHORTEST_DATABASE).contains(&len)) {
-        return Err(refusal(path, NO_DATABASE));
-    }
-    if let (Some(system), false) = (disk::network_file_system(path), settings.is_one_machine) {
-        let message = format!(
-            "{} is on a network file system ({system}), where SQLite's log cannot be shared between \
-             machines; use file://, or add one_machine=true if all processes run on this one",
-            path.display()
-        );
-        return Err(Error::new(ErrorKind::Unsupported, message).into());
-    }
-    // The log is created beside the database, so the folder must be writable too.
-    for place in len.map(|_| &**path).into_iter().chain(path.parent()) {
-        let access = rustix::fs::access(place, Access::WRITE_OK);
-        access.map_err(|cause| io_error("write to", place, io::Error::from(cause)))?;
-    }
-    Ok(())
-}
-
 /// The inner error says why the file is not for us.
 fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> {
     let had_log = write_ahead_log(&settings.path).exists();
@@ -274,13 +245,6 @@ fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> 
     // On macOS a plain fsync stops at the drive's cache.
     connection.pragma_update(None, "fullfsync", settings.syncs)?;
     Ok(Ok(connection))
-}
-
-const NO_DATABASE: &str = "is not a SQLite database";
-
-fn refusal(path: &Path, why: &str) -> Setback {
-    let message = format!("{} {why}; it was left untouched", path.display());
-    Error::new(ErrorKind::CorruptData, message).into()
 }
 
 fn setback(path: &Path, cause: rusqlite::Error) -> Setback {

@@ -1,6 +1,7 @@
 //! `sqlite://`: the embedded store that lasts.
 
 mod database;
+mod place;
 mod schema;
 
 use std::sync::Arc;
@@ -11,6 +12,9 @@ use store_core::{Bytes, Queues, Result, StoreUrl, async_trait};
 
 use crate::handle::Handle;
 use database::{Database, Settings, queue_signal};
+
+/// How long a pop waits for the lock before checking that its caller is still there.
+const POP_PATIENCE: Duration = Duration::from_millis(50);
 
 /// A store in a SQLite database on a local disk, which `sqlite://` opens. It has every capability.
 ///
@@ -75,8 +79,9 @@ impl QueueSource for Handle<Database> {
         if !self.has_item(queue).await? {
             return Ok(None);
         }
-        self.on_key(Effect::Write, queue, [], |db, queue, []| db.pop(queue))
-            .await
+        let queue = queue.to_owned();
+        let pop = move |db: &mut Database| db.pop(&queue);
+        (self.worker.transact_for(Effect::Write, POP_PATIENCE, pop)).await
     }
 
     async fn len(&self, queue: &str) -> Result<u64> {

@@ -3,8 +3,10 @@
 use rusqlite::Connection;
 
 /// "RKST".
-const APPLICATION_ID: i32 = 0x524B_5354;
+pub(super) const APPLICATION_ID: i32 = 0x524B_5354;
 const VERSION: i32 = 1;
+
+pub(super) const FOREIGN: &str = "is another application's database";
 
 /// Keys are blobs, so that NUL is ordinary and the order is that of their bytes. Ids only grow, so a
 /// waiter finds what is new by asking for the ids past the last that it saw.
@@ -40,7 +42,7 @@ pub(super) fn identify(connection: &Connection) -> rusqlite::Result<Found> {
             "has schema version {version}, and this rankstore knows only version {VERSION}"
         )),
         (0, 0, 0) => Found::Blank,
-        _ => Found::Unusable("is another application's database".into()),
+        _ => Found::Unusable(FOREIGN.into()),
     })
 }
 

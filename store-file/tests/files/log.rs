@@ -106,6 +106,25 @@ fn damage_that_is_no_torn_record_is_reported_and_not_cut() {
 }
 
 #[test]
+fn a_damaged_length_does_not_cost_the_records_behind_it() {
+    let records = [
+        record("refcount/", "1"),
+        record("/a", "1"),
+        record("/b", "2"),
+    ];
+    // The second byte of the name's length, and of the value's.
+    for offset in [19, 25] {
+        let place = Place::new("file");
+        let mut damaged = records.concat();
+        damaged[offset] = 1;
+        fs::write(&place.path, &damaged).unwrap();
+        let opened = patiently(place.try_open(""));
+        assert_fails(opened, ErrorKind::CorruptData, "from byte 18");
+        assert_eq!(fs::read(&place.path).unwrap(), damaged);
+    }
+}
+
+#[test]
 fn bookkeeping_and_unknown_names_are_neither_counted_nor_listed() {
     let place = Place::new("file");
     let names = ["refcount/", "cleanup/", "#meta", "-#ext", "", "/k"];

@@ -120,6 +120,72 @@ fn a_busy_database_is_waited_for_and_named_at_the_deadline() {
 }
 
 #[test]
+fn a_pop_that_timed_out_on_the_lock_gives_up() {
+    let place = Place::new("sqlite");
+    patiently(async {
+        let (hasty, patient) = (place.open("timeout=1").await, place.open("").await);
+        let [hasty, patient] = [&hasty, &patient].map(|s| s.capability::<dyn Queues>().unwrap());
+        patient.queue_push("q", b"item").await.unwrap();
+        let holder = Connection::open(&place.path).unwrap();
+        holder.execute_batch("BEGIN IMMEDIATE").unwrap();
+        assert_fails(hasty.queue_try_pop("q").await, ErrorKind::Timeout, "lock");
+        // This waits for any pop in flight.
+        assert_eq!(hasty.queue_len("q").await.unwrap(), 1);
+        holder.execute_batch("COMMIT").unwrap();
+        assert_eq!(patient.queue_pop("q").await.unwrap(), "item");
+    });
+}
+
+#[test]
+fn removing_the_log_is_a_reset() {
+    let place = Place::new("sqlite");
+    patiently(async {
+        let store = place.open("").await;
+        fs::remove_file(format!("{}-wal", place.path.display())).unwrap();
+        let set = store.set("k", b"v").await;
+        assert_fails(set, ErrorKind::StoreReset, "-wal was removed");
+    });
+}
+
+/// Leaves at `place` what a crash amid `sql` would.
+fn crash_amid(place: &Place, committed: &str, sql: &str) {
+    let original = Place::new("sqlite");
+    let connection = Connection::open(&original.path).unwrap();
+    connection.execute_batch(committed).unwrap();
+    let spilling = "INSERT INTO t VALUES (zeroblob(1000000))";
+    let script = format!("PRAGMA cache_size = 1; BEGIN; {sql}; {spilling}");
+    connection.execute_batch(&script).unwrap();
+    for suffix in ["", "-journal"] {
+        let [from, to] =
+            [&original, place].map(|place| format!("{}{suffix}", place.path.display()));
+        fs::copy(from, to).unwrap();
+    }
+}
+
+#[test]
+fn a_strangers_crashed_transaction_is_not_rolled_back_but_a_crashed_creation_is() {
+    let place = Place::new("sqlite");
+    crash_amid(&place, "CREATE TABLE t (x)", "");
+    let before = files(&place);
+    let opened = patiently(place.try_open(""));
+    assert_fails(opened, ErrorKind::CorruptData, "another application's");
+    assert!(files(&place) == before, "the files changed");
+
+    let place = Place::new("sqlite");
+    crash_amid(&place, "", "CREATE TABLE t (x)");
+    let sum = patiently(async { place.open("").await.add("n", 1).await });
+    assert_eq!(sum.unwrap(), 1);
+}
+
+#[test]
+fn a_link_is_judged_by_its_target() {
+    let place = Place::new("sqlite");
+    std::os::unix::fs::symlink("no/store", &place.path).unwrap();
+    let opened = patiently(place.try_open(""));
+    assert_fails(opened, ErrorKind::Io, "/no does not exist");
+}
+
+#[test]
 fn data_outlasts_its_handles_whatever_the_world_size() {
     let place = Place::new("sqlite");
     patiently(async {
