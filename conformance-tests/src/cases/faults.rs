@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
 use store_core::Result;
+use store_core::backend::add_to_counter;
 
 use super::calls::every_call;
 use super::deadlines::times_out;
@@ -97,9 +98,12 @@ async fn no_write_is_applied_twice(cx: &Context) -> Verdict {
                 }
             }
             let applied = match (n % 3, store.as_appending(), store.as_queues()) {
-                (1, Some(_), _) => store.get(&name).await?.len() as u64,
+                (1, Some(_), _) => store.try_get(&name).await?.unwrap_or_default().len() as u64,
                 (2, _, Some(store)) => store.queue_len(&name).await?,
-                _ => store.add(&name, 0).await?.unsigned_abs(),
+                // A read, since a write could still meet the last cut.
+                _ => {
+                    add_to_counter(&name, store.try_get(&name).await?.as_deref(), 0)?.unsigned_abs()
+                }
             };
             tally.allows(applied, &format!("writes to {name}"))
         }
