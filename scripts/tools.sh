@@ -41,6 +41,42 @@ from_pypi() {
   fail "this needs micromamba, or Python 3.10 to 3.12 with its venv module"
 }
 
+# Unpacks packages without root, and without starting the services that installing them would.
+from_debian() {
+  local folder=$1 package program
+  shift
+  has apt-get || fail "this needs micromamba or apt-get, or the variables in docs/architecture.md"
+  mkdir -p "$folder"/{bin,lists/partial,cache}
+  local apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder/cache")
+  "${apt[@]}" update
+  (cd "$folder" && "${apt[@]}" download "$@")
+  for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder/root"; done
+  for program in "$folder"/root/usr/bin/*; do
+    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
+      "$folder/root/usr/lib/$(uname -m)-linux-gnu" "$program" >"$folder/bin/${program##*/}"
+    chmod +x "$folder/bin/${program##*/}"
+  done
+}
+
+install_services() {
+  if [[ -z ${RANKSTORE_TEST_REDIS:-} ]]; then
+    if has micromamba; then
+      once redis from_conda redis-server
+    else
+      once redis from_debian redis-server redis-tools libatomic1 libjemalloc2 liblzf1
+    fi
+    export RANKSTORE_TEST_REDIS=$cache/redis/bin/redis-server
+  fi
+  if [[ -z ${RANKSTORE_TEST_ETCD:-} ]]; then
+    if has micromamba; then
+      once etcd from_conda etcd
+    else
+      once etcd from_debian etcd-server etcd-client
+    fi
+    export RANKSTORE_TEST_ETCD=$cache/etcd/bin/etcd
+  fi
+}
+
 install_pytorch() {
   if [[ -z ${RANKSTORE_TEST_PYTHON:-} ]]; then
     if has micromamba; then

@@ -26,17 +26,23 @@
 //! | `tcp` | `tcp://`, `env://` and the server |
 //! | `file` | `file://` |
 //! | `sqlite` | `sqlite://`, with SQLite built in |
+//! | `redis` | `redis://`, `rediss://`, `redis+sentinel://` and `redis+cluster://` |
+//! | `etcd` | `etcd://` |
 //! | `cli` | The `rankstore` command |
 
 use std::sync::Arc;
 
 pub use store_core::*;
+#[cfg(feature = "etcd")]
+pub use store_etcd::EtcdStore;
 #[cfg(feature = "file")]
 pub use store_file::FileStore;
 #[cfg(feature = "sqlite")]
 pub use store_file::SqliteStore;
 #[cfg(feature = "hash")]
 pub use store_hash::HashStore;
+#[cfg(feature = "redis")]
+pub use store_redis::RedisStore;
 #[cfg(feature = "tcp")]
 pub use store_tcp::{Server, ServerBuilder, TcpStore};
 
@@ -56,6 +62,10 @@ pub fn registry() -> Registry {
         store_file::register_file,
         #[cfg(feature = "sqlite")]
         store_file::register_sqlite,
+        #[cfg(feature = "redis")]
+        store_redis::register,
+        #[cfg(feature = "etcd")]
+        store_etcd::register,
     ];
     let mut registry = Registry::new();
     backends.iter().for_each(|register| register(&mut registry));

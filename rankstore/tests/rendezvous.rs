@@ -4,7 +4,7 @@ mod example;
 
 use std::process::{Command, ExitCode};
 
-use test_support::{Process, Served, Tests, rankstore};
+use test_support::{EtcdCluster, Peer, Process, RedisService, Served, Tests, rankstore};
 
 fn meets(arguments: &[&str]) {
     let mut command = Command::new(std::env::current_exe().unwrap());
@@ -33,5 +33,15 @@ fn main() -> ExitCode {
             }
         });
     }
+    tests.add_with("twice_on_redis", Peer::Redis, |program| {
+        let redis = RedisService::single(&program);
+        meets(&[&redis.url]);
+        meets(&[&redis.url]);
+    });
+    tests.add_with("twice_on_etcd", Peer::Etcd, |program| {
+        let etcd = EtcdCluster::start(&program, 1, &[]);
+        meets(&[&etcd.url()]);
+        meets(&[&etcd.url()]);
+    });
     tests.main()
 }

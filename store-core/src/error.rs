@@ -114,6 +114,12 @@ impl Error {
         self
     }
 
+    /// For an error that becomes the cause of another, which says so itself.
+    pub(crate) fn with_known_outcome(mut self) -> Self {
+        self.0.outcome_unknown = false;
+        self
+    }
+
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

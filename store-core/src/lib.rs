@@ -2,7 +2,7 @@
 //!
 //! [`Store`] holds what works on every backend. Anything else is a [`Capability`], which a caller
 //! asks for first. A [`Registry`] turns a [`StoreUrl`] into a store, and [`backend`] has the parts
-//! that implementations have in common. This crate does no I/O.
+//! that implementations have in common. This crate opens no connection.
 //!
 //! Applications depend on the `rankstore` crate, which re-exports this one.
 

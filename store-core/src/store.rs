@@ -199,8 +199,8 @@ pub trait Store: Any + Debug + Send + Sync {
         .await
     }
 
-    /// Sets each pair in order, so the last of a repeated key wins. It is not atomic: others may
-    /// see some pairs before the rest. If any pair is past the limits, none is written.
+    /// Sets each pair, and the last of a repeated key wins. It is not atomic: others may see any
+    /// of the pairs before the rest. If any pair is past the limits, none is written.
     ///
     /// Cancel safety: if dropped, or on an error, each pair is written at most once.
     ///

@@ -1,7 +1,10 @@
+use std::fmt::Debug;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Completion, Trial};
+use store_core::{ErrorKind, Result};
 
 use crate::{PATIENCE, Peer};
 
@@ -47,4 +50,34 @@ pub fn patiently<T>(test: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let bounded = runtime.block_on(async { tokio::time::timeout(PATIENCE, test).await });
     bounded.expect("the test hung")
+}
+
+/// Looks until `has_happened`, for what a server announces in no other way.
+#[track_caller]
+pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !has_happened() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Checks an error's kind, and that its text has `part`. Gives the text.
+#[track_caller]
+pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, part: &str) -> String {
+    let error = outcome.expect_err("it should fail");
+    let text = error.to_string();
+    assert!(
+        error.kind() == kind && text.contains(part),
+        "{error:?} should be {kind:?}, with {part:?}"
+    );
+    text
+}
+
+/// Adds async tests, named by their paths, that take the path of the peer's program.
+#[macro_export]
+macro_rules! add_async {
+    ($tests:ident, $peer:path: $($test:path),* $(,)?) => {
+        $($tests.add_with(stringify!($test), $peer, |program| $crate::patiently($test(&program)));)*
+    };
 }

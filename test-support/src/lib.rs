@@ -1,16 +1,26 @@
 //! Processes, proxies and peers for this workspace's own tests. Everything here panics on failure.
 
+mod certificates;
+mod daemon;
+mod etcd;
 mod harness;
+mod load;
 mod peers;
 mod process;
 mod proxy;
+mod redis;
 mod served;
 mod torch;
 
-pub use harness::{Tests, patiently};
+pub use certificates::Certificates;
+pub use daemon::Daemon;
+pub use etcd::EtcdCluster;
+pub use harness::{Tests, assert_fails, eventually, patiently};
+pub use load::{Loss, lose_an_answer, under_load};
 pub use peers::Peer;
 pub use process::{Process, Signal};
 pub use proxy::{ProxiedServer, Proxy, reserve_port};
+pub use redis::{RedisNode, RedisService};
 pub use served::Served;
 pub use torch::{Torch, TorchServer, TorchServers};
 

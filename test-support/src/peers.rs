@@ -7,6 +7,10 @@ pub enum Peer {
     Torch,
     /// Python with PyTorch 2.3, the oldest that is supported.
     OldTorch,
+    /// `redis-server`, 7 or later, with TLS.
+    Redis,
+    /// `etcd`, with `etcdctl` beside it.
+    Etcd,
     /// `unshare`, on a system that lets a user have mounts of their own. That cannot be installed, so
     /// its absence is always a skip.
     Unshare,
@@ -22,6 +26,8 @@ impl Peer {
         let (what, variable) = match self {
             Self::Torch => ("PyTorch", "RANKSTORE_TEST_PYTHON"),
             Self::OldTorch => ("PyTorch 2.3", "RANKSTORE_TEST_OLD_PYTHON"),
+            Self::Redis => ("Redis", "RANKSTORE_TEST_REDIS"),
+            Self::Etcd => ("etcd", "RANKSTORE_TEST_ETCD"),
             Self::Unshare => return locate_unshare(),
         };
         if let Some(path) = std::env::var_os(variable) {

@@ -34,7 +34,16 @@ struct Shared {
     links: Mutex<JoinSet<()>>,
     open_links: watch::Sender<usize>,
     is_stalled: watch::Sender<bool>,
+    gate: watch::Sender<Gate>,
     recording: Mutex<Option<Vec<Vec<u8>>>>,
+}
+
+/// For letting the replies on one connection through a read at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Gate {
+    Open,
+    Armed,
+    Holding,
 }
 
 impl Proxy {
@@ -47,6 +56,7 @@ impl Proxy {
             links: Mutex::default(),
             open_links: watch::Sender::new(0),
             is_stalled: watch::Sender::new(false),
+            gate: watch::Sender::new(Gate::Open),
             recording: Mutex::default(),
         });
         let accepting = tokio::spawn(accept(listener, Arc::clone(&shared))).abort_handle();
@@ -65,6 +75,26 @@ impl Proxy {
     /// Closes every connection, and loses what was in transit.
     pub async fn cut(&self) {
         let mut links = std::mem::take(&mut *self.shared.links.lock());
+        links.shutdown().await;
+    }
+
+    /// Passes on any reply that is held, and holds the next. It ends once there is one.
+    pub fn hold_next_reply(&self) -> impl Future<Output = ()> + use<> {
+        self.shared.gate.send_replace(Gate::Armed);
+        let mut gate = self.shared.gate.subscribe();
+        async move { drop(gate.wait_for(|gate| *gate == Gate::Holding).await) }
+    }
+
+    /// Passes on the reply that is held, and holds no more.
+    pub fn pass_held_reply(&self) {
+        self.shared.gate.send_replace(Gate::Open);
+    }
+
+    /// Closes every connection with the reply that is held, and holds no more.
+    pub async fn lose_held_reply(&self) {
+        let mut links = std::mem::take(&mut *self.shared.links.lock());
+        links.abort_all();
+        self.shared.gate.send_replace(Gate::Open);
         links.shutdown().await;
     }
 
@@ -145,6 +175,11 @@ impl Link {
             }
             if is_request && let Some(recording) = &mut *self.0.recording.lock() {
                 recording.push(buffer[..len].to_vec());
+            }
+            if !is_request && *self.0.gate.borrow() == Gate::Armed {
+                self.0.gate.send_replace(Gate::Holding);
+                let mut gate = self.0.gate.subscribe();
+                drop(gate.wait_for(|gate| *gate != Gate::Holding).await);
             }
             drop(is_stalled.wait_for(|is_stalled| !is_stalled).await);
             to.write_all(&buffer[..len]).await?;

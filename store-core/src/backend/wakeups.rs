@@ -36,6 +36,11 @@ impl Wakeups {
         (self.0.lock().values()).for_each(|listeners| listeners.send_replace(()));
     }
 
+    /// Whether anyone listens for `name`.
+    pub fn has_listener(&self, name: &[u8]) -> bool {
+        self.0.lock().contains_key(name)
+    }
+
     /// Whether nobody listens.
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()

@@ -46,6 +46,7 @@ pub struct StoreUrl {
     path: String,
     options: Options,
     visitor: bool,
+    taken_prefix: Option<String>,
 }
 
 impl StoreUrl {
@@ -202,6 +203,11 @@ impl StoreUrl {
         }
     }
 
+    /// The `prefix` option. The registry applies it, so a backend needs it only to tell jobs apart.
+    pub fn prefix(&self) -> Option<&str> {
+        (self.options.peek("prefix")).or(self.taken_prefix.as_deref())
+    }
+
     /// Whether the handle is only a visitor. See [`into_visitor`](Self::into_visitor).
     pub fn is_visitor(&self) -> bool {
         self.visitor
@@ -261,7 +267,10 @@ impl StoreUrl {
             Some(prefix) if prefix.is_empty() => Err(bad_url(
                 "the option prefix is empty; give it a value or leave it out",
             )),
-            prefix => Ok(prefix),
+            prefix => {
+                self.taken_prefix.clone_from(&prefix);
+                Ok(prefix)
+            }
         }
     }
 

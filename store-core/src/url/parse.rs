@@ -34,6 +34,7 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
         path: decode(path.trim_end_matches('/'))?,
         options: Options::parse(query)?,
         visitor: false,
+        taken_prefix: None,
     })
 }
 

@@ -8,15 +8,4 @@ mod sqlite;
 #[cfg(target_os = "linux")]
 mod system_calls;
 
-use std::fmt::Debug;
-
-use store_core::{ErrorKind, Result};
-
-#[track_caller]
-fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, complaint: &str) {
-    let error = outcome.unwrap_err();
-    assert!(
-        error.kind() == kind && error.to_string().contains(complaint),
-        "{error:?}"
-    );
-}
+use test_support::assert_fails;

@@ -1,0 +1,206 @@
+//! Keeps one connection, to any member that works.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures_util::Stream;
+use prost::Message;
+use store_core::backend::{Redial, TlsPems};
+use store_core::{Endpoint, Error, ErrorKind, Result};
+use tonic::client::Grpc;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
+use tonic::{Request, Status, Streaming};
+use tonic_prost::ProstCodec;
+
+use crate::failure::{classify, outage, transport_failure, unexpected_reply};
+use crate::messages::{Authenticate, AuthenticateReply, Ignored, WatchReply, WatchRequest};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// etcd drops a client that pings more often than every 5 s.
+const PING_INTERVAL: Duration = Duration::from_secs(6);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Member {
+    pub(crate) endpoint: Endpoint,
+    channel: Channel,
+    token: Option<AsciiMetadataValue>,
+}
+
+impl Member {
+    async fn prepare<T>(&self, message: T) -> Result<(Grpc<Channel>, Request<T>), Status> {
+        let mut request = Request::new(message);
+        // A member that is cut off from the others then fails at once, and ends its watches.
+        (request.metadata_mut()).insert("hasleader", AsciiMetadataValue::from_static("true"));
+        if let Some(token) = &self.token {
+            request.metadata_mut().insert("token", token.clone());
+        }
+        let mut grpc = Grpc::new(self.channel.clone()).max_decoding_message_size(usize::MAX);
+        grpc.ready()
+            .await
+            .map_err(|cause| Status::from_error(cause.into()))?;
+        Ok((grpc, request))
+    }
+
+    pub(crate) async fn call<R: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        message: impl Message + 'static,
+    ) -> Result<R, Status> {
+        let (mut grpc, request) = self.prepare(message).await?;
+        let reply = grpc.unary(
+            request,
+            PathAndQuery::from_static(method),
+            ProstCodec::default(),
+        );
+        Ok(reply.await?.into_inner())
+    }
+
+    pub(crate) async fn watch(
+        &self,
+        requests: impl Stream<Item = WatchRequest> + Send + 'static,
+    ) -> Result<Streaming<WatchReply>, Status> {
+        let (mut grpc, request) = self.prepare(requests).await?;
+        let method = PathAndQuery::from_static("/etcdserverpb.Watch/Watch");
+        let replies = grpc.streaming(request, method, ProstCodec::default());
+        Ok(replies.await?.into_inner())
+    }
+}
+
+pub(crate) struct Members {
+    targets: Vec<(Endpoint, tonic::transport::Endpoint)>,
+    login: Option<Authenticate>,
+    uses_tls: bool,
+    /// It starts anywhere, which spreads a job's ranks over the members.
+    next_target: AtomicUsize,
+    current: Redial<Member>,
+}
+
+impl Members {
+    pub(crate) fn new(
+        endpoints: Vec<Endpoint>,
+        login: Option<Authenticate>,
+        pems: Option<TlsPems>,
+    ) -> Result<Arc<Self>> {
+        let tls = pems.map(tls_config);
+        let targets = endpoints.into_iter().map(|endpoint| {
+            let target = target(&endpoint, tls.clone()).map_err(|cause| {
+                let cause = transport_failure(&endpoint, &cause).to_string();
+                Error::new(ErrorKind::BadUrl, "cannot use the host or the TLS files")
+                    .with_source(cause)
+            });
+            Ok((endpoint, target?))
+        });
+        let targets: Vec<_> = targets.collect::<Result<_>>()?;
+        Ok(Arc::new(Self {
+            next_target: fastrand::usize(..targets.len().max(1)).into(),
+            targets,
+            login,
+            uses_tls: tls.is_some(),
+            current: Redial::default(),
+        }))
+    }
+
+    pub(crate) async fn current(self: &Arc<Self>) -> Result<Arc<Member>> {
+        self.current.get(|| Arc::clone(self).dial()).await
+    }
+
+    async fn dial(self: Arc<Self>) -> Result<Member> {
+        let turn = self.next_target.fetch_add(1, Ordering::Relaxed);
+        let (endpoint, target) = &self.targets[turn % self.targets.len()];
+        let greeting = async {
+            let channel = target.connect().await;
+            let member = Member {
+                endpoint: endpoint.clone(),
+                channel: channel.map_err(|cause| transport_failure(endpoint, &cause))?,
+                token: None,
+            };
+            // A hung member still accepts connections, but does not answer even this.
+            let status = member.call::<Ignored>("/etcdserverpb.Maintenance/Status", Ignored {});
+            match status
+                .await
+                .map_err(|status| (classify(endpoint, &status), status))
+            {
+                Err((error, status)) if std::error::Error::source(&status).is_some() => {
+                    Err(self.with_hint(error))
+                }
+                _ => Ok(member),
+            }
+        };
+        let greeted = tokio::time::timeout(DIAL_TIMEOUT, greeting).await;
+        let mut member = greeted.unwrap_or_else(|_| Err(outage(endpoint, "it does not answer")))?;
+        member.token = self.authenticate(&member).await?;
+        Ok(member)
+    }
+
+    fn with_hint(&self, error: Error) -> Error {
+        match self.uses_tls {
+            true => error,
+            false => error.with_source("is it etcd's client port, and does it need tls=true?"),
+        }
+    }
+
+    async fn authenticate(&self, member: &Member) -> Result<Option<AsciiMetadataValue>> {
+        let Some(login) = self.login.clone() else {
+            return Ok(None);
+        };
+        match member.call("/etcdserverpb.Auth/Authenticate", login).await {
+            Ok(AuthenticateReply { token }) => {
+                token.parse().map(Some).map_err(|_| unexpected_reply())
+            }
+            // As with etcd's own client, a login may be given before it is needed.
+            Err(status) if status.message().contains("authentication is not enabled") => Ok(None),
+            Err(status) => Err(classify(&member.endpoint, &status)),
+        }
+    }
+
+    /// The error for `status`. If the member is to blame, the next request goes to another.
+    pub(crate) fn failed(&self, member: &Arc<Member>, status: &Status) -> Error {
+        let error = classify(&member.endpoint, status);
+        if error.kind() == ErrorKind::Unreachable {
+            self.current.discard(member);
+        }
+        error
+    }
+
+    pub(crate) async fn call<R: Message + Default + 'static>(
+        self: &Arc<Self>,
+        method: &'static str,
+        message: impl Message + 'static,
+    ) -> Result<R> {
+        let member = self.current().await?;
+        (member.call(method, message).await).map_err(|status| self.failed(&member, &status))
+    }
+
+    pub(crate) fn hang_up(&self) {
+        self.current.clear();
+    }
+}
+
+fn tls_config(pems: TlsPems) -> ClientTlsConfig {
+    let config = match pems.ca {
+        Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    match pems.identity {
+        Some((cert, key)) => config.identity(Identity::from_pem(cert, key)),
+        None => config,
+    }
+}
+
+fn target(
+    endpoint: &Endpoint,
+    tls: Option<ClientTlsConfig>,
+) -> Result<tonic::transport::Endpoint, tonic::transport::Error> {
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let target = tonic::transport::Endpoint::from_shared(format!("{scheme}://{endpoint}"))?
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT);
+    match tls {
+        // Without the brackets of an IPv6 address.
+        Some(tls) => target.tls_config(tls.domain_name(endpoint.host())),
+        None => Ok(target),
+    }
+}

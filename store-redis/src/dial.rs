@@ -1,0 +1,195 @@
+//! Makes one connection, and checks what is at its other end.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{
+    AsyncConnectionConfig, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, ProtocolVersion,
+    RedisConnectionInfo, TlsCertificates, Value,
+};
+use store_core::backend::TlsPems;
+use store_core::{Endpoint, Error, Result};
+
+use crate::failure::{classify, outage};
+use crate::settings::bad_url;
+
+/// For the whole handshake, after which another attempt is made.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+}
+
+impl From<&Endpoint> for Address {
+    fn from(endpoint: &Endpoint) -> Self {
+        Self {
+            host: endpoint.host().to_owned(),
+            port: endpoint.port(),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+pub(crate) struct Login(RedisConnectionInfo);
+
+impl Login {
+    pub(crate) fn new(user: Option<&str>, password: Option<&str>, database: u32) -> Self {
+        let mut login = RedisConnectionInfo::default()
+            .set_protocol(ProtocolVersion::RESP3)
+            .set_skip_set_lib_name()
+            .set_db(database.into());
+        if let Some(user) = user {
+            login = login.set_username(user);
+        }
+        if let Some(password) = password {
+            login = login.set_password(password);
+        }
+        Self(login)
+    }
+}
+
+/// What a server runs as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Standalone,
+    Sentinel,
+    Cluster,
+}
+
+pub(crate) struct Connected {
+    pub(crate) connection: MultiplexedConnection,
+    pub(crate) is_replica: bool,
+}
+
+pub(crate) struct Dialler {
+    tls: Option<TlsCertificates>,
+}
+
+impl Dialler {
+    pub(crate) fn new(pems: Option<TlsPems>) -> Self {
+        let tls = pems.map(|pems| {
+            // The crate uses the process's provider. This fails if the program has chosen one.
+            #[allow(deprecated)] // Only for lacking post-quantum key exchange. It needs no CMake.
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            TlsCertificates {
+                root_cert: pems.ca,
+                client_tls: pems
+                    .identity
+                    .map(|(client_cert, client_key)| ClientTlsConfig {
+                        client_cert,
+                        client_key,
+                    }),
+            }
+        });
+        Self { tls }
+    }
+
+    pub(crate) async fn dial(
+        &self,
+        address: &Address,
+        login: &Login,
+        mode: Mode,
+        config: AsyncConnectionConfig,
+    ) -> Result<Connected> {
+        let client = self.client(address, login)?;
+        // Calls have deadlines of their own.
+        let config = config
+            .set_response_timeout(None)
+            .set_connection_timeout(None);
+        let handshake = async {
+            let mut connection =
+                (client.get_multiplexed_async_connection_with_config(&config)).await?;
+            let hello = redis::cmd("HELLO")
+                .arg(3)
+                .query_async(&mut connection)
+                .await?;
+            Ok::<(_, HashMap<String, Value>), _>((connection, hello))
+        };
+        let Ok(greeted) = tokio::time::timeout(DIAL_TIMEOUT, handshake).await else {
+            return Err(outage(address, self.with_hint("it does not answer")));
+        };
+        let (connection, hello) = greeted.map_err(|cause: redis::RedisError| {
+            match cause.is_connection_dropped() && !cause.is_connection_refusal() {
+                true => outage(address, self.with_hint(&cause.to_string())),
+                false => classify(address, &cause),
+            }
+        })?;
+        let field = |name| {
+            (hello.get(name)).and_then(|value| redis::from_redis_value_ref::<String>(value).ok())
+        };
+        let found = match field("mode").as_deref() {
+            Some("cluster") => Mode::Cluster,
+            Some("sentinel") => Mode::Sentinel,
+            _ => Mode::Standalone,
+        };
+        if found != mode {
+            return Err(wrong_mode(address, found));
+        }
+        Ok(Connected {
+            connection,
+            is_replica: field("role").as_deref() == Some("replica"),
+        })
+    }
+
+    /// A server with TLS hangs up on plain text, and one without it waits for more.
+    fn with_hint(&self, cause: &str) -> String {
+        match self.tls {
+            Some(_) => format!("{cause} (does it use TLS?)"),
+            None => format!("{cause} (does it need TLS, by rediss:// or tls=true?)"),
+        }
+    }
+
+    fn client(&self, address: &Address, login: &Login) -> Result<redis::Client> {
+        let Address { host, port } = address.clone();
+        let target = match self.tls {
+            None => ConnectionAddr::Tcp(host, port),
+            Some(_) => ConnectionAddr::TcpTls {
+                host,
+                port,
+                insecure: false,
+                tls_params: None,
+            },
+        };
+        let keepalive = socket2::TcpKeepalive::new()
+            .with_time(Duration::from_secs(15))
+            .with_interval(Duration::from_secs(5));
+        let tcp = TcpSettings::default()
+            .set_nodelay(true)
+            .set_keepalive(keepalive);
+        let client = target.into_connection_info().and_then(|info| {
+            let info = info
+                .set_tcp_settings(tcp)
+                .set_redis_settings(login.0.clone());
+            match self.tls.clone() {
+                Some(certificates) => redis::Client::build_with_tls(info, certificates),
+                None => redis::Client::open(info),
+            }
+        });
+        client.map_err(|cause| bad_url("cannot use the TLS files").with_source(cause.to_string()))
+    }
+}
+
+fn wrong_mode(address: &Address, found: Mode) -> Error {
+    bad_url(match found {
+        Mode::Cluster => {
+            format!("{address} is a node of a Redis Cluster; write redis+cluster://{address}")
+        }
+        Mode::Sentinel => {
+            format!("{address} is a Sentinel; write redis+sentinel://{address}/MASTER_NAME")
+        }
+        Mode::Standalone => format!("{address} is a single server; write redis://{address}"),
+    })
+}

@@ -1,0 +1,137 @@
+//! The one connection on which all of a handle's waiters hear of new keys.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use redis::aio::{MultiplexedConnection, SendError};
+use redis::{AsyncConnectionConfig, PushInfo, PushKind, RedisResult, Value};
+use store_core::Result;
+use store_core::backend::{Redial, Wakeups};
+use tokio::sync::watch;
+
+use crate::client::Client;
+use crate::dial::Address;
+use crate::failure::{classify, outage};
+use crate::routes::Atlas;
+
+const HEARTBEAT: Duration = Duration::from_secs(2);
+const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(4);
+/// A cluster passes announcements between its nodes with no guarantee, and a flush makes none.
+const SAFETY_NET: Duration = Duration::from_secs(30);
+
+struct Feed {
+    address: Address,
+    connection: MultiplexedConnection,
+    wakeups: Wakeups,
+    channels: Mutex<HashSet<String>>,
+    is_lost: watch::Sender<bool>,
+}
+
+impl Feed {
+    async fn dial(atlas: Arc<Atlas>, address: Address) -> Result<Arc<Self>> {
+        let (wakeups, is_lost) = (Wakeups::default(), watch::Sender::new(false));
+        let (to_wake, to_lose) = (wakeups.clone(), is_lost.clone());
+        let config = AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
+            match (push.kind, push.data.first()) {
+                (PushKind::Message, Some(Value::BulkString(channel))) => to_wake.wake(channel),
+                (PushKind::Disconnection, _) => drop(to_lose.send_replace(true)),
+                _ => {}
+            }
+            Ok::<_, SendError>(())
+        });
+        let feed = Arc::new(Self {
+            connection: atlas.dial_master(&address, config).await?,
+            address,
+            wakeups,
+            channels: Mutex::default(),
+            is_lost,
+        });
+        tokio::spawn(Self::beat(Arc::downgrade(&feed)));
+        Ok(feed)
+    }
+
+    async fn lost(&self) {
+        drop(self.is_lost.subscribe().wait_for(|is_lost| *is_lost).await);
+    }
+
+    async fn beat(feed: Weak<Self>) {
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            let Some(feed) = feed.upgrade() else { return };
+            let tended = tokio::time::timeout(HEARTBEAT_PATIENCE, feed.tend()).await;
+            if !matches!(tended, Ok(Ok(()))) {
+                feed.is_lost.send_replace(true);
+                return;
+            }
+        }
+    }
+
+    /// Leaves the channels that nobody listens to, and checks that the server is there.
+    async fn tend(&self) -> RedisResult<()> {
+        let is_idle = |channel: &String| !self.wakeups.has_listener(channel.as_bytes());
+        let idle: Vec<_> = self.channels.lock().extract_if(is_idle).collect();
+        let leaving = idle.iter().map(|channel| async move {
+            self.connection.clone().unsubscribe(channel).await?;
+            // A new listener's subscription may have got there first.
+            self.wakeups.wake(channel.as_bytes());
+            RedisResult::Ok(())
+        });
+        try_join_all(leaving).await?;
+        if self.wakeups.is_empty() {
+            return Ok(());
+        }
+        let mut connection = self.connection.clone();
+        redis::cmd("PING").exec_async(&mut connection).await
+    }
+}
+
+/// It connects at the first wait.
+#[derive(Default)]
+pub(crate) struct Subscriptions(Redial<Arc<Feed>>);
+
+impl Subscriptions {
+    /// Subscribes, and gives a future that ends when it is time to look again.
+    pub(crate) async fn listen(
+        &self,
+        client: &Client,
+        channel: String,
+    ) -> Result<impl Future<Output = ()> + use<>> {
+        let attempt = || async {
+            let map = client.routes.map().await?;
+            // Every node of a cluster hears every announcement, so any will do.
+            let master = map.master(fastrand::u8(client.layout().shards()));
+            let dial = || Feed::dial(Arc::clone(&client.routes.atlas), master.clone());
+            let feed = (self.0.get(dial).await).inspect_err(|_| client.routes.doubt(&map))?;
+            let listener = feed.wakeups.listen(channel.as_bytes());
+            feed.channels.lock().insert(channel.clone());
+            let mut connection = feed.connection.clone();
+            let subscribed = tokio::select! {
+                biased;
+                () = feed.lost() => Err(outage(&feed.address, "the subscription was lost")),
+                subscribed = connection.subscribe(&channel) => {
+                    subscribed.map_err(|cause| classify(&feed.address, &cause))
+                }
+            };
+            if subscribed.is_err() {
+                self.0.discard(&feed);
+                client.routes.doubt(&map);
+            }
+            subscribed.map(|()| (feed, listener))
+        };
+        let (feed, listener) = client.reconnection.persist(attempt).await?;
+        Ok(async move {
+            tokio::select! {
+                () = listener.woken() => {}
+                () = feed.lost() => {}
+                () = tokio::time::sleep(SAFETY_NET) => {}
+            }
+        })
+    }
+
+    pub(crate) fn hang_up(&self) {
+        self.0.clear();
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeps a job's keys from expiring while any of its handles is open.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::Value;
+use store_core::{Error, ErrorKind, Result};
+use tokio::sync::oneshot;
+
+use crate::client::Client;
+use crate::layout::Kind;
+
+const KEYS_PER_RENEWAL: usize = 1000;
+
+/// Dropping it stops the renewals.
+pub(crate) struct Keeper {
+    _stop: oneshot::Sender<()>,
+}
+
+impl Keeper {
+    /// It has its own thread and connections, so a rank that computes for long loses nothing.
+    pub(crate) fn start(handle: &Client, ttl: Duration) -> Result<Self> {
+        let client = Client::new(Arc::clone(&handle.routes.atlas), handle.epochs.clone());
+        let (stop, stopped) = oneshot::channel();
+        let renewing = async move {
+            loop {
+                tokio::time::sleep(ttl / 8).await;
+                match renew(&client, ttl).await {
+                    Ok(()) => {}
+                    // The handle's own calls report this.
+                    Err(error) if error.kind() == ErrorKind::StoreReset => return,
+                    Err(error) => tracing::warn!("cannot renew the ttl: {error}"),
+                }
+            }
+        };
+        let work = move || match tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+        {
+            Ok(runtime) => runtime.block_on(async {
+                tokio::select! {
+                    () = renewing => {}
+                    _ = stopped => {}
+                }
+            }),
+            Err(cause) => tracing::warn!("cannot renew the ttl: {cause}"),
+        };
+        let thread = std::thread::Builder::new().name("rankstore-ttl".into());
+        thread.spawn(work).map_err(|cause| {
+            Error::new(ErrorKind::Io, "cannot start a thread to renew the ttl").with_source(cause)
+        })?;
+        Ok(Self { _stop: stop })
+    }
+}
+
+/// Renews the whole job, unless one of its handles did so within a quarter of the ttl.
+pub(crate) async fn renew(client: &Client, ttl: Duration) -> Result<()> {
+    let layout = client.layout();
+    let turn = layout.name(
+        0,
+        Kind::Turn,
+        &format!("{}:{}", ttl.as_millis(), layout.job()),
+    );
+    let length = (ttl / 4).as_millis().to_string();
+    if !(client.ask::<bool>(0, "take_turn", vec![turn], &[length.as_bytes()])).await? {
+        return Ok(());
+    }
+    // Each shard's epoch comes first, so that it is the first to go and no loss is silent.
+    let mut shards = Vec::from_iter(layout.shards().map(|shard| vec![layout.epoch(shard)]));
+    for name in client.scan(&[Kind::Key, Kind::Queue], layout.job()).await? {
+        let shard = layout.split(&name).map(|(shard, _)| usize::from(shard));
+        if let Some(names) = shard.and_then(|shard| shards.get_mut(shard)) {
+            names.push(name);
+        }
+    }
+    let renewals = layout
+        .shards()
+        .zip(shards)
+        .map(|(shard, names)| async move {
+            for batch in names.chunks(KEYS_PER_RENEWAL) {
+                client
+                    .ask::<Value>(shard, "renew", batch.to_vec(), &[])
+                    .await?;
+            }
+            Ok(())
+        });
+    futures_util::future::try_join_all(renewals).await.map(drop)
+}

@@ -1,0 +1,105 @@
+//! The names of what is stored: `NAMESPACE:v1:{SHARD}:KIND:NAME`.
+
+use std::ops::Range;
+
+use store_core::Result;
+
+use crate::settings::bad_url;
+
+/// A script can touch only one hash slot, so each shard has its own epoch and receipts. This many
+/// spread a job over a cluster, and keep that bookkeeping small.
+const CLUSTER_SHARDS: Shard = 64;
+const CLUSTER_SLOTS: u16 = 16384;
+
+pub(crate) type Shard = u8;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Key = b'k' as isize,
+    Queue = b'q' as isize,
+    Epoch = b'e' as isize,
+    Receipts = b'r' as isize,
+    Turn = b't' as isize,
+}
+
+pub(crate) struct Layout {
+    /// All that comes before the shard.
+    stem: String,
+    shards: Shard,
+    /// With a ttl, what the job's keys start with.
+    expiring_job: Option<String>,
+}
+
+fn checksum(text: &str) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(text.as_bytes())
+}
+
+pub(crate) fn slot(shard: Shard) -> u16 {
+    checksum(&format!("{shard:02x}")) % CLUSTER_SLOTS
+}
+
+impl Layout {
+    /// `expiring_job` is the URL's prefix, if it has a ttl.
+    pub(crate) fn new(
+        namespace: &str,
+        is_cluster: bool,
+        expiring_job: Option<Option<&str>>,
+    ) -> Result<Self> {
+        if namespace.is_empty() || namespace.contains(['{', '}']) {
+            return Err(bad_url("namespace must not be empty or have braces"));
+        }
+        let with_slash = |prefix: Option<&str>| prefix.map(|prefix| format!("{prefix}/"));
+        Ok(Self {
+            stem: format!("{namespace}:v1:"),
+            shards: if is_cluster { CLUSTER_SHARDS } else { 1 },
+            expiring_job: expiring_job.map(|prefix| with_slash(prefix).unwrap_or_default()),
+        })
+    }
+
+    pub(crate) fn shards(&self) -> Range<Shard> {
+        0..self.shards
+    }
+
+    pub(crate) fn shard_of(&self, name: &str) -> Shard {
+        (checksum(name) % u16::from(self.shards)) as Shard
+    }
+
+    pub(crate) fn name(&self, shard: Shard, kind: Kind, name: &str) -> String {
+        let kind = char::from(kind as u8);
+        format!("{}{{{shard:02x}}}:{kind}:{name}", self.stem)
+    }
+
+    /// The reverse of [`name`](Self::name).
+    pub(crate) fn split<'a>(&self, stored: &'a str) -> Option<(Shard, &'a str)> {
+        let rest = stored.strip_prefix(&self.stem)?;
+        let shard = Shard::from_str_radix(rest.get(1..3)?, 16).ok()?;
+        Some((shard, rest.get("{00}:k:".len()..)?))
+    }
+
+    /// A job that expires has an epoch of its own, which goes with it.
+    pub(crate) fn epoch(&self, shard: Shard) -> String {
+        match &self.expiring_job {
+            Some(job) => self.name(shard, Kind::Epoch, &format!("ttl:{job}")),
+            None => self.name(shard, Kind::Epoch, "lasting"),
+        }
+    }
+
+    pub(crate) fn job(&self) -> &str {
+        self.expiring_job.as_deref().unwrap_or_default()
+    }
+
+    /// For `SCAN`.
+    pub(crate) fn pattern(&self, kinds: &[Kind], prefix: &str) -> String {
+        let kinds = String::from_iter(kinds.iter().map(|kind| char::from(*kind as u8)));
+        format!(
+            "{}{{??}}:[{kinds}]:{}*",
+            literal(&self.stem),
+            literal(prefix)
+        )
+    }
+}
+
+fn literal(text: &str) -> String {
+    let escaped = |c: char| "*?[]\\".contains(c).then_some('\\').into_iter().chain([c]);
+    text.chars().flat_map(escaped).collect()
+}

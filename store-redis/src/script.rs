@@ -1,0 +1,119 @@
+//! Sends one call of `store.lua` to one server.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use redis::{Cmd, RedisError, RedisResult, Script, Value};
+use store_core::Result;
+
+use crate::dial::Address;
+use crate::failure::{classify, is_refusal, outage, unexpected_reply};
+use crate::routes::{Link, Routes};
+
+const SOURCE: &str = include_str!("store.lua");
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+
+/// WAIT holds up the whole connection, so it is short, and the request is repeated instead.
+const REPLICA_WAIT_MS: u32 = 250;
+
+pub(crate) struct Invocation<'a> {
+    pub(crate) keys: Vec<String>,
+    /// The six arguments that every operation has.
+    pub(crate) header: [String; 6],
+    pub(crate) arguments: &'a [&'a [u8]],
+    /// How many replicas must have it before it counts as done.
+    pub(crate) replicas: u16,
+    /// Whether a copy was sent that has not certainly been refused.
+    pub(crate) may_have_run: AtomicBool,
+    /// Whether a copy was sent that may still be on its way.
+    pub(crate) has_stray_copy: AtomicBool,
+}
+
+impl Invocation<'_> {
+    /// Follows a redirection to where the slot is being moved.
+    pub(crate) async fn send(&self, routes: &Routes, master: &Address) -> Result<Value> {
+        match self.send_to(routes, master, false).await? {
+            Err(cause) if cause.code() == Some("ASK") => {
+                let (host, port) = cause
+                    .redirect_node()
+                    .and_then(|(node, _)| node.rsplit_once(':'))
+                    .ok_or_else(unexpected_reply)?;
+                let target = Address {
+                    host: if host.is_empty() { &master.host } else { host }.to_owned(),
+                    port: port.parse().map_err(|_| unexpected_reply())?,
+                };
+                (self.send_to(routes, &target, true).await?)
+                    .map_err(|cause| classify(&target, &cause))
+            }
+            reply => reply.map_err(|cause| classify(master, &cause)),
+        }
+    }
+
+    /// The inner error is the server's reply.
+    pub(crate) async fn send_to(
+        &self,
+        routes: &Routes,
+        address: &Address,
+        is_asking: bool,
+    ) -> Result<RedisResult<Value>> {
+        let link = routes.link(address).await?;
+        let was_in_doubt = self.may_have_run.swap(true, Ordering::Relaxed);
+        let had_stray_copy = self.has_stray_copy.swap(true, Ordering::Relaxed);
+        let mut exchanged = (self.exchange(&link, "EVALSHA", SCRIPT.get_hash(), is_asking)).await;
+        if matches!(&exchanged, Ok((Value::ServerError(error), _)) if error.code() == "NOSCRIPT") {
+            exchanged = self.exchange(&link, "EVAL", SOURCE, is_asking).await;
+        }
+        let (reply, copies) = exchanged.map_err(|cause| {
+            routes.discard(address, &link);
+            classify(address, &cause)
+        })?;
+        self.has_stray_copy.store(had_stray_copy, Ordering::Relaxed);
+        if let Value::ServerError(error) = reply {
+            let error = RedisError::from(error);
+            if is_refusal(&error) {
+                self.may_have_run.store(was_in_doubt, Ordering::Relaxed);
+            }
+            if error.code() == Some("READONLY") {
+                // The name may lead to the new master by now.
+                routes.discard(address, &link);
+            }
+            return Ok(Err(error));
+        }
+        match copies {
+            Some(Value::ServerError(error)) => Ok(Err(error.into())),
+            Some(Value::Int(copies)) if copies < self.replicas.into() => {
+                let cause = format!("only {copies} of {} replicas have the write", self.replicas);
+                Err(outage(address, cause))
+            }
+            _ => Ok(Ok(reply)),
+        }
+    }
+
+    /// Gives the replies to the script and to WAIT.
+    async fn exchange(
+        &self,
+        link: &Link,
+        command: &str,
+        script: &str,
+        is_asking: bool,
+    ) -> RedisResult<(Value, Option<Value>)> {
+        let mut pipeline = redis::pipe();
+        if is_asking {
+            pipeline.cmd("ASKING");
+        }
+        let mut call = Cmd::new();
+        call.arg(command).arg(script).arg(self.keys.len());
+        call.arg(&self.keys).arg(&self.header[..]);
+        for argument in self.arguments {
+            call.arg(argument);
+        }
+        pipeline.add_command(call);
+        if self.replicas > 0 {
+            pipeline.cmd("WAIT").arg(self.replicas).arg(REPLICA_WAIT_MS);
+        }
+        let mut connection = (**link).clone();
+        let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len());
+        let mut replies = replies.await?.into_iter().skip(is_asking.into());
+        Ok((replies.next().unwrap_or(Value::Nil), replies.next()))
+    }
+}

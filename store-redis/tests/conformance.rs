@@ -1,0 +1,53 @@
+//! The suite on each shape of Redis.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use conformance_tests::{Fixture, Suite};
+use test_support::{ALL_CAPABILITIES, Peer, RedisService};
+
+/// Services take seconds to form, so a case that is over leaves its own to the next.
+type Idle = Arc<Mutex<Vec<Arc<RedisService>>>>;
+
+struct Loan(Arc<RedisService>, Idle);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.1.lock().unwrap().push(Arc::clone(&self.0));
+    }
+}
+
+fn suite(name: &str, start: fn(&Path) -> RedisService) -> Suite {
+    let located = Peer::Redis.locate();
+    let (program, idle) = (located.clone().unwrap_or_default(), Idle::default());
+    let suite = Suite::new(name, move || {
+        let reused = idle.lock().unwrap().pop();
+        let service = reused.unwrap_or_else(|| Arc::new(start(&program)));
+        for master in &service.masters {
+            master.until("FLUSHALL", "OK");
+        }
+        let mut registry = store_core::Registry::new();
+        store_redis::register(&mut registry);
+        let fixture = Fixture::from_url(registry, &service.url).map(|fixture| {
+            let fixture = fixture.with_faults(service.faults());
+            fixture.holding(Loan(service, Arc::clone(&idle)))
+        });
+        std::future::ready(fixture)
+    });
+    let suite = suite.networked().expecting(&ALL_CAPABILITIES);
+    match located {
+        Ok(_) => suite,
+        Err(reason) => suite.skipped(&reason),
+    }
+}
+
+fn main() -> std::process::ExitCode {
+    conformance_tests::main([
+        suite("single", RedisService::single),
+        suite("tls", RedisService::with_tls),
+        suite("sentinel", |program| {
+            RedisService::with_sentinels(program, 60_000)
+        }),
+        suite("cluster", |program| RedisService::cluster(program, false)),
+    ])
+}
