@@ -136,10 +136,10 @@ impl Members {
     }
 
     fn with_hint(&self, error: Error) -> Error {
-        match self.uses_tls {
-            true => error,
-            false => error.with_source("is it etcd's client port, and does it need tls=true?"),
-        }
+        error.with_source(match self.uses_tls {
+            true => "does it need cert and key?",
+            false => "is it etcd's client port, and does it need tls=true?",
+        })
     }
 
     async fn authenticate(&self, member: &Member) -> Result<Option<AsciiMetadataValue>> {
@@ -158,7 +158,14 @@ impl Members {
 
     /// The error for `status`. If the member is to blame, the next request goes to another.
     pub(crate) fn failed(&self, member: &Arc<Member>, status: &Status) -> Error {
-        let error = classify(&member.endpoint, status);
+        // Authentication was switched on after this connection was made.
+        let is_login_due = self.login.is_some()
+            && member.token.is_none()
+            && status.message().contains("user name is empty");
+        let error = match is_login_due {
+            true => outage(&member.endpoint, status.message()),
+            false => classify(&member.endpoint, status),
+        };
         if error.kind() == ErrorKind::Unreachable {
             self.current.discard(member);
         }

@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
-use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, ProtocolVersion,
-    RedisConnectionInfo, TlsCertificates, Value,
+    ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo,
+    TlsCertificates, Value,
 };
-use store_core::backend::TlsPems;
+use store_core::backend::{TlsPems, Wakeups};
 use store_core::{Endpoint, Error, Result};
 
 use crate::failure::{classify, outage};
+use crate::link::Link;
 use crate::settings::bad_url;
 
 /// For the whole handshake, after which another attempt is made.
@@ -70,7 +70,7 @@ pub(crate) enum Mode {
 }
 
 pub(crate) struct Connected {
-    pub(crate) connection: MultiplexedConnection,
+    pub(crate) link: Link,
     pub(crate) is_replica: bool,
 }
 
@@ -102,26 +102,18 @@ impl Dialler {
         address: &Address,
         login: &Login,
         mode: Mode,
-        config: AsyncConnectionConfig,
+        wakeups: Wakeups,
     ) -> Result<Connected> {
         let client = self.client(address, login)?;
-        // Calls have deadlines of their own.
-        let config = config
-            .set_response_timeout(None)
-            .set_connection_timeout(None);
         let handshake = async {
-            let mut connection =
-                (client.get_multiplexed_async_connection_with_config(&config)).await?;
-            let hello = redis::cmd("HELLO")
-                .arg(3)
-                .query_async(&mut connection)
-                .await?;
-            Ok::<(_, HashMap<String, Value>), _>((connection, hello))
+            let link = Link::connect(&client, wakeups).await?;
+            let hello = link.query(redis::cmd("HELLO").arg(3)).await?;
+            Ok::<(_, HashMap<String, Value>), _>((link, hello))
         };
         let Ok(greeted) = tokio::time::timeout(DIAL_TIMEOUT, handshake).await else {
             return Err(outage(address, self.with_hint("it does not answer")));
         };
-        let (connection, hello) = greeted.map_err(|cause: redis::RedisError| {
+        let (link, hello) = greeted.map_err(|cause: redis::RedisError| {
             match cause.is_connection_dropped() && !cause.is_connection_refusal() {
                 true => outage(address, self.with_hint(&cause.to_string())),
                 false => classify(address, &cause),
@@ -139,7 +131,7 @@ impl Dialler {
             return Err(wrong_mode(address, found));
         }
         Ok(Connected {
-            connection,
+            link,
             is_replica: field("role").as_deref() == Some("replica"),
         })
     }

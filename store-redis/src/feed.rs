@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use redis::aio::{MultiplexedConnection, SendError};
-use redis::{AsyncConnectionConfig, PushInfo, PushKind, RedisResult, Value};
+use redis::RedisResult;
 use store_core::Result;
 use store_core::backend::{Redial, Wakeups};
-use tokio::sync::watch;
 
 use crate::client::Client;
 use crate::dial::Address;
-use crate::failure::{classify, outage};
+use crate::failure::classify;
+use crate::link::Link;
 use crate::routes::Atlas;
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
@@ -24,37 +23,22 @@ const SAFETY_NET: Duration = Duration::from_secs(30);
 
 struct Feed {
     address: Address,
-    connection: MultiplexedConnection,
+    link: Link,
     wakeups: Wakeups,
     channels: Mutex<HashSet<String>>,
-    is_lost: watch::Sender<bool>,
 }
 
 impl Feed {
     async fn dial(atlas: Arc<Atlas>, address: Address) -> Result<Arc<Self>> {
-        let (wakeups, is_lost) = (Wakeups::default(), watch::Sender::new(false));
-        let (to_wake, to_lose) = (wakeups.clone(), is_lost.clone());
-        let config = AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
-            match (push.kind, push.data.first()) {
-                (PushKind::Message, Some(Value::BulkString(channel))) => to_wake.wake(channel),
-                (PushKind::Disconnection, _) => drop(to_lose.send_replace(true)),
-                _ => {}
-            }
-            Ok::<_, SendError>(())
-        });
+        let wakeups = Wakeups::default();
         let feed = Arc::new(Self {
-            connection: atlas.dial_master(&address, config).await?,
+            link: atlas.dial_master(&address, wakeups.clone()).await?,
             address,
             wakeups,
             channels: Mutex::default(),
-            is_lost,
         });
         tokio::spawn(Self::beat(Arc::downgrade(&feed)));
         Ok(feed)
-    }
-
-    async fn lost(&self) {
-        drop(self.is_lost.subscribe().wait_for(|is_lost| *is_lost).await);
     }
 
     async fn beat(feed: Weak<Self>) {
@@ -63,7 +47,7 @@ impl Feed {
             let Some(feed) = feed.upgrade() else { return };
             let tended = tokio::time::timeout(HEARTBEAT_PATIENCE, feed.tend()).await;
             if !matches!(tended, Ok(Ok(()))) {
-                feed.is_lost.send_replace(true);
+                feed.link.give_up();
                 return;
             }
         }
@@ -74,7 +58,9 @@ impl Feed {
         let is_idle = |channel: &String| !self.wakeups.has_listener(channel.as_bytes());
         let idle: Vec<_> = self.channels.lock().extract_if(is_idle).collect();
         let leaving = idle.iter().map(|channel| async move {
-            self.connection.clone().unsubscribe(channel).await?;
+            self.link
+                .query::<()>(redis::cmd("UNSUBSCRIBE").arg(channel))
+                .await?;
             // A new listener's subscription may have got there first.
             self.wakeups.wake(channel.as_bytes());
             RedisResult::Ok(())
@@ -83,8 +69,7 @@ impl Feed {
         if self.wakeups.is_empty() {
             return Ok(());
         }
-        let mut connection = self.connection.clone();
-        redis::cmd("PING").exec_async(&mut connection).await
+        self.link.query(&redis::cmd("PING")).await
     }
 }
 
@@ -107,14 +92,8 @@ impl Subscriptions {
             let feed = (self.0.get(dial).await).inspect_err(|_| client.routes.doubt(&map))?;
             let listener = feed.wakeups.listen(channel.as_bytes());
             feed.channels.lock().insert(channel.clone());
-            let mut connection = feed.connection.clone();
-            let subscribed = tokio::select! {
-                biased;
-                () = feed.lost() => Err(outage(&feed.address, "the subscription was lost")),
-                subscribed = connection.subscribe(&channel) => {
-                    subscribed.map_err(|cause| classify(&feed.address, &cause))
-                }
-            };
+            let subscribed = feed.link.query(redis::cmd("SUBSCRIBE").arg(&channel)).await;
+            let subscribed = subscribed.map_err(|cause| classify(&feed.address, &cause));
             if subscribed.is_err() {
                 self.0.discard(&feed);
                 client.routes.doubt(&map);
@@ -125,7 +104,7 @@ impl Subscriptions {
         Ok(async move {
             tokio::select! {
                 () = listener.woken() => {}
-                () = feed.lost() => {}
+                () = feed.link.lost() => {}
                 () = tokio::time::sleep(SAFETY_NET) => {}
             }
         })

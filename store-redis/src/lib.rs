@@ -10,6 +10,7 @@ mod failure;
 mod feed;
 mod keeper;
 mod layout;
+mod link;
 mod receipts;
 mod routes;
 mod scan;

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Value};
-use store_core::backend::Redial;
+use redis::Value;
+use store_core::backend::{Redial, Wakeups};
 use store_core::{ErrorKind, Result};
 
 use crate::dial::{Address, Dialler, Mode};
 use crate::failure::{classify, outage};
 use crate::layout::{self, Shard};
+use crate::link::Link;
 use crate::settings::{Settings, Topology, bad_url};
 
 /// How long a sentinel or node has to answer before the next is asked.
@@ -54,20 +54,16 @@ impl Atlas {
         })
     }
 
-    pub(crate) async fn dial_master(
-        &self,
-        address: &Address,
-        config: AsyncConnectionConfig,
-    ) -> Result<MultiplexedConnection> {
+    pub(crate) async fn dial_master(&self, address: &Address, wakeups: Wakeups) -> Result<Link> {
         let mode = match self.settings.topology {
             Topology::Cluster => Mode::Cluster,
             _ => Mode::Standalone,
         };
-        let dialled = (self.dialler).dial(address, &self.settings.login, mode, config);
+        let dialled = (self.dialler).dial(address, &self.settings.login, mode, wakeups);
         let connected = dialled.await?;
         match connected.is_replica {
             true => Err(outage(address, "it is a replica, not the master")),
-            false => Ok(connected.connection),
+            false => Ok(connected.link),
         }
     }
 
@@ -106,7 +102,7 @@ impl Atlas {
                 let mut question = redis::cmd("SENTINEL");
                 question.arg("get-master-addr-by-name").arg(master);
                 let answer: Option<(String, u16)> =
-                    (question.query_async(&mut dialled?.connection).await).map_err(failed)?;
+                    dialled?.link.query(&question).await.map_err(failed)?;
                 let (host, port) = answer.ok_or_else(|| {
                     bad_url(format!(
                         "the Sentinel at {guide} has no master named {master:?}"
@@ -115,12 +111,9 @@ impl Atlas {
                 Ok(vec![Address { host, port }])
             }
             Topology::Cluster => {
-                let mut node = dial(&self.settings.login, Mode::Cluster).await?.connection;
-                let ranges: Vec<Vec<Value>> = (redis::cmd("CLUSTER")
-                    .arg("SLOTS")
-                    .query_async(&mut node)
-                    .await)
-                    .map_err(failed)?;
+                let node = dial(&self.settings.login, Mode::Cluster).await?.link;
+                let ranges: Vec<Vec<Value>> =
+                    (node.query(redis::cmd("CLUSTER").arg("SLOTS")).await).map_err(failed)?;
                 let ranges = Vec::from_iter(ranges.iter().filter_map(|row| slot_range(row, guide)));
                 let masters = self.settings.layout.shards().map(|shard| {
                     let slot = layout::slot(shard);
@@ -151,12 +144,10 @@ fn slot_range(row: &[Value], guide: &Address) -> Option<(std::ops::RangeInclusiv
     Some((number(first)?..=number(last)?, master))
 }
 
-pub(crate) type Link = Arc<MultiplexedConnection>;
-
 pub(crate) struct Routes {
     pub(crate) atlas: Arc<Atlas>,
     map: Redial<Map>,
-    links: Mutex<HashMap<Address, Arc<Redial<MultiplexedConnection>>>>,
+    links: Mutex<HashMap<Address, Arc<Redial<Link>>>>,
 }
 
 impl Routes {
@@ -179,7 +170,7 @@ impl Routes {
         }
     }
 
-    pub(crate) async fn link(&self, address: &Address) -> Result<Link> {
+    pub(crate) async fn link(&self, address: &Address) -> Result<Arc<Link>> {
         let link = Arc::clone(self.links.lock().entry(address.clone()).or_default());
         let dial = || {
             let (atlas, address) = (Arc::clone(&self.atlas), address.clone());
@@ -188,7 +179,7 @@ impl Routes {
         link.get(dial).await
     }
 
-    pub(crate) fn discard(&self, address: &Address, broken: &Link) {
+    pub(crate) fn discard(&self, address: &Address, broken: &Arc<Link>) {
         if let Some(link) = self.links.lock().get(address) {
             link.discard(broken);
         }

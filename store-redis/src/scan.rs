@@ -41,14 +41,11 @@ impl Client {
     ) -> Result<Vec<String>> {
         let master = map.master(shards[0]);
         let link = self.routes.link(master).await?;
-        let (mut connection, mut found, mut cursor) = ((*link).clone(), Vec::new(), 0);
+        let (mut found, mut cursor) = (Vec::new(), 0);
         loop {
             let mut step = redis::cmd("SCAN");
             step.arg(cursor).arg("MATCH").arg(pattern);
-            let reply = step
-                .arg("COUNT")
-                .arg(KEYS_PER_STEP)
-                .query_async(&mut connection);
+            let reply = link.query(step.arg("COUNT").arg(KEYS_PER_STEP));
             let (next, names): (u64, Vec<Vec<u8>>) = reply.await.map_err(|cause| {
                 if cause.code().is_none() {
                     self.routes.discard(master, &link);

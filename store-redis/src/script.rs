@@ -8,7 +8,8 @@ use store_core::Result;
 
 use crate::dial::Address;
 use crate::failure::{classify, is_refusal, outage, unexpected_reply};
-use crate::routes::{Link, Routes};
+use crate::link::Link;
+use crate::routes::Routes;
 
 const SOURCE: &str = include_str!("store.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -111,9 +112,11 @@ impl Invocation<'_> {
         if self.replicas > 0 {
             pipeline.cmd("WAIT").arg(self.replicas).arg(REPLICA_WAIT_MS);
         }
-        let mut connection = (**link).clone();
-        let replies = connection.send_packed_commands(&pipeline, 0, pipeline.len());
-        let mut replies = replies.await?.into_iter().skip(is_asking.into());
+        let mut replies = link
+            .pipeline(&pipeline)
+            .await?
+            .into_iter()
+            .skip(is_asking.into());
         Ok((replies.next().unwrap_or(Value::Nil), replies.next()))
     }
 }
