@@ -16,7 +16,7 @@ use crate::routes::{Atlas, Routes};
 use crate::script::Invocation;
 use crate::settings::Settings;
 
-/// How long receipts outlast a handle's last write to their shard, unless the ttl is shorter.
+/// How long receipts outlast a handle's last write to their shard.
 const RECEIPT_LIFE: Duration = Duration::from_secs(600);
 
 /// What a write's script gave.
@@ -53,10 +53,6 @@ impl Client {
         &self.settings().layout
     }
 
-    fn receipt_life(&self) -> Duration {
-        (self.settings().ttl).map_or(RECEIPT_LIFE, |ttl| ttl.min(RECEIPT_LIFE))
-    }
-
     /// Learns each shard's epoch, or gives it one.
     pub(crate) async fn greet(&mut self) -> Result<()> {
         self.epochs = self.layout().shards().map(|_| nonce()).collect();
@@ -91,7 +87,7 @@ impl Client {
                 ttl.as_millis().to_string(),
                 id.to_string(),
                 floor.to_string(),
-                self.receipt_life().as_millis().to_string(),
+                RECEIPT_LIFE.as_millis().to_string(),
             ],
             arguments,
             replicas: ticket.map_or(0, |_| self.settings().replicas),
@@ -136,7 +132,7 @@ impl Client {
         let mut ticket = self.receipts.issue(shard);
         let call = self.invocation(shard, operation, Some(&ticket), names, arguments);
         // A copy must arrive while its receipt is still there.
-        let reply = self.run(shard, &call, self.receipt_life() / 2).await;
+        let reply = self.run(shard, &call, RECEIPT_LIFE / 2).await;
         ticket.is_settled = !call.has_stray_copy.into_inner();
         match reply {
             Ok(Value::BulkString(reply)) if !reply.is_empty() => Ok(Outcome {

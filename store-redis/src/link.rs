@@ -1,12 +1,19 @@
 //! A connection that knows when it is lost.
 
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 use redis::aio::{MultiplexedConnection, SendError};
 use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, PushInfo, PushKind, RedisResult, Value};
 use store_core::backend::Wakeups;
 use tokio::sync::watch;
 
-#[derive(Clone)]
+/// A connection that owes a reply for this long is taken for dead, as behind a NAT that forgot it.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+
 pub(crate) struct Link {
+    /// Since when a reply has been awaited with none coming.
+    silent_since: Mutex<Option<Instant>>,
     connection: MultiplexedConnection,
     is_lost: watch::Sender<bool>,
 }
@@ -33,6 +40,7 @@ impl Link {
         Ok(Self {
             connection: connecting.await?,
             is_lost,
+            silent_since: Mutex::default(),
         })
     }
 
@@ -50,11 +58,28 @@ impl Link {
         &self,
         request: impl Future<Output = RedisResult<T>>,
     ) -> RedisResult<T> {
-        tokio::select! {
+        let silence = || {
+            self.silent_since
+                .lock()
+                .get_or_insert_with(Instant::now)
+                .elapsed()
+        };
+        let fell_silent = async {
+            while let Some(left) = LONGEST_SILENCE.checked_sub(silence()) {
+                tokio::time::sleep(left).await;
+            }
+        };
+        let cause = tokio::select! {
             biased;
-            reply = request => reply,
-            () = self.lost() => Err(std::io::Error::from(std::io::ErrorKind::ConnectionReset).into()),
-        }
+            reply = request => {
+                self.silent_since.lock().take();
+                return reply;
+            }
+            () = self.lost() => std::io::ErrorKind::ConnectionReset,
+            () = fell_silent => std::io::ErrorKind::TimedOut,
+        };
+        self.give_up();
+        Err(std::io::Error::from(cause).into())
     }
 
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {

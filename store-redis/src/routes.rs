@@ -70,18 +70,22 @@ impl Atlas {
     async fn draw_map(self: Arc<Self>) -> Result<Map> {
         let mut guides = [&self.settings.seeds[..], &self.learned.lock()].concat();
         fastrand::shuffle(&mut guides);
-        let mut masters = Err(bad_url("the URL has no host"));
+        let mut failure = None::<store_core::Error>;
         for guide in &guides {
             let asked = tokio::time::timeout(SURVEY_TIMEOUT, self.ask(guide)).await;
-            masters = asked.unwrap_or_else(|_| Err(outage(guide, "it does not answer")));
-            if !(masters.as_ref()).is_err_and(|error| error.kind() == ErrorKind::Unreachable) {
-                break;
+            match asked.unwrap_or_else(|_| Err(outage(guide, "it does not answer"))) {
+                Ok(masters) => {
+                    return Ok(Map {
+                        masters,
+                        drawn: Instant::now(),
+                    });
+                }
+                // A refusal says more than a guide that is down.
+                Err(error) if error.kind() != ErrorKind::Unreachable => failure = Some(error),
+                Err(error) => failure = failure.or(Some(error)),
             }
         }
-        Ok(Map {
-            masters: masters?,
-            drawn: Instant::now(),
-        })
+        Err(failure.unwrap_or_else(|| bad_url("the URL has no host")))
     }
 
     async fn ask(&self, guide: &Address) -> Result<Vec<Address>> {
@@ -147,7 +151,7 @@ fn slot_range(row: &[Value], guide: &Address) -> Option<(std::ops::RangeInclusiv
 pub(crate) struct Routes {
     pub(crate) atlas: Arc<Atlas>,
     map: Redial<Map>,
-    links: Mutex<HashMap<Address, Arc<Redial<Link>>>>,
+    links: Mutex<HashMap<Address, Arc<[Redial<Link>; 2]>>>,
 }
 
 impl Routes {
@@ -170,18 +174,19 @@ impl Routes {
         }
     }
 
-    pub(crate) async fn link(&self, address: &Address) -> Result<Arc<Link>> {
+    /// Requests that wait for replicas get a connection of their own, since they hold it up.
+    pub(crate) async fn link(&self, address: &Address, awaits_replicas: bool) -> Result<Arc<Link>> {
         let link = Arc::clone(self.links.lock().entry(address.clone()).or_default());
         let dial = || {
             let (atlas, address) = (Arc::clone(&self.atlas), address.clone());
             async move { atlas.dial_master(&address, Default::default()).await }
         };
-        link.get(dial).await
+        link[usize::from(awaits_replicas)].get(dial).await
     }
 
     pub(crate) fn discard(&self, address: &Address, broken: &Arc<Link>) {
         if let Some(link) = self.links.lock().get(address) {
-            link.discard(broken);
+            link.iter().for_each(|link| link.discard(broken));
         }
     }
 

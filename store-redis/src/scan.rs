@@ -40,7 +40,7 @@ impl Client {
         pattern: &str,
     ) -> Result<Vec<String>> {
         let master = map.master(shards[0]);
-        let link = self.routes.link(master).await?;
+        let link = self.routes.link(master, false).await?;
         let (mut found, mut cursor) = (Vec::new(), 0);
         loop {
             let mut step = redis::cmd("SCAN");

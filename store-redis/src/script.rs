@@ -57,7 +57,7 @@ impl Invocation<'_> {
         address: &Address,
         is_asking: bool,
     ) -> Result<RedisResult<Value>> {
-        let link = routes.link(address).await?;
+        let link = routes.link(address, self.replicas > 0).await?;
         let was_in_doubt = self.may_have_run.swap(true, Ordering::Relaxed);
         let had_stray_copy = self.has_stray_copy.swap(true, Ordering::Relaxed);
         let mut exchanged = (self.exchange(&link, "EVALSHA", SCRIPT.get_hash(), is_asking)).await;

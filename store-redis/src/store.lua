@@ -37,7 +37,8 @@ elseif operation == 'length' then
 elseif operation == 'forget' then
   return call('DEL', KEYS[2])
 elseif operation == 'take_turn' then
-  return call('SET', key, '', 'NX', 'PX', argument) and 1 or 0
+  -- A full server refuses this, and then everyone renews.
+  return redis.pcall('SET', key, '', 'NX', 'PX', argument) and 1 or 0
 elseif operation == 'renew' then
   return each(function(name)
     local left = call('PTTL', name)
@@ -46,7 +47,9 @@ elseif operation == 'renew' then
 end
 
 local function set_expiry(name)
-  if ttl == '0' then call('PERSIST', name) else call('PEXPIRE', name, ttl) end
+  if ttl == '0' then return call('PERSIST', name) end
+  -- Another handle of the job may have a longer ttl, and will renew only that often.
+  call('PEXPIRE', name, string.format('%d', math.max(tonumber(ttl), call('PTTL', KEYS[1]))))
 end
 
 -- The announcement comes first, so that its failure leaves nothing applied.

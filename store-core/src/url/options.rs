@@ -98,7 +98,7 @@ pub(super) fn shown_value<'a>(name: &str, value: &'a str) -> &'a str {
     if is_secret(name) { HIDDEN } else { value }
 }
 
-fn is_secret(name: &str) -> bool {
+pub(super) fn is_secret(name: &str) -> bool {
     ["pass", "secret", "token", "psk"]
         .iter()
         .any(|word| name.contains(word))

@@ -3,6 +3,7 @@
 
 use std::net::Ipv6Addr;
 
+use super::options::is_secret;
 use super::{HIDDEN, Options, StoreUrl, bad_url, decode};
 use crate::{Error, Result};
 
@@ -24,6 +25,19 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
              %2F and ? as %3F, and elsewhere @ as %40",
         ));
     }
+    let values = query
+        .split('&')
+        .filter_map(|pair| Some(pair.split_once('=')?.1));
+    if [hosts, path]
+        .into_iter()
+        .chain(values)
+        .any(has_secret_option)
+    {
+        return Err(bad_url(
+            "an option with a secret is out of place; write ? before the first option, and & before \
+             each other",
+        ));
+    }
     let (username, password) = credentials.split_once(':').unwrap_or((credentials, ""));
     let optional = |part: &str| (!part.is_empty()).then(|| decode(part)).transpose();
     Ok(StoreUrl {
@@ -36,6 +50,15 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
         visitor: false,
         taken_prefix: None,
     })
+}
+
+/// After a mistyped `?` or `&`, such an option would be shown as part of something else.
+fn has_secret_option(text: &str) -> bool {
+    let mut options = text
+        .split(['?', '&', ';'])
+        .skip(1)
+        .filter_map(|pair| pair.split_once('='));
+    options.any(|(name, _)| is_secret(&name.to_ascii_lowercase()))
 }
 
 fn is_scheme(text: &str) -> bool {

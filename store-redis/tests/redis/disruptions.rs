@@ -124,3 +124,23 @@ pub async fn scripts_are_flushed_and_the_server_restarts_with_its_data(program: 
     server.run::<()>("FLUSHALL");
     assert_fails(store.add("n", 1).await, ErrorKind::StoreReset, "flushed");
 }
+
+pub async fn a_silent_connection_is_replaced(program: &Path) {
+    let redis = RedisService::single(program);
+    let proxy = Proxy::start(redis.masters[0].daemon.address()).await;
+    let store = open(&format!("redis://{}", proxy.address())).await;
+    let held = proxy.hold_next_reply();
+    assert_eq!(tokio::join!(store.add("n", 1), held).0.unwrap(), 1);
+}
+
+pub async fn writes_that_await_replicas_hold_up_no_read(program: &Path) {
+    let redis = RedisService::single(program);
+    let store = open(&format!("{}replicas=1&reconnect=none", redis.url)).await;
+    // In line behind these, a read would take minutes.
+    let writes = futures_util::future::join_all((0..2000).map(|_| store.set("k", b"v")));
+    tokio::select! {
+        biased;
+        _ = writes => panic!("there is no replica"),
+        read = store.get("k") => assert_eq!(read.unwrap(), "v"),
+    }
+}

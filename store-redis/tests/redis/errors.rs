@@ -118,6 +118,12 @@ pub async fn the_wrong_kind_of_server(program: &Path) {
     let redis = RedisService::with_sentinels(program, 60_000);
     let [master, replica, sentinel] =
         [&redis.masters, &redis.replicas, &redis.sentinels].map(|nodes| nodes[0].daemon.address());
+    for _ in 0..10 {
+        open(&format!(
+            "redis+sentinel://:hunter2@{replica},{sentinel}/main"
+        ))
+        .await;
+    }
     refuses(
         &format!("redis://{sentinel}"),
         BadUrl,
@@ -169,6 +175,14 @@ pub async fn bad_urls(_: &Path) {
         ("rediss://HOST?cert=a.pem", "give both"),
         ("redis+cluster://HOST/2", "only database 0"),
         ("redis+sentinel://HOST", "/NAME"),
+        (
+            "redis+sentinel://HOST/m&sentinel_password=hunter2",
+            "out of place",
+        ),
+        (
+            "redis+sentinel://HOST/m?prefix=a?sentinel_password=hunter2",
+            "out of place",
+        ),
     ] {
         refuses(
             &url.replace("HOST", &format!("127.0.0.1:{port}")),

@@ -24,6 +24,8 @@ fn main() -> std::process::ExitCode {
     test_support::add_async!(tests, Peer::Redis:
         disruptions::cut_connections,
         disruptions::a_write_whose_answer_is_lost_is_applied_once,
+        disruptions::a_silent_connection_is_replaced,
+        disruptions::writes_that_await_replicas_hold_up_no_read,
         disruptions::slots_move,
         disruptions::a_clusters_master_dies,
         disruptions::the_sentinels_master_dies,
@@ -40,6 +42,7 @@ fn main() -> std::process::ExitCode {
         sharing::all_data_is_in_the_namespace_and_strangers_are_not_seen,
         sharing::version_1_opens_whole,
         sharing::a_jobs_keys_spread_over_the_masters,
+        sharing::a_live_job_outlasts_a_full_server_and_a_shorter_ttl,
         sharing::receipts_do_not_pile_up,
         sharing::thousands_of_waiters_share_two_connections_and_leave_no_subscription,
         sharing::a_finished_job_expires_and_a_live_one_does_not,

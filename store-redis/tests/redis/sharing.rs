@@ -90,7 +90,10 @@ pub async fn a_jobs_keys_spread_over_the_masters(program: &Path) {
 
 pub async fn receipts_do_not_pile_up(program: &Path) {
     let redis = RedisService::single(program);
-    let (store, server) = (open(&redis.url).await, &redis.masters[0]);
+    let (store, server) = (
+        open(&format!("{}ttl=1m", redis.url)).await,
+        &redis.masters[0],
+    );
     join_all((0..2000).map(|_| store.add("n", 1))).await;
     assert_eq!(store.add("n", 0).await.unwrap(), 2000);
     let [receipts] = &keys(server, "*:r:*")[..] else {
@@ -101,7 +104,11 @@ pub async fn receipts_do_not_pile_up(program: &Path) {
         2,
         "the last, and the floor"
     );
-    assert!(server.run::<i32>(&format!("TTL {receipts}")) > 0);
+    let life: i32 = server.run(&format!("TTL {receipts}"));
+    assert!(
+        life > 300,
+        "they expire, but not while a write may be sent again"
+    );
     store.close().await.unwrap();
     assert_eq!(keys(server, "*:r:*"), [""; 0]);
 }
@@ -171,4 +178,25 @@ pub async fn a_finished_job_expires_and_a_live_one_does_not(program: &Path) {
         is_gone("*live/?") && is_gone("*ttl*")
     });
     assert_eq!(listed(&lasting).await, ["live/kept"]);
+}
+
+pub async fn a_live_job_outlasts_a_full_server_and_a_shorter_ttl(program: &Path) {
+    let redis = RedisService::single(program);
+    let server = &redis.masters[0];
+    let job = async |options: &str| open(&format!("{}{options}", redis.url)).await;
+    let (brief, long) = (
+        job("prefix=brief&ttl=4s").await,
+        job("prefix=long&ttl=1h").await,
+    );
+    brief.set("k", b"").await.unwrap();
+    let guest = job("prefix=long&ttl=2s").await;
+    guest.set("k", b"").await.unwrap();
+    guest.close().await.unwrap();
+
+    server.run::<()>("SET clock tick EX 6");
+    server.run::<()>("CONFIG SET maxmemory 1");
+    eventually("both ttls have passed", || keys(server, "clock").is_empty());
+    for store in [brief, long] {
+        assert_eq!(listed(&store).await, ["k"]);
+    }
 }
