@@ -10,9 +10,8 @@
 
 use std::env;
 use std::process::{ExitCode, Stdio};
-use std::time::SystemTime;
 
-use rankstore::{StoreExt, StoreUrl};
+use rankstore::{Group, StoreUrl};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::Command;
@@ -47,13 +46,13 @@ async fn run_rank(url: &str, rank: &str, size: &str) -> Result<()> {
         .open_url(url_for(url, rank, size)?)
         .await?;
 
+    let mut group = Group::join(store.clone(), "ring", rank, size).await?;
+
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?.to_string();
-    store
-        .set(&format!("address/{rank}"), address.as_bytes())
-        .await?;
-    let next = (rank + 1).checked_rem(size).ok_or("WORLD_SIZE is 0")?;
-    let next_address = String::from_utf8(store.get(&format!("address/{next}")).await?.into())?;
+    let addresses = group.all_gather(address.as_bytes()).await?;
+    let next = (rank + 1) % size;
+    let next_address = String::from_utf8(addresses[next as usize].to_vec())?;
     println!("rank {rank} listens on {address}, and found rank {next} on {next_address}");
 
     let ring = pass_token(rank, listener, &next_address);
@@ -66,10 +65,7 @@ async fn run_rank(url: &str, rank: &str, size: &str) -> Result<()> {
 }
 
 fn url_for(url: &str, rank: u32, size: u32) -> Result<StoreUrl> {
-    // A store may outlive a run, and must not give this one the addresses of the last.
-    let run = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"].map(env::var);
-    let run = run.map(std::result::Result::unwrap_or_default).join("-");
-    let mut url = url.parse::<StoreUrl>()?.with_prefix(&format!("ring-{run}"));
+    let mut url = url.parse::<StoreUrl>()?;
     if url.option("timeout").is_none() {
         url = url.with_option("timeout", "30s");
     }
@@ -111,14 +107,13 @@ async fn start_ranks(url: Option<String>) -> Result<()> {
             format!("tcp://{free}?serve=true")
         }
     };
-    let run = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos().to_string();
     let mut ranks = Vec::new();
     for rank in 0..RANKS {
         let mut process = Command::new(env::current_exe()?);
         process.arg(&url).stdin(Stdio::null()).kill_on_drop(true);
         process.env("RANK", rank.to_string());
         process.env("WORLD_SIZE", RANKS.to_string());
-        let mut process = process.env("TORCHELASTIC_RUN_ID", &run).spawn()?;
+        let mut process = process.spawn()?;
         ranks.push(async move {
             match process.wait().await? {
                 status if status.success() => Result::Ok(()),

@@ -16,6 +16,9 @@
 //! # Ok(()) }
 //! ```
 //!
+//! [`Group`], [`FanIn`] and [`Ledger`] coordinate processes on any store, and [`blocking`] serves
+//! programs without a runtime.
+//!
 //! # Cargo features
 //!
 //! All are on by default.
@@ -30,8 +33,11 @@
 //! | `etcd` | `etcd://` |
 //! | `cli` | The `rankstore` command |
 
+pub mod blocking;
+
 use std::sync::Arc;
 
+pub use store_coord::*;
 pub use store_core::*;
 #[cfg(feature = "etcd")]
 pub use store_etcd::EtcdStore;

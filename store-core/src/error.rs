@@ -33,6 +33,14 @@ pub enum ErrorKind {
     CorruptData,
     /// The operating system or the store reported some other failure.
     Io,
+    /// An argument makes no sense, such as a rank that is out of range.
+    InvalidArgument,
+    /// The ranks of a group differ in their world size, or in the call that they make.
+    Disagreement,
+    /// A newer process has claimed this rank, or the ledger has been started again.
+    Superseded,
+    /// The round is so old that its result has been removed.
+    Expired,
 }
 
 /// Why a store call failed.
@@ -58,6 +66,7 @@ struct Details {
     message: String,
     store: Option<String>,
     missing_keys: Arc<[String]>,
+    missing_ranks: Arc<[u32]>,
     outcome_unknown: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -70,6 +79,7 @@ impl Error {
             message: message.into(),
             store: None,
             missing_keys: Arc::default(),
+            missing_ranks: Arc::default(),
             outcome_unknown: false,
             source: None,
         }))
@@ -107,6 +117,13 @@ impl Error {
         self
     }
 
+    /// Sets the ranks that did not come. The message should name them too.
+    #[must_use]
+    pub fn with_missing_ranks(mut self, ranks: &[u32]) -> Self {
+        self.0.missing_ranks = ranks.into();
+        self
+    }
+
     /// Marks the failed call as a write that may have been applied.
     #[must_use]
     pub fn with_unknown_outcome(mut self) -> Self {
@@ -128,6 +145,11 @@ impl Error {
     /// For a wait that timed out, the keys not confirmed present, in the caller's order.
     pub fn missing_keys(&self) -> &[String] {
         &self.0.missing_keys
+    }
+
+    /// For a group's call that timed out, the ranks that did not come, in order.
+    pub fn missing_ranks(&self) -> &[u32] {
+        &self.0.missing_ranks
     }
 
     /// Whether the failed call was a write that may have been applied, or may still be. It is

@@ -1,4 +1,5 @@
 //! The `rankstore` command, as a real process.
 
 mod data;
+mod group;
 mod serve;

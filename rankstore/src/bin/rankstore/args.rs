@@ -28,6 +28,8 @@ pub enum Command {
     Serve(Serve),
     #[command(flatten)]
     Data(Data),
+    #[command(flatten)]
+    Collective(Collective),
     /// Run the conformance suite on a live store, in a scratch prefix
     Conform {
         #[command(flatten)]
@@ -130,6 +132,48 @@ pub enum Data {
     },
 }
 
+#[derive(Subcommand)]
+pub enum Collective {
+    /// Wait for all ranks
+    Barrier {
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Print every rank's value, in rank order
+    Gather {
+        #[command(flatten)]
+        place: Place,
+        /// The value, or - to read it from standard input
+        #[arg(allow_negative_numbers = true)]
+        value: OsString,
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print rank 0's value
+    Broadcast {
+        #[command(flatten)]
+        place: Place,
+        /// The value, or - to read it from standard input. Only rank 0 needs one
+        #[arg(allow_negative_numbers = true)]
+        value: Option<OsString>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Place {
+    #[command(flatten)]
+    pub store: Target,
+    /// The group's name, which can be used again
+    pub name: String,
+    /// This process's number, from 0 [default: the URL's, $RANK or $SLURM_PROCID]
+    #[arg(long)]
+    pub rank: Option<u32>,
+    /// The number of ranks [default: the URL's, $WORLD_SIZE or $SLURM_NTASKS]
+    #[arg(long)]
+    pub world_size: Option<u32>,
+}
+
 #[derive(clap::Args)]
 pub struct Target {
     /// The store, such as tcp://127.0.0.1:29500 or env://
@@ -139,7 +183,11 @@ pub struct Target {
 impl Target {
     /// The URL for a command that is no rank of the job.
     pub fn url(&self, timeout: Option<Duration>) -> Result<StoreUrl> {
-        let url = self.url.parse::<StoreUrl>()?.into_visitor();
+        Ok(self.member_url(timeout)?.into_visitor())
+    }
+
+    pub fn member_url(&self, timeout: Option<Duration>) -> Result<StoreUrl> {
+        let url = self.url.parse::<StoreUrl>()?;
         Ok(match timeout {
             Some(Duration::MAX) => url.with_option("timeout", "none"),
             Some(timeout) => url.with_option("timeout", timeout.as_secs_f64()),

@@ -43,7 +43,7 @@ fn target(command: &Data) -> &Target {
     }
 }
 
-fn value_or_stdin(value: &OsString) -> Result<Vec<u8>, Failure> {
+pub fn value_or_stdin(value: &OsString) -> Result<Vec<u8>, Failure> {
     if value != "-" {
         return Ok(value.as_encoded_bytes().to_vec());
     }

@@ -49,7 +49,7 @@ pub fn status(outcome: Result<Answer, Failure>) -> ExitCode {
         Err(Failure::Store(error)) => {
             let _ = writeln!(io::stderr(), "rankstore: {error}");
             match error.kind() {
-                ErrorKind::BadUrl => BAD_USAGE,
+                ErrorKind::BadUrl | ErrorKind::InvalidArgument => BAD_USAGE,
                 ErrorKind::Timeout => TIMEOUT,
                 _ => OTHER_FAILURE,
             }

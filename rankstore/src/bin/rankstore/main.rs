@@ -4,6 +4,7 @@ mod args;
 mod conform;
 mod data;
 mod exit;
+mod group;
 mod output;
 mod serve;
 
@@ -40,6 +41,7 @@ fn run(args: Args) -> Result<Answer, Failure> {
         match args.command {
             Command::Serve(serve) => serve::run(serve).await,
             Command::Conform { store, json } => conform::run(store.url(args.timeout)?, json).await,
+            Command::Collective(command) => group::run(command, args.timeout).await,
             Command::Data(command) => data::run(command, args.timeout).await,
         }
     });
