@@ -96,6 +96,21 @@ install_pytorch() {
   fi
 }
 
+# An environment for building and testing the wheel, which sees PyTorch where that is installed.
+beside_pytorch() {
+  local folder=$1 python=$2 where='import sysconfig; print(sysconfig.get_path("purelib"))'
+  shift 2
+  "$python" -m venv "$folder"
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+  "$python" -c "$where" >"$("$folder/bin/python" -c "$where")/pytorch.pth"
+}
+
+install_python_tools() {
+  install_pytorch
+  once python-tools beside_pytorch "$RANKSTORE_TEST_PYTHON" maturin mypy pytest
+  export RANKSTORE_TEST_TOOLS=$cache/python-tools
+}
+
 install_ruff() {
   if has micromamba; then once ruff from_conda ruff; else once ruff from_pypi ruff; fi
   ruff=$cache/ruff/bin/ruff

@@ -68,7 +68,12 @@ impl Group {
         let store = background.run(crate::open(url))?;
         let connection = Connection { store, background };
         let joining = member.join(Arc::clone(&connection.store), name);
-        let group = connection.background.run(joining)?;
+        let give_up = |_: &Error| {
+            connection
+                .background
+                .run(crate::give_up(&*connection.store))
+        };
+        let group = connection.background.run(joining).inspect_err(give_up)?;
         Ok(Self { group, connection })
     }
 

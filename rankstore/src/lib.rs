@@ -34,6 +34,9 @@
 //! | `cli` | The `rankstore` command |
 
 pub mod blocking;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 
 use std::sync::Arc;
 
@@ -76,6 +79,16 @@ pub fn registry() -> Registry {
     let mut registry = Registry::new();
     backends.iter().for_each(|register| register(&mut registry));
     registry
+}
+
+/// Closes a store after a failure. A host serves the ranks that are there, so that they learn the
+/// cause too, but waits for no more.
+async fn give_up(store: &dyn Store) {
+    #[cfg(feature = "tcp")]
+    if let Some(tcp) = store.backend::<TcpStore>() {
+        tcp.expect_no_more_ranks();
+    }
+    let _ = store.close().await;
 }
 
 #[cfg(doctest)]

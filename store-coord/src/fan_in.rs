@@ -30,7 +30,8 @@ pub enum Delivery {
     /// The round was open. If more senders came than it needs, [`RoundResult::senders`] says who
     /// counted.
     Sent,
-    /// The round had closed, so these values are not used. Its result can still be read.
+    /// The round had closed, so this send is not used, though an earlier one may be. The result can
+    /// still be read.
     Missed,
 }
 
@@ -223,9 +224,27 @@ impl FanIn {
         round: u64,
         combine: impl FnOnce(Contributions) -> Result<Vec<u8>>,
     ) -> Result<RoundResult> {
+        self.serve_async(round, |all| std::future::ready(combine(all)))
+            .await
+    }
+
+    /// As [`serve`](Self::serve), for a function that is async.
+    pub async fn serve_async<Combining: Future<Output = Result<Vec<u8>>>>(
+        &self,
+        round: u64,
+        combine: impl FnOnce(Contributions) -> Combining,
+    ) -> Result<RoundResult> {
         let (store, key) = (&*self.store, self.round_key(round, "result"));
         let earlier = async {
             self.check_kept(round).await?;
+            // Now, so that a round which never completes is removed too.
+            let mut shelf = self.shelf().await?;
+            if let (Err(place), Some(_)) =
+                (shelf.rounds.binary_search(&round), store.as_key_deletion())
+            {
+                shelf.rounds.insert(place, round);
+                store.set(&self.key("kept"), &to_json(&shelf)).await?;
+            }
             read_long(store, &key).await
         };
         let (result, used) = match within(store, self.timeout, earlier).await? {
@@ -233,7 +252,7 @@ impl FanIn {
             None => {
                 let (used, contributions) = self.collect(round).await?;
                 let senders = to_json(&Vec::from_iter(contributions.keys()));
-                let result = Bytes::from(pack([senders, combine(contributions)?]));
+                let result = Bytes::from(pack([senders, combine(contributions).await?]));
                 within(store, self.timeout, write_long(store, &key, &result)).await?;
                 (result, used)
             }
@@ -320,27 +339,31 @@ impl FanIn {
         Ok(())
     }
 
+    async fn remove_tickets(&self, round: u64) -> Result<()> {
+        let counter = self.round_key(round, "tickets");
+        let issued: i64 = read_json(&*self.store, &counter).await?.unwrap_or(0);
+        let tickets = (1..=issued % CLOSED).map(|number| self.round_key(round, number));
+        tidy_long(&*self.store, &Vec::from_iter(tickets)).await;
+        Ok(())
+    }
+
     /// Removes this round's tickets, and the rounds that are no longer kept.
     async fn clear_up(&self, round: u64, used: &[i64]) -> Result<()> {
         let store = &*self.store;
         (store.compare_set(&self.round_key(round, "used"), b"", &to_json(&used))).await?;
-        let issued: i64 = read_json(store, &self.round_key(round, "tickets"))
-            .await?
-            .unwrap_or(0);
-        let tickets = (1..=issued % CLOSED).map(|number| self.round_key(round, number));
-        tidy_long(store, &Vec::from_iter(tickets)).await;
+        self.remove_tickets(round).await?;
         if store.as_key_deletion().is_none() {
             return Ok(());
         }
         let mut shelf = self.shelf().await?;
-        if let Err(place) = shelf.rounds.binary_search(&round) {
-            shelf.rounds.insert(place, round);
-        }
         let surplus = shelf.rounds.len().saturating_sub(self.rounds_kept);
         let expired: Vec<_> = shelf.rounds.drain(..surplus).collect();
         shelf.floor = expired.last().map_or(shelf.floor, |round| round + 1);
         store.set(&self.key("kept"), &to_json(&shelf)).await?;
         for round in expired {
+            if !store.check(&[&self.round_key(round, "used")]).await? {
+                self.remove_tickets(round).await?;
+            }
             tidy_long(
                 store,
                 &["result", "used", "tickets"].map(|name| self.round_key(round, name)),

@@ -303,3 +303,56 @@ fn a_checkpoint_that_is_newer_or_damaged_is_refused() {
         assert!(error.contains(complaint), "{error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn ranks_that_waited_together_name_only_the_absent_however_staggered() {
+    // With the second, rank 2 dies after the roll call, and the last rank starts a final generation.
+    for (starts, absent) in [([0, 2300, 4600, u64::MAX], 3), ([0, 500, 1000, 5300], 2)] {
+        let store = Probe::new(false, LIMIT);
+        let present = (0..4).zip(starts).filter(|(_, start)| *start != u64::MAX);
+        join_all(present.map(async |(rank, start)| {
+            tokio::time::sleep(Duration::from_millis(start)).await;
+            let member = Member::new(rank, 4)
+                .unwrap()
+                .with_timeout(Duration::from_secs(6));
+            let joining = member.join(store.clone(), "g");
+            if rank == absent {
+                tokio::time::timeout(Duration::from_secs(4), joining)
+                    .await
+                    .unwrap_err();
+            } else {
+                assert_eq!(
+                    joining.await.unwrap_err().missing_ranks(),
+                    [absent],
+                    "rank {rank}"
+                );
+            }
+        }))
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn rounds_that_never_complete_and_refused_workers_leave_no_keys() {
+    let store: Arc<dyn Store> = Arc::new(HashStore::new());
+    let rounds = FanIn::new(store.clone(), "f", 2).unwrap();
+    let mut ledger = Ledger::start(store.clone(), "l", 9).await.unwrap();
+    let mut counts = Vec::new();
+    for round in 0..40 {
+        for sender in ["a", "b"].iter().take(1 + round as usize % 2) {
+            assert_eq!(
+                rounds.send(round, sender, &[]).await.unwrap(),
+                Delivery::Sent
+            );
+        }
+        assert_eq!(
+            rounds.serve(round, |_| Ok(vec![])).await.is_ok(),
+            round % 2 == 1
+        );
+        let next = Ledger::start(store.clone(), "l", 9).await.unwrap();
+        let old = std::mem::replace(&mut ledger, next);
+        assert!(old.finish(&[1]).await.is_err() && old.claim(1).await.is_err());
+        counts.push(num_keys(&*store).await);
+    }
+    assert_eq!(counts[19], counts[39]);
+}

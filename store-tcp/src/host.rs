@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
+use parking_lot::Mutex;
 use store_core::{Endpoint, Error, ErrorKind, Result};
 
 use crate::server::{Linger, Server, listen};
@@ -10,20 +11,27 @@ use crate::server::{Linger, Server, listen};
 #[derive(Debug)]
 pub(crate) struct Host {
     server: Server,
-    linger: Linger,
+    linger: Mutex<Linger>,
 }
 
 impl Host {
     pub(crate) fn new(server: Server, linger: Linger) -> Self {
-        Self { server, linger }
+        Self {
+            server,
+            linger: Mutex::new(linger),
+        }
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {
         self.server.local_addr()
     }
 
+    pub(crate) fn expect_no_more_ranks(&self) {
+        self.linger.lock().world_size = None;
+    }
+
     pub(crate) fn begin_lingering(&self) {
-        self.server.linger(self.linger);
+        self.server.linger(*self.linger.lock());
     }
 
     pub(crate) async fn stopped(&self) {

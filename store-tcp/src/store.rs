@@ -47,6 +47,12 @@ impl TcpStore {
         self.host.as_ref().map(Host::local_addr)
     }
 
+    /// Makes a host's `close` wait only for the clients that are connected, and not for the rest of
+    /// `world_size`. It is for a job that has failed.
+    pub fn expect_no_more_ranks(&self) {
+        self.host.iter().for_each(Host::expect_no_more_ranks);
+    }
+
     /// Arrives at the server's own barrier, where stock clients arrive with `TCPStore.barrier`, and
     /// waits until `world_size` have arrived. Servers before PyTorch 2.12 have none, and give
     /// [`Unsupported`](ErrorKind::Unsupported).

@@ -172,3 +172,19 @@ fn a_terminal_shows_how_many_have_arrived() {
         process.succeed();
     }
 }
+
+#[test]
+fn a_host_that_fails_waits_for_nobody_else_and_one_that_is_absent_is_named() {
+    let (_reserved, port) = reserve_port();
+    let url = |rank| format!("tcp://127.0.0.1:{port}?rank={rank}&world_size=2&linger=none");
+    fails(
+        rank(&url(0), "barrier g --timeout 1", 0, 2),
+        3,
+        "rank 1 is missing",
+    );
+    fails(
+        rank(&url(1), "barrier g --timeout 1", 1, 2),
+        3,
+        "rank 0, which should host",
+    );
+}

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use store_core::backend::{Deadline, nonce};
-use store_core::{Error, ErrorKind, Result, Store, StoreExt};
+use store_core::{Bytes, Error, ErrorKind, Result, Store, StoreExt};
 
 use super::meeting::{Litter, Meeting, borrowed};
-use super::rank::Rank;
-use crate::records::{corrupt, first_wins, from_json, log_untidy, read_json, tidy, to_json};
+use super::rank::{FIRST_CHECK, Rank};
+use crate::records::{first_wins, from_json, log_untidy, read_json, tidy, to_json};
 
 /// The longest that a roll call comes before the deadline.
 const ROLL_CALL_LEAD: Duration = Duration::from_secs(5);
@@ -238,6 +238,10 @@ impl<'a> Joining<'a> {
             return self.replace(generation, Purpose::Gathering).await.map(Some);
         }
         meeting.outdate_census().await?;
+        let departure_before = match generation.purpose {
+            Purpose::RollCall => self.store().try_get(&meeting.key("departure")).await?,
+            _ => None,
+        };
 
         let (verdict_key, seats) = (
             self.verdict_key(generation),
@@ -254,19 +258,36 @@ impl<'a> Joining<'a> {
             biased;
             verdict = store.get_for(&verdict_key, Duration::MAX) => return from_json(&verdict?).map(Some),
             is_full = is_full => is_full?,
-            () = self.until_roll_call() => return self.replace(generation, Purpose::RollCall).await.map(Some),
+            due = self.until_roll_call(&meeting, departure_before) => {
+                due?;
+                return self.replace(generation, Purpose::RollCall).await.map(Some);
+            }
+            // A count that is shown must leave out the dead.
+            () = tokio::time::sleep(FIRST_CHECK / 2), if !is_fresh && self.rank.member.on_progress.is_some() => {
+                return self.replace(generation, Purpose::Gathering).await.map(Some);
+            }
             strayed = self.until_strayed(&meeting, generation) => return strayed.map(|()| None),
         }
         self.conclude(generation).await.map(Some)
     }
 
-    async fn until_roll_call(&self) {
+    async fn until_roll_call(
+        &self,
+        meeting: &Meeting<'_>,
+        departure_before: Option<Bytes>,
+    ) -> Result<()> {
         let remaining = self.deadline.remaining();
         if self.has_answered_roll_call || remaining == Duration::MAX {
             return std::future::pending().await;
         }
         let lead = ROLL_CALL_LEAD.min((remaining + self.deadline.elapsed()) / 3);
         tokio::time::sleep(remaining.saturating_sub(lead)).await;
+        // A rank that timed out here meanwhile shows that this run has had its roll call. Another
+        // would name that rank as missing.
+        if self.store().try_get(&meeting.key("departure")).await? != departure_before {
+            return std::future::pending().await;
+        }
+        Ok(())
     }
 
     /// Ends if the current generation is another, though this one has no verdict: it was swept away.
@@ -323,6 +344,31 @@ impl<'a> Joining<'a> {
         }
     }
 
+    /// Says whether the group has formed with this rank after all.
+    async fn depart(&self, generation: &Generation) -> Result<bool> {
+        let (store, nonce) = (self.store(), self.rank.nonce.as_bytes());
+        let mut meeting = self.meeting(generation);
+        match generation.purpose {
+            Purpose::Gathering => return Ok(false),
+            Purpose::RollCall => {}
+            // The others must not go on to form a group with a rank that has left.
+            Purpose::Final => match self.replace(generation, Purpose::RollCall).await? {
+                Verdict::Next(next) if next.purpose == Purpose::RollCall => {
+                    // It did come, so they are not to name it.
+                    meeting = self.meeting(&next);
+                    first_wins(store, &meeting.own_seat(), nonce).await?;
+                    meeting.outdate_census().await?;
+                }
+                Verdict::Formed => {
+                    return Ok(store.try_get(&meeting.own_seat()).await?.as_deref() == Some(nonce));
+                }
+                _ => return Ok(false),
+            },
+        }
+        store.set(&meeting.key("departure"), nonce).await?;
+        Ok(false)
+    }
+
     /// Fails, unless the group formed with this rank at the last moment.
     async fn give_up(&mut self) -> Result<String> {
         let generation = self.seated.clone().map(|(generation, _)| generation);
@@ -333,22 +379,10 @@ impl<'a> Joining<'a> {
             .rank
             .timed_out("the join", meeting.as_ref(), self.deadline)
             .await;
-        if let (Some(generation), Some(meeting)) = (generation, meeting)
-            && generation.purpose == Purpose::Final
+        if let Some(generation) = generation
+            && let Some(Ok(true)) = Deadline::grace().run(self.depart(&generation)).await
         {
-            // The others must not go on to form a group with a rank that has left.
-            let withdrawing = async {
-                let verdict = self.replace(&generation, Purpose::Gathering).await?;
-                let sitter = self
-                    .store()
-                    .try_get(&meeting.own_seat())
-                    .await?
-                    .ok_or_else(corrupt)?;
-                Ok::<_, Error>(matches!(verdict, Verdict::Formed) && sitter == self.rank.nonce)
-            };
-            if let Some(Ok(true)) = Deadline::grace().run(withdrawing).await {
-                return Ok(generation.id);
-            }
+            return Ok(generation.id);
         }
         if let (Some(size), ErrorKind::Timeout) = (self.other_world_size, error.kind()) {
             error = error.with_source(format!("this name was last used with world size {size}"));

@@ -11,7 +11,7 @@ use super::Member;
 use super::meeting::Meeting;
 use crate::records::stem;
 
-const FIRST_CHECK: Duration = Duration::from_secs(1);
+pub(super) const FIRST_CHECK: Duration = Duration::from_secs(1);
 const RAREST_CHECK: Duration = Duration::from_secs(16);
 /// For finding out who is missing. It is used up only if the store or the reporter is slow.
 const DIAGNOSIS: Duration = Duration::from_secs(3);

@@ -156,6 +156,8 @@ impl Ledger {
         let checked = async {
             let outcome = calls.await;
             if (self.store.try_get(&run_key(&self.name)).await?).is_none_or(|run| run != self.run) {
+                // The calls may have put some of its keys back.
+                log_untidy(self.remove().await);
                 let message = format!(
                     "the ledger {:?} has been started again; join it anew",
                     self.name

@@ -25,7 +25,7 @@ async fn send(rounds: &FanIn, round: u64, sender: &str, value: &str) -> Delivery
         .unwrap()
 }
 
-pub async fn a_resend_counts_once_and_a_late_sender_is_told(site: &Site) {
+pub(crate) async fn a_resend_counts_once_and_a_late_sender_is_told(site: &Site) {
     let (server, senders) = (handle(site, 3).await, handle(site, 3).await);
     for (sender, value) in [("a", "old"), ("b", "B"), ("a", "A")] {
         assert_eq!(send(&senders, 7, sender, value).await, Delivery::Sent);
@@ -51,7 +51,7 @@ pub async fn a_resend_counts_once_and_a_late_sender_is_told(site: &Site) {
     );
 }
 
-pub async fn lowering_the_fan_in_completes_the_open_round(site: &Site) {
+pub(crate) async fn lowering_the_fan_in_completes_the_open_round(site: &Site) {
     let (server, senders) = (handle(site, 3).await, handle(site, 3).await);
     let sending = async {
         for round in 0..2 {
@@ -73,7 +73,7 @@ pub async fn lowering_the_fan_in_completes_the_open_round(site: &Site) {
     tokio::join!(serving, sending);
 }
 
-pub async fn racing_senders_agree_and_old_rounds_go(site: &Site) {
+pub(crate) async fn racing_senders_agree_and_old_rounds_go(site: &Site) {
     let (store, server) = (site.open().await, handle(site, 3).await.with_rounds_kept(2));
     let senders =
         join_all(["a", "b", "c", "d", "e"].map(async |name| (name, handle(site, 3).await))).await;

@@ -16,7 +16,7 @@ async fn form(site: &Site, name: &str, size: u32) -> Vec<Group> {
     groups.into_iter().map(Result::unwrap).collect()
 }
 
-pub async fn every_call_gives_its_result(site: &Site) {
+pub(crate) async fn every_call_gives_its_result(site: &Site) {
     let mut groups = form(site, "g", 4).await;
     assert!(groups.iter().all(|group| group.id() == groups[0].id()));
     join_all(groups.iter_mut().map(async |group| {
@@ -42,7 +42,7 @@ pub async fn every_call_gives_its_result(site: &Site) {
     .await;
 }
 
-pub async fn a_timeout_names_the_missing_on_every_rank(site: &Site) {
+pub(crate) async fn a_timeout_names_the_missing_on_every_rank(site: &Site) {
     let names = |absent: u32, outcome: Result<()>| {
         assert_eq!(
             outcome.as_ref().unwrap_err().missing_ranks(),
@@ -94,7 +94,7 @@ pub async fn a_timeout_names_the_missing_on_every_rank(site: &Site) {
     tokio::join!(join_all(at_the_join), join_all(at_a_barrier));
 }
 
-pub async fn a_rerun_reads_nothing_of_the_dead_run(site: &Site) {
+pub(crate) async fn a_rerun_reads_nothing_of_the_dead_run(site: &Site) {
     for (run, size) in [3, 3, 4, 2].into_iter().enumerate() {
         let mut groups = form(site, "g", size).await;
         let id = [run as u8; 128];
@@ -106,7 +106,7 @@ pub async fn a_rerun_reads_nothing_of_the_dead_run(site: &Site) {
     }
 }
 
-pub async fn ranks_that_disagree_are_told(site: &Site) {
+pub(crate) async fn ranks_that_disagree_are_told(site: &Site) {
     let (first, second) = tokio::join!(join(site, "g", 0, 2), join(site, "g", 2, 3));
     assert_fails(first, ErrorKind::Disagreement, "rank 2 says 3");
     assert_fails(second, ErrorKind::Disagreement, "rank 0 says 2");
@@ -129,7 +129,7 @@ pub async fn ranks_that_disagree_are_told(site: &Site) {
     tokio::try_join!(first.barrier(), second.barrier()).unwrap();
 }
 
-pub async fn the_newer_claim_to_a_rank_wins(site: &Site) {
+pub(crate) async fn the_newer_claim_to_a_rank_wins(site: &Site) {
     let (waiting, is_waiting) = tokio::sync::watch::channel(0);
     let older = Member::new(1, 2)
         .unwrap()
@@ -159,7 +159,7 @@ pub async fn the_newer_claim_to_a_rank_wins(site: &Site) {
     );
 }
 
-pub async fn a_result_past_the_value_limit_is_split(site: &Site) {
+pub(crate) async fn a_result_past_the_value_limit_is_split(site: &Site) {
     let value = |rank: u32| vec![rank as u8; [9 << 20, 700_000, 0][rank as usize]];
     join_all(form(site, "g", 3).await.iter_mut().map(async |group| {
         let all = group.all_gather(&value(group.rank())).await.unwrap();
@@ -168,7 +168,7 @@ pub async fn a_result_past_the_value_limit_is_split(site: &Site) {
     .await;
 }
 
-pub async fn subsets_do_not_interfere(site: &Site) {
+pub(crate) async fn subsets_do_not_interfere(site: &Site) {
     let subsets = [("a", 4), ("a/g", 2), ("", 3), ("b", 1)].map(async |(name, size)| {
         for _ in 0..2 {
             join_all(form(site, name, size).await.iter_mut().map(async |group| {

@@ -8,7 +8,7 @@ use test_support::assert_fails;
 
 use crate::Site;
 
-pub async fn a_resume_hands_out_exactly_the_unfinished(site: &Site) {
+pub(crate) async fn a_resume_hands_out_exactly_the_unfinished(site: &Site) {
     let (store, other) = (site.open().await, site.open().await);
     let (old, worker) = tokio::try_join!(
         Ledger::join(other, "l"),
@@ -52,7 +52,7 @@ pub async fn a_resume_hands_out_exactly_the_unfinished(site: &Site) {
     assert_eq!(resumed.checkpoint().await.unwrap().watermark(), 2);
 }
 
-pub async fn checkpoints_are_taken_while_workers_run(site: &Site) {
+pub(crate) async fn checkpoints_are_taken_while_workers_run(site: &Site) {
     let store = site.open().await;
     let ledger = Ledger::start(store.clone(), "l", 900).await.unwrap();
     let [claimed, finished] = [(); 2].map(|()| Mutex::new(BTreeSet::new()));

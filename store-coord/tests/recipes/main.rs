@@ -15,13 +15,13 @@ use store_core::{Registry, Store};
 use test_support::{EtcdCluster, Peer, RedisService, Tests, Torch, TorchServers, patiently};
 
 /// Where one test's ranks meet.
-pub enum Site {
+enum Site {
     Url(String),
     Bare(Arc<probe::Probe>),
 }
 
 impl Site {
-    pub async fn open(&self) -> Arc<dyn Store> {
+    async fn open(&self) -> Arc<dyn Store> {
         let mut registry = Registry::new();
         store_hash::register(&mut registry);
         store_tcp::register(&mut registry);

@@ -12,6 +12,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params};
 use store_core::backend::{Effect, Wakeups};
 use store_core::{Bytes, Error, ErrorKind};
 
+use super::forks::{Listed, refuse_inherited};
 use super::place::{self, NO_DATABASE, refusal, write_ahead_log};
 use super::schema::{self, Found};
 use crate::disk::{Identity, gone, io_error, is_gone};
@@ -28,6 +29,7 @@ pub(super) struct Database {
     path: PathBuf,
     /// The database and its log. SQLite would go on writing to them where nobody else can see it.
     files: Vec<(PathBuf, Identity)>,
+    listed: Option<Listed>,
     wakeups: Wakeups,
     /// The last ids that waiters were told of.
     last_entry: i64,
@@ -42,6 +44,7 @@ pub(super) fn queue_signal(queue: &[u8]) -> Vec<u8> {
 impl Database {
     pub(super) fn open(settings: &Settings, wakeups: Wakeups) -> Attempt<Self> {
         let path = &settings.path;
+        refuse_inherited(path)?;
         place::check(path, settings.is_one_machine)?;
         let connection = connect(settings).map_err(|cause| match setback(path, cause) {
             Setback::Failed(error) => place::blame_leftovers(path, error).into(),
@@ -52,6 +55,7 @@ impl Database {
             connection,
             path: path.clone(),
             files: Vec::new(),
+            listed: None,
             wakeups,
             last_entry: 0,
             last_item: 0,
@@ -63,6 +67,10 @@ impl Database {
             let metadata = (file.metadata()).map_err(|cause| io_error("open", &file, cause))?;
             database.files.push((file, Identity::of(&metadata)));
         }
+        database.listed = database
+            .files
+            .first()
+            .map(|(_, identity)| Listed::new(*identity));
         Ok(database)
     }
 

@@ -1,6 +1,7 @@
 //! `sqlite://`: the embedded store that lasts.
 
 mod database;
+mod forks;
 mod place;
 mod schema;
 

@@ -11,6 +11,7 @@ mod pool;
 mod probe;
 mod queues;
 mod reads;
+mod socket;
 mod waits;
 
 use std::sync::Arc;

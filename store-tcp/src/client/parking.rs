@@ -64,12 +64,12 @@ impl Client {
         if caller.is_closed() {
             return self.return_connection(pooled);
         }
-        if pooled.stream.write_all(&request.bytes).await.is_err() {
+        if pooled.socket.0.write_all(&request.bytes).await.is_err() {
             return;
         }
         drop(request);
         let reply = tokio::select! {
-            reply = pooled.stream.read_u8() => Some(reply),
+            reply = pooled.socket.0.read_u8() => Some(reply),
             () = caller.closed() => None,
         };
         let (wake, was_used) = oneshot::channel();
@@ -92,7 +92,7 @@ impl Client {
         if awaited == Awaited::Queue && self.dialect() != Dialect::Rankstore {
             return;
         }
-        let settling = self.settle(&mut pooled.stream, must_cancel);
+        let settling = self.settle(&mut pooled.socket.0, must_cancel);
         if let Some(Ok(())) = Deadline::after(SETTLE_WITHIN).run(settling).await {
             self.return_connection(pooled);
         }

@@ -17,6 +17,7 @@ use tokio::task::AbortHandle;
 
 use super::batch::{Batch, Replies};
 use super::handshake::name_hang_up;
+use super::socket::Socket;
 use super::{Target, runtime_gone};
 
 /// Further callers wait their turn, so a stalled server does not make the handle grow.
@@ -81,13 +82,14 @@ impl Driver {
         loop {
             let in_flight = InFlight::default();
             let mut was_answered = false;
-            let (reader, writer) = stream.split();
+            let mut socket = Socket(stream);
+            let (reader, writer) = socket.0.split();
             let ended = tokio::select! {
                 biased;
                 ended = read_replies(reader, &in_flight, &mut was_answered) => ended,
                 ended = self.write_requests(writer, &in_flight) => ended,
             };
-            drop(stream);
+            drop(socket);
             let Err(cause) = ended else { return };
             self.sort_out(in_flight.into_inner(), name_hang_up(cause));
 

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_core::backend::Deadline;
-use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::Client;
+use super::socket::Socket;
 
 /// Leaves most of the usual 1,024 descriptors to the program. Further waits poll.
 const MAX_CONNECTIONS: usize = 256;
@@ -20,7 +20,7 @@ const KEEP_IDLE: Duration = Duration::from_secs(5);
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
 pub(super) struct Pooled {
-    pub(super) stream: TcpStream,
+    pub(super) socket: Socket,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -57,7 +57,7 @@ impl Pool {
 
     fn take_idle(&self) -> Option<Pooled> {
         let is_alive = |pooled: &Pooled| {
-            let read = pooled.stream.try_read(&mut [0]);
+            let read = pooled.socket.0.try_read(&mut [0]);
             read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         };
         let mut idle = self.idle.lock();
@@ -85,8 +85,8 @@ impl Client {
             return None;
         }
         let connecting = Deadline::after(CONNECT_WITHIN).run(self.target.connect());
-        let stream = connecting.await?.ok()?;
-        Some(Pooled { stream, _permit })
+        let socket = Socket(connecting.await?.ok()?);
+        Some(Pooled { socket, _permit })
     }
 
     /// Takes back a connection on which nothing is pending.

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::time::Duration;
 
-use rankstore::backend::Deadline;
-use rankstore::{KeyCounting, KeyDeletion, KeyListing, Store, StoreExt};
+use crate::backend::Deadline;
+use crate::{KeyCounting, KeyDeletion, KeyListing, Store, StoreExt};
 
-use crate::args::{Data, Target};
-use crate::exit::{Answer, Failure};
-use crate::output;
+use super::args::{Data, Target};
+use super::exit::{Answer, Failure};
+use super::output;
 
 pub async fn run(command: Data, timeout: Option<Duration>) -> Result<Answer, Failure> {
     let url = target(&command).url(timeout)?;
@@ -18,7 +18,7 @@ pub async fn run(command: Data, timeout: Option<Duration>) -> Result<Answer, Fai
         _ => Vec::new(),
     };
     let opening = Deadline::after(Duration::MAX);
-    let store = rankstore::registry().open_url(url).await?;
+    let store = crate::registry().open_url(url).await?;
     // One deadline covers connecting and waiting together.
     let left = store.info().timeout().saturating_sub(opening.elapsed());
     let answer = call(&*store, command, &input, left).await;

@@ -1,11 +1,11 @@
 use std::io;
 use std::net::ToSocketAddrs;
 
-use rankstore::{Error, ErrorKind, Server};
+use crate::{Error, ErrorKind, Server};
 
-use crate::args::Serve;
-use crate::exit::{Answer, Failure};
-use crate::output;
+use super::args::Serve;
+use super::exit::{Answer, Failure};
+use super::output;
 
 pub async fn run(serve: Serve) -> Result<Answer, Failure> {
     let listen = serve.listen.trim();

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use crate::{Error, ErrorKind, Store, StoreExt, StoreUrl, TcpStore};
 use conformance_tests::{Deviation, Fixture, Outcome, Suite, unique_name};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rankstore::{Error, ErrorKind, Store, StoreExt, StoreUrl, TcpStore};
 use serde_json::json;
 
-use crate::exit::{Answer, Failure};
-use crate::output;
+use super::exit::{Answer, Failure};
+use super::output;
 
 pub async fn run(mut url: StoreUrl, json: bool) -> Result<Answer, Failure> {
     if url.scheme() == "hash" && url.authority().is_empty() {
@@ -17,7 +17,7 @@ pub async fn run(mut url: StoreUrl, json: bool) -> Result<Answer, Failure> {
     }
     let prefix = format!("rankstore-conform-{}", unique_name());
     let url = url.with_prefix(&prefix);
-    let scratch = rankstore::registry().open_url(url.clone()).await?;
+    let scratch = crate::registry().open_url(url.clone()).await?;
     let reported = report(&suite(&scratch, url), &scratch, json).await;
     let is_clean = scratch
         .as_key_listing()
@@ -35,7 +35,7 @@ fn suite(scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
         let url = url.clone().with_prefix(&unique_name());
         std::future::ready(Ok(Fixture::new(move |timeout| {
             let url = url.clone().with_option("timeout", timeout.as_secs_f64());
-            async { rankstore::registry().open_url(url).await }
+            async { crate::registry().open_url(url).await }
         })))
     };
     let suite = Suite::new("store", fresh_store).expecting(&scratch.capabilities());
@@ -79,7 +79,7 @@ async fn report(suite: &Suite, scratch: &Arc<dyn Store>, json: bool) -> Result<A
 }
 
 /// Queues cannot be listed, but a case that passes leaves its own empty.
-async fn clear(scratch: &Arc<dyn Store>) -> rankstore::Result<()> {
+async fn clear(scratch: &Arc<dyn Store>) -> crate::Result<()> {
     let (Some(listing), Some(deletion)) = (scratch.as_key_listing(), scratch.as_key_deletion())
     else {
         return Ok(());

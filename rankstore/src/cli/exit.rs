@@ -1,9 +1,8 @@
 //! How a command ends.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
-use rankstore::{Error, ErrorKind};
+use crate::{Error, ErrorKind};
 
 const NO: u8 = 1;
 pub const BAD_USAGE: u8 = 2;
@@ -27,6 +26,8 @@ pub enum Failure {
     Store(Error),
     /// Whoever read the output has left, as `head` does.
     ReaderGone,
+    /// With the exit status that [`report`] gave.
+    Reported(u8),
 }
 
 impl Failure {
@@ -41,18 +42,22 @@ impl From<Error> for Failure {
     }
 }
 
-pub fn status(outcome: Result<Answer, Failure>) -> ExitCode {
-    ExitCode::from(match outcome {
+pub fn status(outcome: Result<Answer, Failure>) -> u8 {
+    match outcome {
         Ok(Answer::Yes) => 0,
         Ok(Answer::No) => NO,
         Err(Failure::ReaderGone) => OTHER_FAILURE,
-        Err(Failure::Store(error)) => {
-            let _ = writeln!(io::stderr(), "rankstore: {error}");
-            match error.kind() {
-                ErrorKind::BadUrl | ErrorKind::InvalidArgument => BAD_USAGE,
-                ErrorKind::Timeout => TIMEOUT,
-                _ => OTHER_FAILURE,
-            }
-        }
-    })
+        Err(Failure::Reported(status)) => status,
+        Err(Failure::Store(error)) => report(&error),
+    }
+}
+
+/// Prints the error, and gives its exit status.
+pub fn report(error: &Error) -> u8 {
+    let _ = writeln!(io::stderr(), "rankstore: {error}");
+    match error.kind() {
+        ErrorKind::BadUrl | ErrorKind::InvalidArgument => BAD_USAGE,
+        ErrorKind::Timeout => TIMEOUT,
+        _ => OTHER_FAILURE,
+    }
 }

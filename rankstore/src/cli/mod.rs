@@ -1,4 +1,4 @@
-//! The `rankstore` command.
+//! The `rankstore` command, which the Python package carries too. It is no part of the API.
 
 mod args;
 mod conform;
@@ -8,28 +8,33 @@ mod group;
 mod output;
 mod serve;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
 
 use tracing_subscriber::EnvFilter;
 
 use args::{Args, Command};
 use exit::{Answer, Failure};
 
-fn main() -> ExitCode {
-    let args = match args::parse() {
+/// Runs the command, whose first argument is its own name, and gives the exit status.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let args = match args::parse(&arguments) {
         Ok(args) => args,
         Err(status) => return status,
     };
-    let filter =
-        EnvFilter::try_from_env("RANKSTORE_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
-    tracing_subscriber::fmt()
+    log_to_stderr("info");
+    exit::status(run(args))
+}
+
+/// Logs at `level`, unless `RANKSTORE_LOG` names another. Only the first call counts.
+pub fn log_to_stderr(level: &str) {
+    let filter = EnvFilter::try_from_env("RANKSTORE_LOG").unwrap_or_else(|_| EnvFilter::new(level));
+    let _ = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)
         .with_ansi(false)
         .with_target(false)
         .log_internal_errors(false)
-        .init();
-    exit::status(run(args))
+        .try_init();
 }
 
 fn run(args: Args) -> Result<Answer, Failure> {

@@ -3,15 +3,14 @@
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rankstore::backend::Deadline;
-use rankstore::{Bytes, Error, ErrorKind, Group, Member, Result, Store, StoreUrl, TcpStore};
+use crate::{Bytes, Error, ErrorKind, Group, Member, Result, Store, StoreUrl, TcpStore};
 
-use crate::args::{Collective, Place};
-use crate::data::value_or_stdin;
-use crate::exit::{Answer, Failure};
-use crate::output;
+use super::args::{Collective, Place};
+use super::data::value_or_stdin;
+use super::exit::{Answer, Failure};
+use super::output;
 
 pub async fn run(command: Collective, timeout: Option<Duration>) -> Result<Answer, Failure> {
     let (Collective::Barrier { place }
@@ -27,10 +26,21 @@ pub async fn run(command: Collective, timeout: Option<Duration>) -> Result<Answe
         _ => Vec::new(),
     };
     let progress = Progress::default();
-    let (store, joined) = join(url, &place.name, progress.attach(member)).await?;
+    let is_hosted_by_rank_0 = matches!(url.scheme(), "tcp" | "env")
+        && url.rank()?.is_some()
+        && url.option("serve").is_none();
+    let opened = join(url, &place.name, progress.attach(member)).await;
+    let (store, joined) = opened
+        .inspect_err(|_| progress.erase())
+        .map_err(|error| match error.kind() {
+            ErrorKind::Unreachable if is_hosted_by_rank_0 => {
+                let message = "rank 0, which should host the store, is missing";
+                Error::new(ErrorKind::Timeout, message).with_source(error)
+            }
+            _ => error,
+        })?;
     let called = async {
         let mut group = joined?;
-        group.set_timeout(store.info().timeout());
         let values = match command {
             Collective::Barrier { .. } => group.barrier().await.map(|()| Vec::new()),
             Collective::Gather { .. } => group.all_gather(&value).await,
@@ -45,9 +55,9 @@ pub async fn run(command: Collective, timeout: Option<Duration>) -> Result<Answe
     let (values, group) = match called {
         Ok(done) => done,
         Err(error) => {
-            // A host lingers here, so that the others learn the cause too.
-            let _ = store.close().await;
-            return Err(error.into());
+            let status = super::exit::report(&error);
+            crate::give_up(&*store).await;
+            return Err(Failure::Reported(status));
         }
     };
     let printed = print(&command, &values);
@@ -88,21 +98,32 @@ async fn join(
     name: &str,
     member: Member,
 ) -> Result<(Arc<dyn Store>, Result<Group>)> {
-    let started = Deadline::after(Duration::MAX);
+    let (registry, started) = (crate::registry(), Instant::now());
+    let open = async |url: StoreUrl| match registry.open_url(url.clone()).await {
+        Err(error) if is_gone(&error) => registry.open_url(url).await,
+        opened => opened,
+    };
+    let mut store = open(url.clone()).await?;
+    let timeout = store.info().timeout();
     loop {
-        let is_late = |timeout| started.elapsed() >= timeout;
-        let store = match rankstore::registry().open_url(url.clone()).await {
-            Err(error) if is_gone(&error) && !is_late(Duration::from_secs(10)) => continue,
-            opened => opened?,
-        };
-        let timeout = store.info().timeout();
-        let member = member
+        let left = || timeout.saturating_sub(started.elapsed());
+        let joining = member
             .clone()
-            .with_timeout(timeout.saturating_sub(started.elapsed()));
-        match member.join(Arc::clone(&store), name).await {
-            Err(error) if is_gone(&error) && !is_late(timeout) => drop(store.close().await),
-            joined => return Ok((store, joined)),
+            .with_timeout(left())
+            .join(Arc::clone(&store), name);
+        let mut joined = joining.await;
+        if left().is_zero() || !joined.as_ref().is_err_and(is_gone) {
+            joined
+                .iter_mut()
+                .for_each(|group| group.set_timeout(timeout));
+            return Ok((store, joined));
         }
+        crate::give_up(&*store).await;
+        let mut url = url.clone();
+        if timeout != Duration::MAX {
+            url = url.with_option("timeout", left().as_secs_f64());
+        }
+        store = open(url).await?;
     }
 }
 

@@ -1,17 +1,16 @@
 use std::ffi::OsString;
 use std::io::Write;
-use std::process::ExitCode;
 use std::time::Duration;
 
+use crate::{Result, StoreUrl};
 use clap::{Parser, Subcommand};
-use rankstore::{Result, StoreUrl};
 
 /// The key-value store through which the processes of a distributed job find each other.
 #[derive(Parser)]
-#[command(name = "rankstore", version, after_help = AFTER_HELP)]
+#[command(name = "rankstore", bin_name = "rankstore", version, after_help = AFTER_HELP)]
 pub struct Args {
     /// The deadline: 30s, 500ms, 5m, plain seconds or none [default: the URL's, or 300s]
-    #[arg(long, global = true, value_name = "DURATION", value_parser = rankstore::parse_duration)]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = crate::parse_duration)]
     pub timeout: Option<Duration>,
 
     #[command(subcommand)]
@@ -216,25 +215,25 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
 }
 
 /// On a mistake, or after `--help`, this prints what there is to say and gives the exit status.
-pub fn parse() -> Result<Args, ExitCode> {
-    Args::try_parse().map_err(|error| {
+pub fn parse(arguments: &[OsString]) -> Result<Args, u8> {
+    Args::try_parse_from(arguments).map_err(|error| {
         if !error.use_stderr() {
             let _ = error.print();
-            return ExitCode::SUCCESS;
+            return 0;
         }
         // A URL in the wrong place is quoted, password and all.
         let mut text = error.to_string();
-        for argument in std::env::args_os().filter_map(|argument| argument.into_string().ok()) {
+        for argument in arguments.iter().filter_map(|argument| argument.to_str()) {
             if argument.contains("://") {
                 let url = argument.parse::<StoreUrl>().map(|url| url.to_string());
                 let quoted = argument
                     .strip_prefix("--")
                     .and_then(|flag| flag.split_once('='));
-                let quoted = quoted.map_or(&*argument, |(_, value)| value);
+                let quoted = quoted.map_or(argument, |(_, value)| value);
                 text = text.replace(quoted, url.as_deref().unwrap_or("URL"));
             }
         }
         let _ = write!(std::io::stderr(), "{text}");
-        ExitCode::from(crate::exit::BAD_USAGE)
+        super::exit::BAD_USAGE
     })
 }

@@ -1,0 +1,132 @@
+import math
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import ParamSpec, TypeVar
+
+import torch.distributed as dist
+
+import rankstore
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_Text = str | bytes
+
+# PyTorch's timeouts have no value for "never".
+_FOREVER = timedelta(days=36500)
+_QueueEmptyError = getattr(dist, "QueueEmptyError", dist.DistStoreError)
+_NETWORK_ERRORS = (
+    ConnectionError,
+    rankstore.ClosedError,
+    rankstore.CredentialsRefusedError,
+    rankstore.StoreResetError,
+)
+
+# PyTorch's C++ does not keep a store's Python object alive, and never says when it is done with it.
+_instances: list["Store"] = []
+
+
+def translated(
+    call: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+) -> _Result:
+    """Makes a call, and raises what PyTorch's own stores would, which is what it catches."""
+    try:
+        return call(*args, **kwargs)
+    except rankstore.UnsupportedError as error:
+        raise NotImplementedError(str(error)) from error
+    except rankstore.BadUrlError:
+        raise
+    except rankstore.StoreError as error:
+        kind = dist.DistNetworkError if isinstance(error, _NETWORK_ERRORS) else dist.DistStoreError
+        raise kind(str(error)) from error
+
+
+class Store(dist.Store):
+    """A `torch.distributed.Store` on the backend at a URL, or on a handle that is already open."""
+
+    # Each method must be a plain function: C++ takes a native one for not defined.
+
+    def __init__(
+        self, url: str | rankstore.Store, timeout: float | timedelta | None = None
+    ) -> None:
+        super().__init__()
+        self.handle = translated(rankstore.open, url, timeout) if isinstance(url, str) else url
+        if timeout is None:
+            timeout = self.handle.timeout
+        if not isinstance(timeout, timedelta):
+            timeout = _FOREVER if math.isinf(timeout) else timedelta(seconds=timeout)
+        self.set_timeout(min(timeout, _FOREVER))
+        _instances.append(self)
+
+    def set(self, key: _Text, value: _Text) -> None:
+        translated(self.handle.set, key, value)
+
+    def get(self, key: _Text) -> bytes:
+        return translated(self.handle.get, key, self.timeout)
+
+    def add(self, key: _Text, value: int) -> int:
+        return translated(self.handle.add, key, value)
+
+    def compare_set(self, key: _Text, expected_value: _Text, desired_value: _Text) -> bytes:
+        after = translated(self.handle.compare_set, key, expected_value, desired_value)
+        if after is not None:
+            return after
+        # For a key that is still missing, TCPStore gives back what was expected.
+        return expected_value.encode() if isinstance(expected_value, str) else bytes(expected_value)
+
+    def check(self, keys: Sequence[_Text]) -> bool:
+        return translated(self.handle.check, keys)
+
+    def wait(self, keys: Sequence[_Text], timeout: timedelta | None = None) -> None:
+        translated(self.handle.wait, keys, self.timeout if timeout is None else timeout)
+
+    def multi_get(self, keys: Sequence[_Text]) -> list[bytes]:
+        return translated(self.handle.multi_get, keys, self.timeout)
+
+    def multi_set(self, keys: Sequence[_Text], values: Sequence[_Text]) -> None:
+        if len(keys) != len(values):
+            raise dist.DistStoreError(f"multi_set got {len(keys)} keys and {len(values)} values")
+        translated(self.handle.multi_set, zip(keys, values, strict=True))
+
+    def append(self, key: _Text, value: _Text) -> None:
+        translated(self.handle.append, key, value)
+
+    def has_extended_api(self) -> bool:
+        return "Appending" in self.handle.capabilities
+
+    def delete_key(self, key: _Text) -> bool:
+        return translated(self.handle.delete_key, key)
+
+    def num_keys(self) -> int:
+        return translated(self.handle.num_keys)
+
+    # The names under which C++ looks for those two.
+    deleteKey = delete_key
+    getNumKeys = num_keys
+
+    def list_keys(self) -> list[str]:
+        return translated(self.handle.list_keys)
+
+    def queue_push(self, key: _Text, value: _Text) -> None:
+        translated(self.handle.queue_push, key, value)
+
+    def queue_pop(self, key: _Text, block: bool = True) -> bytes:
+        if block:
+            return translated(self.handle.queue_pop, key, self.timeout)
+        item = translated(self.handle.queue_try_pop, key)
+        if item is None:
+            raise _QueueEmptyError(f"the queue {key!r} is empty")
+        return item
+
+    def queue_len(self, key: _Text) -> int:
+        return translated(self.handle.queue_len, key)
+
+    def clone(self) -> "Store":
+        """It has a timeout of its own. The handle is shared, since no wait holds up another."""
+        return Store(self.handle, self.timeout)
+
+    def close(self) -> None:
+        """Closes the handle, for its clones too. Otherwise that happens at exit."""
+        translated(self.handle.close)
+
+    def __repr__(self) -> str:
+        return f"<rankstore.torch.Store {self.handle.url}>"

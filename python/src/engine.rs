@@ -1,0 +1,151 @@
+//! Runs the async calls, and keeps a forked child away from its parent's.
+//!
+//! A caller drives the runtime itself, which spares each call two hops between threads. When nobody
+//! has called for a moment, a background thread takes over, to tend the connections.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use rankstore::backend::Deadline;
+use rankstore::{Error, ErrorKind, Store, TcpStore};
+use tokio::runtime::Runtime;
+use tokio::sync::Notify;
+
+use crate::errors::{OrRaise, raise};
+
+/// How often a call that blocks looks for Ctrl-C.
+const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
+const QUIET: Duration = Duration::from_millis(10);
+
+pub(crate) struct Engine {
+    process: u32,
+    runtime: Runtime,
+    was_called: AtomicBool,
+    is_wanted: Notify,
+    /// The stores that are not yet closed. In a child they stay listed, and so are never dropped.
+    open: Mutex<HashMap<u64, Arc<dyn Store>>>,
+    last_id: AtomicU64,
+}
+
+/// Never dropped: a child must not take its parent's sockets off the poller that they share.
+static CURRENT: Mutex<Option<&Engine>> = Mutex::new(None);
+
+impl Engine {
+    pub(crate) fn current(_gil: Python<'_>) -> PyResult<&'static Self> {
+        let mut current = CURRENT.lock();
+        if let Some(engine) = current.filter(|engine| !engine.is_inherited()) {
+            return Ok(engine);
+        }
+        rankstore::cli::log_to_stderr("warn");
+        let engine: &Self = Box::leak(Box::new(Self {
+            process: std::process::id(),
+            runtime: tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?,
+            was_called: AtomicBool::new(false),
+            is_wanted: Notify::new(),
+            open: Mutex::default(),
+            last_id: AtomicU64::new(0),
+        }));
+        let thread = std::thread::Builder::new().name("rankstore".into());
+        thread.spawn(|| engine.stand_in())?;
+        Ok(current.insert(engine))
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    fn stand_in(&self) {
+        loop {
+            let wanted = self.is_wanted.notified();
+            if !self.was_called.swap(false, Ordering::SeqCst) {
+                self.runtime.block_on(wanted);
+            }
+            std::thread::sleep(QUIET);
+        }
+    }
+
+    /// Runs a call without the GIL. On Ctrl-C it is dropped.
+    pub(crate) fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl Future<Output = rankstore::Result<T>> + Send,
+    ) -> PyResult<T> {
+        if self.is_inherited() {
+            let message = "this object was inherited through fork; make a new one in this process";
+            return Err(raise(py, Error::new(ErrorKind::Closed, message)));
+        }
+        let mut call = pin!(Some(call));
+        loop {
+            let outcome = py.detach(|| {
+                if !self.was_called.swap(true, Ordering::SeqCst) {
+                    self.is_wanted.notify_waiters();
+                }
+                let slice = async {
+                    Deadline::after(SIGNAL_CHECKS)
+                        .run(call.as_mut().as_pin_mut()?)
+                        .await
+                };
+                self.runtime.block_on(slice)
+            });
+            if let Some(outcome) = outcome {
+                return outcome.or_raise(py);
+            }
+            if let Err(interruption) = py.check_signals() {
+                let _context = self.runtime.enter();
+                call.set(None);
+                return Err(interruption);
+            }
+        }
+    }
+
+    /// Lists a store, to be closed at exit.
+    pub(crate) fn adopt(&self, store: &Arc<dyn Store>) -> u64 {
+        let id = self.last_id.fetch_add(1, Ordering::Relaxed);
+        self.open.lock().insert(id, Arc::clone(store));
+        id
+    }
+
+    pub(crate) fn close_in_background(&'static self, id: u64) {
+        if !self.is_inherited()
+            && let Some(store) = self.open.lock().get(&id).cloned()
+        {
+            self.runtime.spawn(async move {
+                let _ = store.close().await;
+                self.open.lock().remove(&id);
+            });
+        }
+    }
+}
+
+fn hosts(store: &dyn Store) -> bool {
+    (store.backend::<TcpStore>()).is_some_and(|tcp| tcp.hosted_addr().is_some())
+}
+
+/// For the interpreter's exit. A process that `is_dying` serves its peers no longer.
+#[pyfunction]
+pub(crate) fn close_all(py: Python<'_>, is_dying: bool) -> PyResult<()> {
+    let Some(engine) = CURRENT.lock().filter(|engine| !engine.is_inherited()) else {
+        return Ok(());
+    };
+    let mut stores = Vec::from_iter(engine.open.lock().values().cloned());
+    stores.retain(|store| !(is_dying && hosts(&**store)));
+    engine.run(py, async {
+        let deadline = if is_dying {
+            Deadline::grace()
+        } else {
+            Deadline::after(Duration::MAX)
+        };
+        deadline
+            .run(join_all(stores.iter().map(|store| store.close())))
+            .await;
+        Ok(())
+    })
+}

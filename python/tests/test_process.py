@@ -1,0 +1,113 @@
+"""Signals, forks, the interpreter's exit and the command."""
+
+import signal
+
+import pytest
+
+import rankstore
+
+
+def test_ctrl_c_interrupts_a_wait_and_the_handle_goes_on(python, url_of):
+    code = """
+import os, signal, sys, threading, rankstore
+store = rankstore.open(sys.argv[1], timeout=float("inf"))
+for call in store.get, store.queue_pop, lambda name: rankstore.Group(store, name, 0, 2):
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    try:
+        call("never")
+    except KeyboardInterrupt:
+        print(store.add("interrupted", 1))
+"""
+    assert python(code, url_of("tcp")).finish() == ["1", "2", "3"]
+
+
+FORK = """
+import os, sys, rankstore
+store = rankstore.open(sys.argv[1])
+ledger = rankstore.Ledger.start(store, "l", 9)
+store.add("n", 1)
+if os.fork() == 0:
+    own = rankstore.open("hash://")
+    for call in lambda: store.add("n", 10), ledger.claim, lambda: own.add("n", 5):
+        try:
+            print(call())
+        except rankstore.StoreError as error:
+            print(type(error).__name__, "fork" in str(error))
+    store.close()
+    sys.exit()
+assert os.wait()[1] == 0
+print(store.add("n", 100), ledger.claim())
+"""
+
+
+@pytest.mark.parametrize("scheme", ["hosted", "tcp", "file", "redis", "etcd"])
+def test_a_forked_child_reconnects(python, url_of, scheme):
+    url = "tcp://127.0.0.1:0?serve=true" if scheme == "hosted" else url_of(scheme)
+    assert python(FORK, url).finish() == ["11", "ClosedError True", "5", "111 [0]"]
+
+
+@pytest.mark.parametrize(("scheme", "error"), [("hash", "Closed"), ("sqlite", "Unsupported")])
+def test_a_forked_child_fails_clearly_where_it_cannot_reconnect(python, url_of, scheme, error):
+    expected = [f"{error}Error True", "ClosedError True", "5", "101 [0]"]
+    assert python(FORK, url_of(scheme)).finish() == expected
+
+
+def test_a_child_that_lives_on_does_not_hold_up_a_hosts_close(python):
+    code = """
+import os, sys, rankstore
+store = rankstore.open("tcp://127.0.0.1:0?serve=true&linger=none")
+if os.fork() == 0:
+    sys.stdin.read()
+    os._exit(0)
+store.close()
+print("closed")
+"""
+    parent = python(code)
+    assert parent.line() == "closed"
+    parent.finish()
+
+
+HOST = """
+import atexit, gc, sys, rankstore
+def host():
+    store = rankstore.open(f"tcp://127.0.0.1:{sys.argv[1]}?rank=0&world_size=2&linger=none")
+    store.set("k", "v")
+    return store
+atexit.register(print, "exiting")
+"""
+
+
+@pytest.mark.parametrize("ending", ["store = host()", "host(); gc.collect()"])
+def test_a_host_serves_its_peers_at_exit(python, port, ending):
+    host = python(HOST + ending, port)
+    assert host.line() == "exiting"
+    with rankstore.open(f"tcp://127.0.0.1:{port}?rank=1&world_size=2") as peer:
+        assert peer.get("k") == b"v"
+    host.finish()
+
+
+@pytest.mark.parametrize("ending", ["store = host(); 1 / 0", "with host(): 1 / 0"])
+def test_a_host_that_dies_of_an_exception_waits_for_nobody(python, port, ending):
+    host = python(HOST + ending, port)
+    host.finish(status=1)
+    assert "ZeroDivisionError" in host.errors()
+
+
+def test_the_last_rank_to_exit_removes_the_file(python, tmp_path):
+    code = "import sys, rankstore; store = rankstore.open(sys.argv[1])"
+    for is_last in (False, True):
+        python(code, f"file://{tmp_path}/store?world_size=2").finish()
+        assert (tmp_path / "store").exists() != is_last
+
+
+def test_the_command(spawn):
+    server = spawn("rankstore", "serve", "--listen", "127.0.0.1:0")
+    url = server.line().removeprefix("listening on ")
+    assert spawn("rankstore", "add", url, "n", "-2").finish() == ["-2"]
+    spawn("rankstore", "check", url, "absent").finish(status=1)
+    waiter = spawn("rankstore", "barrier", url, "g", "--rank", 0, "--world-size", 2)
+    rankstore.open(url).get("group/v1/1/g/claim/0")
+    waiter.process.send_signal(signal.SIGINT)
+    waiter.finish(status=-signal.SIGINT)
+    server.process.send_signal(signal.SIGINT)
+    server.finish()
