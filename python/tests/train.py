@@ -1,5 +1,6 @@
 """A small DDP training, which prints its weights. Without an argument it knows no rankstore."""
 
+import gc
 import os
 import sys
 
@@ -20,8 +21,6 @@ def train():
         optimizer.step()
     weights = torch.cat([weight.flatten() for weight in model.parameters()]).tolist()
     os.write(1, f"weights {weights}\n".encode())
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 for way in sys.argv[1:] or ["env://"]:
@@ -41,3 +40,7 @@ for way in sys.argv[1:] or ["env://"]:
         os._exit(1)
     dist.barrier()
     train()
+    # The model must be gone by now: if it is the last to hold the group, PyTorch can deadlock.
+    gc.collect()
+    dist.barrier()
+    dist.destroy_process_group()
