@@ -96,6 +96,14 @@ install_pytorch() {
   fi
 }
 
+# conda-forge has no build this new.
+install_newest_pytorch() {
+  if [[ -z ${RANKSTORE_TEST_TLS_PYTHON:-} ]]; then
+    once pytorch-2.16 from_pypi 'torch>=2.16' numpy
+    export RANKSTORE_TEST_TLS_PYTHON=$cache/pytorch-2.16/bin/python
+  fi
+}
+
 # An environment for building and testing the wheel, which sees PyTorch where that is installed.
 beside_pytorch() {
   local folder=$1 python=$2 where='import sysconfig; print(sysconfig.get_path("purelib"))'

@@ -3,10 +3,6 @@
 `open` chooses a backend by URL. For PyTorch, import `rankstore.torch`.
 """
 
-import atexit as _atexit
-import sys as _sys
-
-from . import _native
 from ._errors import (
     BadUrlError,
     ClosedError,
@@ -53,9 +49,3 @@ __all__ = [
     "UnsupportedError",
     "open",
 ]
-
-
-@_atexit.register
-def _close_at_exit() -> None:
-    # The interpreter keeps an uncaught exception here. At a prompt, that does not end it.
-    _native.close_all(is_dying=hasattr(_sys, "last_value") and not hasattr(_sys, "ps1"))

@@ -37,7 +37,7 @@ pub(crate) struct Engine {
 static CURRENT: Mutex<Option<&Engine>> = Mutex::new(None);
 
 impl Engine {
-    pub(crate) fn current(_gil: Python<'_>) -> PyResult<&'static Self> {
+    pub(crate) fn current(py: Python<'_>) -> PyResult<&'static Self> {
         let mut current = CURRENT.lock();
         if let Some(engine) = current.filter(|engine| !engine.is_inherited()) {
             return Ok(engine);
@@ -55,7 +55,15 @@ impl Engine {
         }));
         let thread = std::thread::Builder::new().name("rankstore".into());
         thread.spawn(|| engine.stand_in())?;
-        Ok(current.insert(engine))
+        *current = Some(engine);
+        drop(current);
+        crate::exit::watch(py)?;
+        Ok(engine)
+    }
+
+    /// This process's, if it has one.
+    pub(crate) fn existing() -> Option<&'static Self> {
+        CURRENT.lock().filter(|engine| !engine.is_inherited())
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -113,6 +121,27 @@ impl Engine {
         id
     }
 
+    /// A process that `is_dying` serves its peers no longer.
+    pub(crate) async fn close_all(&self, is_dying: bool) {
+        let stores = Vec::from_iter(self.open.lock().values().cloned());
+        let mut deadline = Deadline::after(Duration::MAX);
+        if is_dying {
+            let tcp_stores = stores
+                .iter()
+                .filter_map(|store| store.backend::<TcpStore>());
+            tcp_stores.for_each(TcpStore::stop_serving);
+            deadline = Deadline::grace();
+        }
+        deadline
+            .run(join_all(stores.iter().map(|store| store.close())))
+            .await;
+    }
+
+    /// For when there is no interpreter left.
+    pub(crate) fn block_on(&self, call: impl Future<Output = ()>) {
+        self.runtime.block_on(call);
+    }
+
     pub(crate) fn close_in_background(&'static self, id: u64) {
         if !self.is_inherited()
             && let Some(store) = self.open.lock().get(&id).cloned()
@@ -123,29 +152,4 @@ impl Engine {
             });
         }
     }
-}
-
-fn hosts(store: &dyn Store) -> bool {
-    (store.backend::<TcpStore>()).is_some_and(|tcp| tcp.hosted_addr().is_some())
-}
-
-/// For the interpreter's exit. A process that `is_dying` serves its peers no longer.
-#[pyfunction]
-pub(crate) fn close_all(py: Python<'_>, is_dying: bool) -> PyResult<()> {
-    let Some(engine) = CURRENT.lock().filter(|engine| !engine.is_inherited()) else {
-        return Ok(());
-    };
-    let mut stores = Vec::from_iter(engine.open.lock().values().cloned());
-    stores.retain(|store| !(is_dying && hosts(&**store)));
-    engine.run(py, async {
-        let deadline = if is_dying {
-            Deadline::grace()
-        } else {
-            Deadline::after(Duration::MAX)
-        };
-        deadline
-            .run(join_all(stores.iter().map(|store| store.close())))
-            .await;
-        Ok(())
-    })
 }

@@ -5,6 +5,7 @@
 mod arguments;
 mod engine;
 mod errors;
+mod exit;
 mod fan_in;
 mod group;
 mod ledger;
@@ -29,7 +30,7 @@ fn schemes() -> Vec<String> {
 mod _native {
     #[pymodule_export]
     use super::{
-        engine::close_all,
+        exit::close_all,
         fan_in::{FanIn, RoundResult},
         group::Group,
         ledger::Ledger,

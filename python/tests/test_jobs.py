@@ -56,6 +56,21 @@ def test_a_store_made_in_a_function_serves_later_groups(spawn, url_of, switch):
     assert [output[-1] for output in outputs] == ["4.0"] * 2
 
 
+def test_split_group_clones_the_store(spawn, url_of):
+    split = "dist.group.WORLD.split_group([0, 1])"
+    code = GROUPS.replace("dist.new_group([0, 1])", split)
+    outputs = run_ranks(spawn, sys.executable, "-c", code, url_of("redis"))
+    assert [output[-1] for output in outputs] == ["4.0"] * 2
+
+
+def test_no_worker_hosts_where_the_agent_does(spawn, url_of):
+    address = url_of("tcp").removesuffix("?serve=false")
+    agent = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": address.rpartition(":")[2]}
+    command = [sys.executable, TRAIN, "rankstore+env://", f"rankstore+{address}"]
+    first, second = run_ranks(spawn, *command, **agent, TORCHELASTIC_USE_AGENT_STORE=True)
+    assert first == second == [first[0]] * 2
+
+
 def test_pytorch_2_3(spawn, url_of):
     url, python = url_of("redis"), os.environ["RANKSTORE_TEST_OLD_PYTHON"]
     first, second = run_ranks(spawn, python, TRAIN, f"store={url}", f"rankstore+{url}")

@@ -1,6 +1,7 @@
 """Signals, forks, the interpreter's exit and the command."""
 
 import signal
+import sys
 
 import pytest
 
@@ -86,11 +87,69 @@ def test_a_host_serves_its_peers_at_exit(python, port, ending):
     host.finish()
 
 
-@pytest.mark.parametrize("ending", ["store = host(); 1 / 0", "with host(): 1 / 0"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "store = host(); 1 / 0",
+        "with host(): 1 / 0",
+        "store = host(); sys.exit('ZeroDivisionError')",
+    ],
+)
 def test_a_host_that_dies_of_an_exception_waits_for_nobody(python, port, ending):
     host = python(HOST + ending, port)
     host.finish(status=1)
     assert "ZeroDivisionError" in host.errors()
+
+
+CHILD = """
+import multiprocessing, sys, rankstore
+def host(port, status):
+    global store
+    store = rankstore.open(f"tcp://127.0.0.1:{port}?rank=0&world_size=2&linger=none")
+    store.set("k", "v")
+    print("leaving", flush=True)
+    if status:
+        sys.exit(status)
+if __name__ == "__main__":
+    for status in 1, 0:
+        context = multiprocessing.get_context(sys.argv[2])
+        child = context.Process(target=host, args=(sys.argv[1], status))
+        child.start()
+        child.join()
+        assert child.exitcode == status
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_of_multiprocessing_serves_its_peers_unless_it_fails(spawn, port, tmp_path, method):
+    (tmp_path / "script.py").write_text(CHILD)
+    parent = spawn(sys.executable, tmp_path / "script.py", port, method)
+    assert [parent.line(), parent.line()] == ["leaving"] * 2
+    with rankstore.open(f"tcp://127.0.0.1:{port}?rank=1&world_size=2", timeout=60) as peer:
+        assert peer.get("k") == b"v"
+    parent.finish()
+
+
+def test_a_host_that_dies_beside_a_living_child_frees_its_port_and_its_peers(python, port):
+    ending = "import os; store = host(); store.get('come'); os.fork() or input(); 1 / 0"
+    python(HOST + ending, port)
+    peer = rankstore.open(f"tcp://127.0.0.1:{port}?reconnect=0", timeout=60)
+    with pytest.raises(rankstore.ConnectionLostError):
+        peer.set("come", "")
+        peer.get("never")
+    rankstore.open(f"tcp://127.0.0.1:{port}?serve=true").close()
+
+
+def test_exit_hooks_and_daemon_threads_keep_their_store(python, url_of):
+    code = """
+import atexit, sys, threading
+atexit.register(lambda: print(store.add("n", 1)))
+import rankstore
+store = rankstore.open(sys.argv[1])
+threading.Thread(target=store.get, args=["never"], daemon=True).start()
+"""
+    process = python(code, url_of("tcp"))
+    assert (process.finish(), process.errors()) == (["1"], "")
 
 
 def test_the_last_rank_to_exit_removes_the_file(python, tmp_path):

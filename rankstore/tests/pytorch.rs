@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use rankstore::{Queues, StoreExt, TcpStore};
 use test_support::{
-    Peer, Process, Served, Tests, Torch, TorchServers, patiently, rankstore, reserve_port,
+    Certificates, Peer, Process, Served, Tests, Torch, TorchServers, eventually, patiently,
+    rankstore, reserve_port,
 };
 
 fn a_gloo_job_runs_through_rankstore_serve(python: PathBuf) {
@@ -163,6 +164,108 @@ fn barriers_and_queues_are_shared_with_stock_clients(python: PathBuf) {
     });
 }
 
+fn status_diagnoses_a_job_with_a_rank_missing(python: PathBuf) {
+    let served = Served::with(rankstore!(), "--admin 127.0.0.1:0");
+    let admin = served.process.next_line().replace("admin on ", "");
+    let start = |rank: &str| {
+        Process::spawn(
+            Torch(python.clone())
+                .script("gloo_job.py")
+                .args([&served.port.to_string(), rank]),
+        )
+    };
+    let present = start("1");
+    eventually("the status names the key of rank 0", || {
+        let status = Process::spawn(rankstore!().args(["status", &admin]))
+            .succeed()
+            .join("\n");
+        status.contains("Awaited keys\n  0//cpu//0/0\n    1 client waiting for up to ")
+    });
+    for rank in [start("0"), present] {
+        assert_eq!(rank.succeed().last().unwrap(), "sums 3 30");
+    }
+}
+
+fn with_tls<'a>(command: &'a mut Command, files: &Certificates) -> &'a mut Command {
+    let variables = [
+        ("CA", &files.ca),
+        ("CERT", &files.cert),
+        ("KEY", &files.key),
+    ];
+    command.envs(variables.map(|(name, file)| (format!("TORCH_TCPSTORE_TLS_{name}"), file)))
+}
+
+#[track_caller]
+fn fails_naming_tls(command: &mut Command) {
+    let (status, _, stderr) = Process::spawn(command).finish();
+    assert!(
+        !status.success() && stderr.last().unwrap().contains("TLS"),
+        "{stderr:?}"
+    );
+}
+
+fn stock_clients_use_our_server_over_tls(python: PathBuf) {
+    let (files, torch) = (Certificates::generate(), Torch(python));
+    let Certificates { ca, cert, key, .. } = &files;
+    let secure = Served::with(
+        rankstore!(),
+        &format!("--tls-ca {ca} --tls-cert {cert} --tls-key {key}"),
+    );
+    let (port, plain) = (secure.port.to_string(), Served::by(rankstore!()));
+    let ranks = ["0", "1"].map(|rank| {
+        Process::spawn(with_tls(
+            torch.script("gloo_job.py").args([&port, rank]),
+            &files,
+        ))
+    });
+    for rank in ranks {
+        assert_eq!(rank.succeed().last().unwrap(), "sums 3 30");
+    }
+    fails_naming_tls(torch.script("stock_client.py").arg(&port));
+    secure
+        .process
+        .logged("it is plain, but this server requires TLS");
+    fails_naming_tls(with_tls(
+        torch.script("stock_client.py").arg(plain.port.to_string()),
+        &files,
+    ));
+    plain.process.logged("this server speaks plain TCP");
+}
+
+fn our_client_uses_pytorchs_server_over_tls(python: PathBuf) {
+    let (files, other) = (Certificates::generate(), Certificates::generate());
+    let mut server = Process::spawn(with_tls(
+        Torch(python.clone()).script("servers.py").arg("libuv"),
+        &files,
+    ));
+    server.say("start");
+    let url = format!("tcp://127.0.0.1:{}", server.next_line());
+    let waiter = Process::spawn(with_tls(rankstore!().args(["get", &url, "k"]), &files));
+    let flags = [
+        "--tls-ca",
+        &files.ca,
+        "--tls-cert",
+        &files.cert,
+        "--tls-key",
+        &files.key,
+    ];
+    Process::spawn(
+        rankstore!()
+            .args(["set", &url, "k", &"v".repeat(100_000)])
+            .args(flags),
+    )
+    .succeed();
+    assert_eq!(waiter.succeed()[0].len(), 100_000);
+
+    fails_naming_tls(rankstore!().args(["count", &url]));
+    fails_naming_tls(with_tls(rankstore!().args(["count", &url]), &other));
+    let (_plain, address) = TorchServers::new(Torch(python), true).start();
+    fails_naming_tls(with_tls(
+        rankstore!().args(["count", &format!("tcp://{address}")]),
+        &files,
+    ));
+}
+
 fn main() -> ExitCode {
     if let Some(status) = example::run_if_asked() {
         return status;
@@ -199,6 +302,17 @@ fn main() -> ExitCode {
         our_misses_do_not_wake_a_stock_client,
         a_stock_clients_failed_compare_set_does_not_end_our_wait,
         barriers_and_queues_are_shared_with_stock_clients
+    );
+    add!(
+        "pytorch",
+        Peer::Torch,
+        status_diagnoses_a_job_with_a_rank_missing
+    );
+    add!(
+        "pytorch_2_16",
+        Peer::TlsTorch,
+        stock_clients_use_our_server_over_tls,
+        our_client_uses_pytorchs_server_over_tls
     );
     tests.main()
 }

@@ -26,4 +26,6 @@ pub use info::{Limits, StoreInfo};
 pub use prefix::PrefixStore;
 pub use registry::Registry;
 pub use store::Store;
+#[cfg(fuzzing)]
+pub use url::properties;
 pub use url::{Endpoint, StoreUrl, parse_duration};

@@ -15,6 +15,8 @@ mod sqlite;
 mod worker;
 
 pub use log::FileStore;
+#[cfg(fuzzing)]
+pub use log::properties;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
 

@@ -132,7 +132,8 @@ impl fmt::Debug for HashStore {
 impl Store for HashStore {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         let value = Bytes::copy_from_slice(value);
-        self.call(|table| table.set(key.as_bytes(), value)).await
+        self.call(|table| drop(table.set(key.as_bytes(), value)))
+            .await
     }
 
     async fn try_get(&self, key: &str) -> Result<Option<Bytes>> {
@@ -241,7 +242,8 @@ impl KeyCounting for HashStore {
 #[async_trait]
 impl KeyDeletion for HashStore {
     async fn delete_key(&self, key: &str) -> Result<bool> {
-        self.call(|table| table.delete(key.as_bytes())).await
+        self.call(|table| table.delete(key.as_bytes()).is_some())
+            .await
     }
 }
 

@@ -1,11 +1,8 @@
 //! Turns `env://` into the URL that the environment describes.
 
-use store_core::{Error, ErrorKind, Result, StoreUrl};
+use store_core::{Error, Result, StoreUrl};
 
 use crate::open::bad_url;
-
-/// With these, PyTorch's peers speak TLS. Going on in plain text would betray what was asked for.
-const TLS_VARIABLES: [&str; 5] = ["CERT", "KEY", "CA", "PSK", "PSK_FILE"];
 
 pub(crate) fn resolve(url: &StoreUrl, read: impl Fn(&str) -> Option<String>) -> Result<StoreUrl> {
     if !url.authority().is_empty() {
@@ -49,21 +46,6 @@ pub(crate) fn resolve(url: &StoreUrl, read: impl Fn(&str) -> Option<String>) -> 
     Ok(resolved)
 }
 
-pub(crate) fn reject_tls(read: impl Fn(&str) -> Option<String>) -> Result<()> {
-    let variable = |name: &str| read(name).filter(|value| !value.is_empty());
-    let full = |name| format!("TORCH_TCPSTORE_TLS_{name}");
-    let is_required = variable(&full("REQUIRE")).as_deref() == Some("1");
-    let mut names = TLS_VARIABLES.into_iter().map(full);
-    let set = names.find(|name| variable(name).is_some());
-    match set.or(is_required.then(|| full("REQUIRE"))) {
-        Some(name) => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("{name} asks for TLS, which this client does not speak"),
-        )),
-        None => Ok(()),
-    }
-}
-
 fn blame(variable: &str, cause: Error) -> Error {
     bad_url(format!("bad {variable}")).with_source(cause)
 }
@@ -77,7 +59,7 @@ mod tests {
             let mut variables = environment.split(' ').filter_map(|v| v.split_once('='));
             variables.find_map(|(set, value)| (set == name).then(|| value.to_owned()))
         };
-        match reject_tls(read).and_then(|()| resolve(&"env://".parse().unwrap(), read)) {
+        match resolve(&"env://".parse().unwrap(), read) {
             Ok(url) => url.to_string(),
             Err(error) => error.to_string(),
         }
@@ -107,8 +89,6 @@ mod tests {
             ("MASTER_ADDR=h MASTER_PORT=x", "MASTER_PORT: the port"),
             ("MASTER_ADDR=h MASTER_PORT=1 RANK=x", "RANK is \"x\""),
             ("RANKSTORE_URL=h:1", "bad RANKSTORE_URL"),
-            ("TORCH_TCPSTORE_TLS_PSK=x", "TLS_PSK asks for TLS"),
-            ("TORCH_TCPSTORE_TLS_REQUIRE=1", "TLS_REQUIRE asks for TLS"),
         ] {
             let error = resolved(environment);
             assert!(error.contains(expected), "{environment}: {error}");

@@ -30,6 +30,10 @@ impl Host {
         self.linger.lock().world_size = None;
     }
 
+    pub(crate) fn halt(&self) {
+        self.server.halt();
+    }
+
     pub(crate) fn begin_lingering(&self) {
         self.server.linger(*self.linger.lock());
     }

@@ -24,10 +24,13 @@ mod keepalive;
 mod open;
 mod server;
 mod store;
+mod tls;
 mod wire;
 
 pub use server::{Server, ServerBuilder};
 pub use store::TcpStore;
+#[cfg(fuzzing)]
+pub use wire::properties;
 
 /// Adds the `tcp` and `env` schemes.
 pub fn register(registry: &mut store_core::Registry) {

@@ -11,6 +11,7 @@ use crate::client::{Client, discover};
 use crate::host::{self, Host};
 use crate::server::{Linger, Server};
 use crate::store::TcpStore;
+use crate::tls::{Tls, TlsChoice};
 
 const DEFAULT_RECONNECT: Duration = Duration::from_secs(5);
 
@@ -69,16 +70,19 @@ pub(crate) fn bad_url(message: impl Into<String>) -> Error {
 
 pub(crate) async fn open(url: StoreUrl) -> Result<TcpStore> {
     let options = Options::read(&url)?;
+    let tls = TlsChoice::from_url(&url)?;
     let info = url.finish()?;
-    crate::env::reject_tls(|name| std::env::var(name).ok())?;
-    let opened = start(url, options).await;
+    let opened = async { start(url, options, tls.load_off_runtime().await?).await }.await;
     opened.map_err(|error| error.with_store(info.url()))
 }
 
-async fn start(mut url: StoreUrl, options: Options) -> Result<TcpStore> {
+async fn start(mut url: StoreUrl, options: Options, tls: Option<Tls>) -> Result<TcpStore> {
     let endpoint = &options.endpoint;
     let server = match options.hosts {
-        true => Some(Server::builder().serve(host::listen_for(endpoint, options.bind)?)?),
+        true => Some(
+            Server::builder()
+                .serve_with(host::listen_for(endpoint, options.bind)?, tls.as_ref())?,
+        ),
         false => None,
     };
     let own_address = (server.as_ref()).map(|server| host::own_address(server.local_addr()));
@@ -99,7 +103,7 @@ async fn start(mut url: StoreUrl, options: Options) -> Result<TcpStore> {
             None => resolve(endpoint).await,
         }
     };
-    let (stream, target) = discover(resolve, deadline, options.reconnect).await?;
+    let (stream, target) = discover(resolve, tls, deadline, options.reconnect).await?;
     // The server is attached last, so that an open that fails stops it without lingering.
     let mut store = TcpStore::new(Client::start(stream, target, info));
     if let Some(world_size) = options.world_size {

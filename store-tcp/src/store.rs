@@ -47,6 +47,11 @@ impl TcpStore {
         self.host.as_ref().map(Host::local_addr)
     }
 
+    /// Stops the server that this handle hosts at once, whoever is connected.
+    pub fn stop_serving(&self) {
+        self.host.iter().for_each(Host::halt);
+    }
+
     /// Makes a host's `close` wait only for the clients that are connected, and not for the rest of
     /// `world_size`. It is for a job that has failed.
     pub fn expect_no_more_ranks(&self) {

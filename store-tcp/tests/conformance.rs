@@ -3,20 +3,23 @@
 use std::net::SocketAddr;
 
 use conformance_tests::{Deviation, Fixture, Suite};
-use store_tcp::Server;
-use test_support::{ALL_CAPABILITIES, Peer, ProxiedServer, Torch, TorchServers};
+use store_tcp::{Server, ServerBuilder};
+use test_support::{ALL_CAPABILITIES, Certificates, Peer, ProxiedServer, Torch, TorchServers};
 
 fn suite<S: Send + 'static>(
     name: &str,
+    options: String,
     start: impl Fn() -> (S, SocketAddr) + Clone + Send + Sync + 'static,
 ) -> Suite {
     let fresh_store = move || {
         let starting = ProxiedServer::start(start.clone());
-        async {
+        let options = options.clone();
+        async move {
             let server = starting.await;
             let mut registry = store_core::Registry::new();
             store_tcp::register(&mut registry);
-            let fixture = Fixture::from_url(registry, &format!("tcp://{}", server.address()))?;
+            let fixture =
+                Fixture::from_url(registry, &format!("tcp://{}?{options}", server.address()))?;
             Ok(fixture.with_faults(server))
         }
     };
@@ -29,7 +32,7 @@ fn suite<S: Send + 'static>(
 fn pytorch_suite(name: &str, peer: Peer, uses_libuv: bool) -> Suite {
     let python = peer.locate();
     let servers = TorchServers::new(Torch(python.clone().unwrap_or_default()), uses_libuv);
-    let suite = suite(name, move || servers.start());
+    let suite = suite(name, String::new(), move || servers.start());
     match python {
         Ok(_) => suite,
         Err(reason) => suite.skipped(&reason),
@@ -37,14 +40,18 @@ fn pytorch_suite(name: &str, peer: Peer, uses_libuv: bool) -> Suite {
 }
 
 fn main() -> std::process::ExitCode {
-    let our_server = || {
-        let server = Server::builder().bind("127.0.0.1:0").unwrap();
+    fn start(builder: ServerBuilder) -> (Server, SocketAddr) {
+        let server = builder.bind("127.0.0.1:0").unwrap();
         let address = server.local_addr();
         (server, address)
-    };
+    }
+    let certificates = Certificates::generate();
+    let secure = Server::builder().tls(&certificates.ca, &certificates.cert, &certificates.key);
+    let (our_server, with_tls) = (|| start(Server::builder()), move || start(secure.clone()));
     let of_2_3 = ["KeyCounting", "KeyDeletion", "Appending"];
     conformance_tests::main([
-        suite("our_server", our_server).expecting(&ALL_CAPABILITIES),
+        suite("our_server", String::new(), our_server).expecting(&ALL_CAPABILITIES),
+        suite("our_server_with_tls", certificates.options(), with_tls).expecting(&ALL_CAPABILITIES),
         pytorch_suite("pytorch", Peer::Torch, true).expecting(&ALL_CAPABILITIES),
         pytorch_suite("pytorch_2_3_libuv", Peer::OldTorch, true).expecting(&of_2_3),
         pytorch_suite("pytorch_2_3_legacy", Peer::OldTorch, false).expecting(&of_2_3),

@@ -25,6 +25,18 @@ impl Certificates {
         leaf.use_authority_key_identifier_extension = true;
         let cert = leaf.signed_by(&key, &Issuer::new(authority, authority_key));
 
+        Self::write(ca.pem(), cert.unwrap().pem(), &key)
+    }
+
+    /// One certificate that is its own authority, as `openssl req -x509` makes it.
+    pub fn self_signed() -> Self {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let cert = params.self_signed(&key).unwrap().pem();
+        Self::write(cert.clone(), cert, &key)
+    }
+
+    fn write(ca: String, cert: String, key: &KeyPair) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let write = |name: &str, pem: String| {
             let path = format!("{}/{name}.pem", folder.path().display());
@@ -32,8 +44,8 @@ impl Certificates {
             path
         };
         Self {
-            ca: write("ca", ca.pem()),
-            cert: write("cert", cert.unwrap().pem()),
+            ca: write("ca", ca),
+            cert: write("cert", cert),
             key: write("key", key.serialize_pem()),
             _folder: folder,
         }

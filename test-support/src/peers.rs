@@ -7,6 +7,8 @@ pub enum Peer {
     Torch,
     /// Python with PyTorch 2.3, the oldest that is supported.
     OldTorch,
+    /// Python with PyTorch 2.16 or later, which has TLS.
+    TlsTorch,
     /// `redis-server`, 7 or later, with TLS.
     Redis,
     /// `etcd`, with `etcdctl` beside it.
@@ -26,6 +28,7 @@ impl Peer {
         let (what, variable) = match self {
             Self::Torch => ("PyTorch", "RANKSTORE_TEST_PYTHON"),
             Self::OldTorch => ("PyTorch 2.3", "RANKSTORE_TEST_OLD_PYTHON"),
+            Self::TlsTorch => ("PyTorch 2.16", "RANKSTORE_TEST_TLS_PYTHON"),
             Self::Redis => ("Redis", "RANKSTORE_TEST_REDIS"),
             Self::Etcd => ("etcd", "RANKSTORE_TEST_ETCD"),
             Self::Unshare => return locate_unshare(),

@@ -35,6 +35,8 @@ struct Shared {
     open_links: watch::Sender<usize>,
     is_stalled: watch::Sender<bool>,
     gate: watch::Sender<Gate>,
+    roughness: Mutex<Option<fastrand::Rng>>,
+    rough_cuts: Mutex<usize>,
     recording: Mutex<Option<Vec<Vec<u8>>>>,
 }
 
@@ -57,6 +59,8 @@ impl Proxy {
             open_links: watch::Sender::new(0),
             is_stalled: watch::Sender::new(false),
             gate: watch::Sender::new(Gate::Open),
+            roughness: Mutex::default(),
+            rough_cuts: Mutex::default(),
             recording: Mutex::default(),
         });
         let accepting = tokio::spawn(accept(listener, Arc::clone(&shared))).abort_handle();
@@ -96,6 +100,16 @@ impl Proxy {
         links.abort_all();
         self.shared.gate.send_replace(Gate::Open);
         links.shutdown().await;
+    }
+
+    /// From now on it splits what passes, delays some of it, and now and then cuts a connection.
+    pub fn roughen(&self, seed: u64) {
+        *self.shared.roughness.lock() = Some(fastrand::Rng::with_seed(seed));
+    }
+
+    /// How many connections that has cut.
+    pub fn rough_cuts(&self) -> usize {
+        *self.shared.rough_cuts.lock()
     }
 
     /// Holds all bytes back, or lets them flow again.
@@ -182,7 +196,21 @@ impl Link {
                 drop(gate.wait_for(|gate| *gate != Gate::Holding).await);
             }
             drop(is_stalled.wait_for(|is_stalled| !is_stalled).await);
-            to.write_all(&buffer[..len]).await?;
+            let roll = |rng: &mut fastrand::Rng| (rng.usize(..len), rng.u8(..100));
+            let Some((split, luck)) = self.0.roughness.lock().as_mut().map(roll) else {
+                to.write_all(&buffer[..len]).await?;
+                continue;
+            };
+            to.write_all(&buffer[..split]).await?;
+            match luck {
+                0 => {
+                    *self.0.rough_cuts.lock() += 1;
+                    return Ok(());
+                }
+                1..10 => tokio::time::sleep(std::time::Duration::from_millis(1)).await,
+                _ => tokio::task::yield_now().await,
+            }
+            to.write_all(&buffer[split..len]).await?;
         }
     }
 }

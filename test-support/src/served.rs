@@ -15,8 +15,14 @@ pub struct Served {
 
 impl Served {
     /// `rankstore` is the program, perhaps behind a wrapper.
-    pub fn by(mut rankstore: Command) -> Self {
-        let process = Process::spawn(rankstore.args(["serve", "--listen", "127.0.0.1:0"]));
+    pub fn by(rankstore: Command) -> Self {
+        Self::with(rankstore, "")
+    }
+
+    /// With further flags, which are split at their spaces.
+    pub fn with(mut rankstore: Command, flags: &str) -> Self {
+        rankstore.args(["serve", "--listen", "127.0.0.1:0"]);
+        let process = Process::spawn(rankstore.args(flags.split_whitespace()));
         let line = process.next_line();
         let port = line.strip_prefix("listening on tcp://127.0.0.1:").unwrap();
         Self {

@@ -82,6 +82,9 @@ def _endpoint(parameters: RendezvousParameters) -> Url:
 def create_handler(parameters: RendezvousParameters) -> RendezvousHandler:
     url = _endpoint(parameters)
     store = Store(str(url))
+    if url.scheme == "tcp":
+        # With the real port, if that was 0.
+        url.location = Url.parse(store.handle.url).location
     # The agent's TCPStore would outlast a restart, and give the new workers dead peers' addresses.
     # This way, worker 0 hosts a new one for each attempt.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

@@ -2,6 +2,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::time::Duration;
 
+use super::serve::Serve;
 use crate::{Result, StoreUrl};
 use clap::{Parser, Subcommand};
 
@@ -24,11 +25,20 @@ Put -- before a key or value that starts with a hyphen.";
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a server for PyTorch and rankstore clients, until SIGINT or SIGTERM
-    Serve(Serve),
+    Serve(Box<Serve>),
     #[command(flatten)]
     Data(Data),
     #[command(flatten)]
     Collective(Collective),
+    /// Show who waits for what at a server that was started with --admin
+    Status {
+        /// The server's admin address, such as 127.0.0.1:29501
+        #[arg(value_name = "ADMIN_ADDR")]
+        address: String,
+        /// Print the server's JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Run the conformance suite on a live store, in a scratch prefix
     Conform {
         #[command(flatten)]
@@ -37,17 +47,6 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-}
-
-#[derive(clap::Args)]
-pub struct Serve {
-    /// The address to bind. Port 0 picks a free port
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:29500")]
-    pub listen: String,
-
-    /// The largest value that a request may carry, such as 8MiB [default: 64MiB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub max_value_size: Option<usize>,
 }
 
 #[derive(Subcommand)]
@@ -177,6 +176,21 @@ pub struct Place {
 pub struct Target {
     /// The store, such as tcp://127.0.0.1:29500 or env://
     url: String,
+    #[command(flatten)]
+    tls: Tls,
+}
+
+#[derive(clap::Args)]
+pub struct Tls {
+    /// The authority that the other side's certificate must come from, in PEM
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_ca: Option<String>,
+    /// This side's certificate
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_cert: Option<String>,
+    /// Its key
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    pub tls_key: Option<String>,
 }
 
 impl Target {
@@ -186,32 +200,23 @@ impl Target {
     }
 
     pub fn member_url(&self, timeout: Option<Duration>) -> Result<StoreUrl> {
-        let url = self.url.parse::<StoreUrl>()?;
+        let mut url = self.url.parse::<StoreUrl>()?;
+        let Tls {
+            tls_ca,
+            tls_cert,
+            tls_key,
+        } = &self.tls;
+        for (option, file) in [("ca", tls_ca), ("cert", tls_cert), ("key", tls_key)] {
+            if let Some(file) = file {
+                url = url.with_option(option, file);
+            }
+        }
         Ok(match timeout {
             Some(Duration::MAX) => url.with_option("timeout", "none"),
             Some(timeout) => url.with_option("timeout", timeout.as_secs_f64()),
             None => url,
         })
     }
-}
-
-fn parse_size(text: &str) -> Result<usize, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit())
-            .unwrap_or(text.len()),
-    );
-    let unit = match unit.trim() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        "g" | "gib" => Some(1 << 30),
-        _ => None,
-    };
-    let size = number.parse::<usize>().ok().zip(unit);
-    let size = size.and_then(|(number, unit)| number.checked_mul(unit));
-    (size.filter(|size| *size >= 64))
-        .ok_or("write a size from 64 bytes up, in bytes, KiB, MiB or GiB, such as 8MiB")
 }
 
 /// On a mistake, or after `--help`, this prints what there is to say and gives the exit status.

@@ -7,6 +7,7 @@ mod exit;
 mod group;
 mod output;
 mod serve;
+mod status;
 
 use std::ffi::OsString;
 
@@ -44,7 +45,8 @@ fn run(args: Args) -> Result<Answer, Failure> {
         .map_err(|cause| Failure::io("cannot start", cause))?;
     let outcome = runtime.block_on(async {
         match args.command {
-            Command::Serve(serve) => serve::run(serve).await,
+            Command::Serve(serve) => serve::run(*serve).await,
+            Command::Status { address, json } => status::run(&address, json, args.timeout).await,
             Command::Conform { store, json } => conform::run(store.url(args.timeout)?, json).await,
             Command::Collective(command) => group::run(command, args.timeout).await,
             Command::Data(command) => data::run(command, args.timeout).await,

@@ -33,15 +33,19 @@ pub fn list(names: &[impl AsRef<str>], json: bool) -> Result<(), Failure> {
     if json {
         return line(serde_json::Value::from_iter(names));
     }
-    let mut text = String::new();
-    for name in names {
-        for character in name.chars() {
-            match character.is_control() {
-                true => text.extend(character.escape_debug()),
-                false => text.push(character),
-            }
+    write(String::from_iter(names.map(|name| escaped(name) + "\n")).as_bytes())
+}
+
+/// Without what could steer a terminal, or reorder its text.
+pub fn escaped(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        match character.is_control()
+            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
+            true => escaped.extend(character.escape_debug()),
+            false => escaped.push(character),
         }
-        text.push('\n');
     }
-    write(text.as_bytes())
+    escaped
 }

@@ -1,39 +1,184 @@
 use std::io;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZeroUsize;
+use std::time::Duration;
 
-use crate::{Error, ErrorKind, Server};
-
-use super::args::Serve;
+use super::args::Tls;
 use super::exit::{Answer, Failure};
 use super::output;
+use crate::{Error, ErrorKind, Result, Server, ServerBuilder};
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// The address to bind. Port 0 picks a free port
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:29500")]
+    listen: String,
+    /// Serve /healthz, /metrics and /status over HTTP here, such as 127.0.0.1:29501
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<String>,
+    /// Admit only these networks or addresses, such as 10.0.0.0/8. It can be repeated
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow: Vec<String>,
+    #[command(flatten)]
+    tls: Tls,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+struct Limits {
+    /// The longest key [default: 8KiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_key_size: Option<usize>,
+    /// The largest value, also after an append [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_value_size: Option<usize>,
+    /// The most keys in one request [default: 131072]
+    #[arg(long, value_name = "N")]
+    max_request_keys: Option<NonZeroUsize>,
+    /// The longest request [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_request_size: Option<usize>,
+    /// The most connections at once [default: 250000]
+    #[arg(long, value_name = "N")]
+    max_connections: Option<NonZeroUsize>,
+    /// The memory for data, waits and buffers together [default: 4GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    max_memory: Option<usize>,
+    /// The time for TLS and the first request [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_time)]
+    handshake_timeout: Option<Duration>,
+    /// The silence after which TCP probes a peer [default: 60s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_time)]
+    keepalive: Option<Duration>,
+}
+
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len()),
+    );
+    let unit = match unit.trim() {
+        "" | "b" => Some(1),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        "g" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let size = number.parse::<usize>().ok().zip(unit);
+    let size = size.and_then(|(number, unit)| number.checked_mul(unit));
+    (size.filter(|size| *size >= 64))
+        .ok_or("write a size from 64 bytes up, in bytes, KiB, MiB or GiB, such as 8MiB")
+}
+
+fn parse_memory(text: &str) -> Result<usize, &'static str> {
+    let size = parse_size(text).ok().filter(|size| *size >= 64 << 10);
+    size.ok_or("write a size from 64KiB up, in KiB, MiB or GiB, such as 512MiB")
+}
+
+fn parse_time(text: &str) -> Result<Duration, String> {
+    match crate::parse_duration(text) {
+        Ok(Duration::ZERO) => Err("it must be more than zero".into()),
+        parsed => parsed.map_err(|cause| cause.to_string()),
+    }
+}
 
 pub async fn run(serve: Serve) -> Result<Answer, Failure> {
-    let listen = serve.listen.trim();
-    if listen.contains('@') {
-        return Err(Error::new(ErrorKind::BadUrl, "--listen takes no user or password").into());
-    }
-    let address = listen.strip_prefix("tcp://").unwrap_or(listen);
-    let addresses = address
-        .trim_end_matches('/')
-        .to_socket_addrs()
-        .map_err(|cause| {
-            let message = format!(
-                "cannot listen on {listen:?}; write HOST:PORT, such as 0.0.0.0:29500 or [::]:29500"
-            );
-            Error::new(ErrorKind::BadUrl, message).with_source(cause)
-        })?;
-    let mut builder = Server::builder();
-    if let Some(size) = serve.max_value_size {
-        builder = builder.max_value_len(size);
-    }
-
+    let addresses = resolve("--listen", &serve.listen, "tcp://")?;
+    let builder = configure(serve)?;
     // Before the line is printed, so that whoever has read it may send a signal.
     let stop = stop_signal().map_err(|cause| Failure::io("cannot handle signals", cause))?;
     let server = builder.bind(addresses.as_slice())?;
-    output::line(format_args!("listening on {}", server.url()))?;
+    let admin = (server.admin_addr()).map(|address| format!("\nadmin on http://{address}"));
+    output::line(format_args!(
+        "listening on {}{}",
+        server.url(),
+        admin.unwrap_or_default()
+    ))?;
     stop.await;
     server.shutdown().await;
     Ok(Answer::Yes)
+}
+
+fn configure(
+    Serve {
+        admin,
+        allow,
+        tls,
+        limits,
+        ..
+    }: Serve,
+) -> Result<ServerBuilder> {
+    fn given<T>(
+        builder: ServerBuilder,
+        value: Option<T>,
+        set: fn(ServerBuilder, T) -> ServerBuilder,
+    ) -> ServerBuilder {
+        value.into_iter().fold(builder, set)
+    }
+    let admin = admin
+        .map(|text| resolve("--admin", &text, "http://"))
+        .transpose()?;
+    let mut builder =
+        (allow.iter()).try_fold(Server::builder(), |builder, network| builder.allow(network))?;
+    builder = given(
+        builder,
+        admin.and_then(|addresses| addresses.first().copied()),
+        ServerBuilder::admin,
+    );
+    builder = given(builder, limits.max_key_size, ServerBuilder::max_key_len);
+    builder = given(builder, limits.max_value_size, ServerBuilder::max_value_len);
+    builder = given(
+        builder,
+        limits.max_request_keys.map(usize::from),
+        ServerBuilder::max_request_keys,
+    );
+    builder = given(
+        builder,
+        limits.max_request_size,
+        ServerBuilder::max_request_len,
+    );
+    builder = given(
+        builder,
+        limits.max_connections.map(usize::from),
+        ServerBuilder::max_connections,
+    );
+    builder = given(builder, limits.max_memory, ServerBuilder::max_memory);
+    builder = given(
+        builder,
+        limits.handshake_timeout,
+        ServerBuilder::handshake_timeout,
+    );
+    builder = given(builder, limits.keepalive, ServerBuilder::keepalive);
+    match (tls.tls_ca, tls.tls_cert, tls.tls_key) {
+        (Some(ca), Some(cert), Some(key)) => Ok(builder.tls(ca, cert, key)),
+        (None, None, None) => Ok(builder),
+        _ => Err(Error::new(
+            ErrorKind::InvalidArgument,
+            "--tls-ca, --tls-cert and --tls-key go together; give all three",
+        )),
+    }
+}
+
+/// `text` may have the `scheme` before it, as the server prints it.
+pub fn resolve(what: &str, text: &str, scheme: &str) -> Result<Vec<SocketAddr>> {
+    let text = text.trim();
+    if text.contains('@') {
+        return Err(Error::new(
+            ErrorKind::BadUrl,
+            format!("{what} takes no user or password"),
+        ));
+    }
+    let address = text
+        .strip_prefix(scheme)
+        .unwrap_or(text)
+        .trim_end_matches('/');
+    address.to_socket_addrs().map(Vec::from_iter).map_err(|cause| {
+        let message = format!("cannot use {text:?} for {what}; write HOST:PORT, such as 0.0.0.0:29500 or [::]:29500");
+        Error::new(ErrorKind::BadUrl, message).with_source(cause)
+    })
 }
 
 #[cfg(unix)]

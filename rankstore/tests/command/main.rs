@@ -3,3 +3,4 @@
 mod data;
 mod group;
 mod serve;
+mod status;

@@ -2,6 +2,8 @@ mod duration;
 mod endpoint;
 mod options;
 mod parse;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 
 use std::fmt;
 use std::path::PathBuf;

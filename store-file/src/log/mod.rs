@@ -1,6 +1,8 @@
 //! `file://`: the append-only log of PyTorch's FileStore.
 
 mod file;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod records;
 
 use std::sync::Arc;

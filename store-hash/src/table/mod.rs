@@ -11,6 +11,9 @@ use store_core::backend::compare_matches;
 pub use waiters::WaiterId;
 use waiters::Waiters;
 
+/// Roughly what a key, a queue or an item takes beside its bytes.
+pub const ENTRY_OVERHEAD: usize = 96;
+
 /// The contents of a store. `W` is whatever its owner needs in order to wake a waiter: after each
 /// write, it collects them from [`take_woken`](Self::take_woken).
 ///
@@ -21,6 +24,7 @@ pub struct Table<W> {
     values: HashMap<Box<[u8]>, Bytes>,
     /// No queue here is empty.
     queues: HashMap<Vec<u8>, VecDeque<Bytes>>,
+    stored_bytes: usize,
     waiters: Waiters<W>,
 }
 
@@ -29,6 +33,7 @@ impl<W> Default for Table<W> {
         Self {
             values: HashMap::new(),
             queues: HashMap::new(),
+            stored_bytes: 0,
             waiters: Waiters::default(),
         }
     }
@@ -50,16 +55,19 @@ impl<W> Table<W> {
         self.values.keys().map(|key| &**key)
     }
 
-    /// Stores a value.
-    pub fn set(&mut self, key: &[u8], value: Bytes) {
+    /// Stores a value, and gives the one that it replaces.
+    pub fn set(&mut self, key: &[u8], value: Bytes) -> Option<Bytes> {
+        self.stored_bytes += value.len();
         if let Some(stored) = self.values.get_mut(key) {
+            self.stored_bytes -= stored.len();
             // Nobody waits for a key that exists.
-            *stored = value;
-            return;
+            return Some(std::mem::replace(stored, value));
         }
+        self.stored_bytes += key.len() + ENTRY_OVERHEAD;
         self.values.insert(key.into(), value);
         let has_item = |name: &[u8]| self.queues.contains_key(name);
         self.waiters.key_created(key, has_item);
+        None
     }
 
     /// Stores `desired` if the value is as `expected`, and gives the value afterwards.
@@ -74,18 +82,26 @@ impl<W> Table<W> {
     pub fn append(&mut self, key: &[u8], bytes: &[u8]) {
         let stored = self.values.get_mut(key).map(std::mem::take);
         let mut value = Vec::from(stored.unwrap_or_default());
+        self.stored_bytes -= value.len();
         value.extend_from_slice(bytes);
         self.set(key, value.into());
     }
 
-    /// Removes a key, and says whether it existed.
-    pub fn delete(&mut self, key: &[u8]) -> bool {
-        self.values.remove(key).is_some()
+    /// Removes a key, and gives its value.
+    pub fn delete(&mut self, key: &[u8]) -> Option<Bytes> {
+        let value = self.values.remove(key)?;
+        self.stored_bytes -= key.len() + value.len() + ENTRY_OVERHEAD;
+        Some(value)
     }
 
     /// Adds an item to a queue, and wakes the earliest waiter that this satisfies.
     pub fn push(&mut self, queue: &[u8], item: Bytes) {
-        self.queues.entry_ref(queue).or_default().push_back(item);
+        let items = self.queues.entry_ref(queue).or_default();
+        self.stored_bytes += item.len() + ENTRY_OVERHEAD;
+        if items.is_empty() {
+            self.stored_bytes += queue.len() + ENTRY_OVERHEAD;
+        }
+        items.push_back(item);
         self.pass_on_wake(queue);
     }
 
@@ -100,11 +116,13 @@ impl<W> Table<W> {
     /// Takes the front item of a queue.
     pub fn pop(&mut self, queue: &[u8]) -> Option<Bytes> {
         let items = self.queues.get_mut(queue)?;
-        let item = items.pop_front();
+        let item = items.pop_front()?;
+        self.stored_bytes -= item.len() + ENTRY_OVERHEAD;
         if items.is_empty() {
+            self.stored_bytes -= queue.len() + ENTRY_OVERHEAD;
             self.queues.remove(queue);
         }
-        item
+        Some(item)
     }
 
     /// The number of items in a queue.
@@ -132,6 +150,31 @@ impl<W> Table<W> {
     /// The waiters woken since the last call, earliest first.
     pub fn take_woken(&mut self) -> impl Iterator<Item = W> {
         self.waiters.woken.drain(..)
+    }
+
+    /// The number of queues that have an item.
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// The memory that keys, values and queues take.
+    pub fn stored_bytes(&self) -> usize {
+        self.stored_bytes
+    }
+
+    /// The memory that the waiters' lists take.
+    pub fn waiting_bytes(&self) -> usize {
+        self.waiters.bytes
+    }
+
+    /// The names that are awaited and missing, each with a number of its own and its count of waiters.
+    pub fn awaited(&self) -> impl Iterator<Item = (u32, &[u8], usize)> {
+        (self.waiters.names()).filter(|(_, name, _)| !self.is_present(name))
+    }
+
+    /// The numbers of the names that a waiter may still lack. It is in line at the last.
+    pub fn lacked_by(&self, id: WaiterId) -> &[u32] {
+        self.waiters.lacked_by(id)
     }
 
     /// The number of waiters not yet woken.

@@ -17,6 +17,9 @@ pub struct WaiterId(u64);
 /// An index into [`Waiters::awaited`], kept narrow because there can be millions of them.
 type NameId = u32;
 
+/// Roughly what an awaited name takes beside its bytes.
+const NAME_OVERHEAD: usize = 128;
+
 #[derive(Debug)]
 struct Awaited {
     name: Arc<[u8]>,
@@ -41,6 +44,7 @@ pub(super) struct Waiters<W> {
     awaited: Slab<Awaited>,
     waiting: HashMap<WaiterId, Waiter<W>>,
     latest: WaiterId,
+    pub(super) bytes: usize,
     pub(super) woken: Vec<W>,
 }
 
@@ -51,6 +55,7 @@ impl<W> Default for Waiters<W> {
             awaited: Slab::new(),
             waiting: HashMap::new(),
             latest: WaiterId(0),
+            bytes: 0,
             woken: Vec::new(),
         }
     }
@@ -61,6 +66,14 @@ impl<W> Waiters<W> {
         self.waiting.len()
     }
 
+    pub(super) fn names(&self) -> impl Iterator<Item = (NameId, &[u8], usize)> {
+        (self.awaited.iter()).map(|(id, awaited)| (id as NameId, &*awaited.name, awaited.uses))
+    }
+
+    pub(super) fn lacked_by(&self, id: WaiterId) -> &[NameId] {
+        self.waiting.get(&id).map_or(&[], |waiter| &waiter.lacks)
+    }
+
     pub(super) fn add<'a>(
         &mut self,
         missing: impl Iterator<Item = &'a [u8]>,
@@ -69,6 +82,7 @@ impl<W> Waiters<W> {
         let mut lacks: Vec<_> = missing.map(|name| self.hold(name)).collect();
         lacks.shrink_to_fit();
         let first_stop = *lacks.last()?;
+        self.bytes += lacks.capacity() * size_of::<NameId>();
         self.latest.0 += 1;
         self.awaited[first_stop as usize].line.insert(self.latest);
         self.waiting.insert(self.latest, Waiter { lacks, token });
@@ -82,6 +96,7 @@ impl<W> Waiters<W> {
         if let Some(&stop) = waiter.lacks.last() {
             self.awaited[stop as usize].line.remove(&id);
         }
+        self.bytes -= waiter.lacks.capacity() * size_of::<NameId>();
         waiter.lacks.into_iter().for_each(|name| self.release(name));
         true
     }
@@ -120,6 +135,7 @@ impl<W> Waiters<W> {
             waiter.lacks.pop();
             self.release(name);
         }
+        self.bytes -= waiter.lacks.capacity() * size_of::<NameId>();
         self.woken.push(waiter.token);
         true
     }
@@ -129,6 +145,7 @@ impl<W> Waiters<W> {
             self.awaited[id as usize].uses += 1;
             return id;
         }
+        self.bytes += name.len() + NAME_OVERHEAD;
         let name = Arc::<[u8]>::from(name);
         // Memory runs out long before four billion names are awaited at once.
         let id = self.awaited.insert(Awaited {
@@ -145,12 +162,13 @@ impl<W> Waiters<W> {
         let awaited = &mut self.awaited[id as usize];
         awaited.uses -= 1;
         if awaited.uses == 0 {
+            self.bytes -= awaited.name.len() + NAME_OVERHEAD;
             self.ids.remove(&self.awaited.remove(id as usize).name);
         }
     }
 
     #[cfg(test)]
     pub(super) fn holds_nothing(&self) -> bool {
-        self.ids.is_empty() && self.awaited.is_empty() && self.waiting.is_empty()
+        self.ids.is_empty() && self.awaited.is_empty() && self.waiting.is_empty() && self.bytes == 0
     }
 }

@@ -49,6 +49,8 @@ pub(super) struct Batch {
     /// Whether sending it twice could change the store twice.
     pub(super) writes: bool,
     has_ping: bool,
+    last_start: usize,
+    longest_before_last: usize,
 }
 
 impl Batch {
@@ -60,7 +62,12 @@ impl Batch {
         }
     }
 
+    pub(super) fn longest_request(&self) -> usize {
+        (self.bytes.len() - self.last_start).max(self.longest_before_last)
+    }
+
     fn start(&mut self, opcode: Opcode, reply: Option<Shape>) -> &mut Self {
+        (self.longest_before_last, self.last_start) = (self.longest_request(), self.bytes.len());
         self.bytes.push(opcode as u8);
         self.shapes.extend(reply);
         self
@@ -197,7 +204,9 @@ pub(super) fn request_sized<'a, T>(
     const FIELD_OVERHEAD: usize = 17;
     let max_items = hello.limits.keys.max(1);
     let max_bytes = match hello.dialect {
-        Dialect::Rankstore => 1 << 20,
+        Dialect::Rankstore => {
+            (hello.limits.request_len.min(1 << 20)).saturating_sub(FIELD_OVERHEAD)
+        }
         // It parses a request afresh for each piece that arrives, which takes quadratic time.
         Dialect::Libuv | Dialect::Legacy => (32 << 10) - FIELD_OVERHEAD,
     };

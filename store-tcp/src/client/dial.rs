@@ -9,9 +9,10 @@ use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use store_core::backend::{Backoff, Deadline};
 use store_core::{Error, ErrorKind, Result};
-use tokio::net::TcpStream;
 
+use super::socket::Socket;
 use super::{handshake, probe};
+use crate::tls::{self, Tls};
 use crate::wire::Hello;
 
 /// The head start of each address of a name over the next.
@@ -27,6 +28,7 @@ fn retry_pauses() -> Backoff {
 pub(crate) struct Target {
     pub(crate) hello: Hello,
     address: SocketAddr,
+    tls: Option<Tls>,
     reconnect: Duration,
     reset: OnceLock<Error>,
 }
@@ -34,9 +36,10 @@ pub(crate) struct Target {
 /// Connects to whichever address first answers as a server.
 pub(crate) async fn discover<Resolving>(
     resolve: impl Fn() -> Resolving,
+    tls: Option<Tls>,
     deadline: Deadline,
     reconnect: Duration,
-) -> Result<(TcpStream, Target)>
+) -> Result<(Socket, Target)>
 where
     Resolving: Future<Output = io::Result<Vec<SocketAddr>>>,
 {
@@ -67,9 +70,14 @@ where
                     continue;
                 }
             };
-            let attempts = (0..)
-                .zip(addresses)
-                .map(|(turn, address)| Box::pin(keep_trying(address, STAGGER * turn, &last_cause)));
+            let attempts = (0..).zip(addresses).map(|(turn, address)| {
+                Box::pin(keep_trying(
+                    address,
+                    tls.as_ref(),
+                    STAGGER * turn,
+                    &last_cause,
+                ))
+            });
             let round = Deadline::after(round_lengths.next_pause());
             if let Some(outcome) = round.run(select_ok(attempts)).await {
                 return outcome.map(|(found, _)| found);
@@ -83,14 +91,16 @@ where
             let target = Target {
                 hello,
                 address,
+                tls,
                 reconnect,
                 reset: OnceLock::new(),
             };
             Ok((stream, target))
         }
-        (Some(Err(cause)), _) => {
-            Err(Error::new(ErrorKind::Unreachable, "cannot connect").with_source(cause))
-        }
+        (Some(Err(cause)), _) => Err(match tls::explain(&cause) {
+            Some((kind, why)) => Error::new(kind, why),
+            None => Error::new(ErrorKind::Unreachable, "cannot connect").with_source(cause),
+        }),
         (None, Some(cause)) => {
             let message = format!("cannot connect in {:.1?}", deadline.elapsed());
             Err(Error::new(ErrorKind::Unreachable, message).with_source(cause))
@@ -103,19 +113,20 @@ where
 
 async fn keep_trying(
     address: SocketAddr,
+    tls: Option<&Tls>,
     delay: Duration,
     last_cause: &Mutex<Option<io::Error>>,
-) -> io::Result<(TcpStream, SocketAddr, Hello)> {
+) -> io::Result<(Socket, SocketAddr, Hello)> {
     if !delay.is_zero() {
         tokio::time::sleep(delay).await;
     }
     let mut pauses = retry_pauses();
     loop {
         let attempt = async {
-            let (mut stream, hello) = handshake::connect(address).await?;
+            let (mut stream, hello) = handshake::connect(address, tls).await?;
             let hello = match hello {
                 Some(hello) => hello,
-                None => probe::describe(&mut stream, address).await?,
+                None => probe::describe(&mut stream, address, tls).await?,
             };
             Ok::<_, io::Error>((stream, address, hello))
         };
@@ -131,11 +142,11 @@ async fn keep_trying(
 
 impl Target {
     /// One attempt at another connection to the same life of the server.
-    pub(super) async fn connect(&self) -> Result<TcpStream> {
+    pub(super) async fn connect(&self) -> Result<Socket> {
         if let Some(reset) = self.reset.get() {
             return Err(reset.clone());
         }
-        match handshake::connect(self.address).await {
+        match handshake::connect(self.address, self.tls.as_ref()).await {
             Ok((stream, Some(hello))) if hello.epoch == self.hello.epoch => Ok(stream),
             Ok(_) => {
                 let message = "the server was restarted and its data is gone; open the store again";
@@ -147,7 +158,7 @@ impl Target {
     }
 
     /// Tries [`connect`](Self::connect) for as long as the `reconnect` option allows.
-    pub(super) async fn reconnect(&self) -> Result<TcpStream> {
+    pub(super) async fn reconnect(&self) -> Result<Socket> {
         let mut failure = self.lost().with_source("the server does not answer");
         let attempts = async {
             let mut pauses = retry_pauses();
@@ -199,8 +210,10 @@ mod tests {
 
         let resolve = || async { Ok(addresses.clone()) };
         let deadline = Deadline::after(Duration::from_secs(60));
-        let (stream, _) = discover(resolve, deadline, Duration::ZERO).await.unwrap();
-        assert_eq!(stream.peer_addr().unwrap(), server.local_addr());
-        assert!(stream.nodelay().unwrap());
+        let (stream, _) = discover(resolve, None, deadline, Duration::ZERO)
+            .await
+            .unwrap();
+        assert_eq!(stream.tcp().peer_addr().unwrap(), server.local_addr());
+        assert!(stream.tcp().nodelay().unwrap());
     }
 }

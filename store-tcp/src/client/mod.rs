@@ -18,13 +18,13 @@ use std::sync::Arc;
 
 use store_core::backend::Lifecycle;
 use store_core::{Error, ErrorKind, Limits, Result, StoreInfo};
-use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
 use batch::{Batch, Replies};
 pub(crate) use dial::{Target, discover};
 use pipeline::Pipeline;
 use pool::Pool;
+use socket::Socket;
 use waits::SharedWaits;
 
 use crate::wire::{Dialect, Hello, KEY_PREFIX};
@@ -41,7 +41,7 @@ pub(crate) struct Client {
 
 impl Client {
     /// Takes over a connection that has shaken hands.
-    pub(crate) fn start(stream: TcpStream, target: Target, info: StoreInfo) -> Arc<Self> {
+    pub(crate) fn start(stream: Socket, target: Target, info: StoreInfo) -> Arc<Self> {
         let limit = |limit| (limit != usize::MAX).then_some(limit);
         let mut limits = Limits::default();
         limits.max_key_len =
@@ -78,6 +78,11 @@ impl Client {
     }
 
     async fn send(&self, batch: Batch) -> Result<Replies> {
+        let (len, limit) = (batch.longest_request(), self.hello().limits.request_len);
+        if len > limit {
+            let message = format!("a request of {len} bytes is past the limit of {limit} bytes");
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
         self.pipeline.send(batch).await
     }
 

@@ -14,7 +14,24 @@ impl Client {
         let mut batch = self.batch();
         batch.put(opcode, key, value);
         batch.fence();
-        self.send(batch).await.map(drop)
+        let outcome = self.send(batch).await.map(drop);
+        let has_hung_up = (outcome.as_ref())
+            .is_err_and(|e| e.kind() == ErrorKind::ConnectionLost && e.outcome_unknown());
+        // That is how our server refuses an append whose result is too long.
+        if has_hung_up
+            && (opcode, self.dialect()) == (Opcode::Append, Dialect::Rankstore)
+            && let Ok(Some(stored)) = self.try_get(key).await
+            && let Err(refusal) =
+                (self.life.info().limits()).check_value_len(stored.len() + value.len())
+        {
+            // If the value ends so, this append may be what filled it.
+            return Err(if stored.ends_with(value) {
+                refusal.with_unknown_outcome()
+            } else {
+                refusal
+            });
+        }
+        outcome
     }
 
     pub(crate) async fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::backend::Deadline;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 
 use super::Client;
 use super::batch::Batch;
 use super::handshake::exchange;
+use super::socket::Socket;
 use crate::wire::{CANCELLED, Dialect, Opcode, READY};
 
 /// A connection that takes longer to become reusable is closed instead.
@@ -64,12 +64,12 @@ impl Client {
         if caller.is_closed() {
             return self.return_connection(pooled);
         }
-        if pooled.socket.0.write_all(&request.bytes).await.is_err() {
+        if pooled.socket.send(&request.bytes).await.is_err() {
             return;
         }
         drop(request);
         let reply = tokio::select! {
-            reply = pooled.socket.0.read_u8() => Some(reply),
+            reply = pooled.socket.read_u8() => Some(reply),
             () = caller.closed() => None,
         };
         let (wake, was_used) = oneshot::channel();
@@ -92,20 +92,20 @@ impl Client {
         if awaited == Awaited::Queue && self.dialect() != Dialect::Rankstore {
             return;
         }
-        let settling = self.settle(&mut pooled.socket.0, must_cancel);
+        let settling = self.settle(&mut pooled.socket, must_cancel);
         if let Some(Ok(())) = Deadline::after(SETTLE_WITHIN).run(settling).await {
             self.return_connection(pooled);
         }
     }
 
     /// Our server passes a queue's wake-up on if a cancel follows it, and not after other requests.
-    async fn settle(&self, stream: &mut TcpStream, must_cancel: bool) -> io::Result<()> {
+    async fn settle(&self, stream: &mut Socket, must_cancel: bool) -> io::Result<()> {
         if !must_cancel {
             let mut batch = self.batch();
             batch.fence();
             return exchange(stream, &batch).await.map(drop);
         }
-        stream.write_u8(Opcode::CancelWait as u8).await?;
+        stream.send(&[Opcode::CancelWait as u8]).await?;
         let mut reply = stream.read_u8().await?;
         if reply == READY {
             // The wait ended before the server saw the cancel.

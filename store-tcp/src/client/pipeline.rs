@@ -9,9 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use store_core::backend::Backoff;
 use store_core::{Error, ErrorKind, Result};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 
@@ -36,7 +34,7 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(super) fn start(stream: TcpStream, target: Arc<Target>) -> Self {
+    pub(super) fn start(stream: Socket, target: Arc<Target>) -> Self {
         let (calls, queued) = mpsc::channel(QUEUED_CALLS);
         let driver = Driver {
             queued,
@@ -76,20 +74,19 @@ struct Driver {
 type InFlight = Mutex<VecDeque<Call>>;
 
 impl Driver {
-    async fn run(mut self, mut stream: TcpStream, target: Arc<Target>) {
+    async fn run(mut self, mut stream: Socket, target: Arc<Target>) {
         let new_pauses = || Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
         let mut pauses = new_pauses();
         loop {
             let in_flight = InFlight::default();
             let mut was_answered = false;
-            let mut socket = Socket(stream);
-            let (reader, writer) = socket.0.split();
+            let (reader, writer) = tokio::io::split(&mut stream);
             let ended = tokio::select! {
                 biased;
                 ended = read_replies(reader, &in_flight, &mut was_answered) => ended,
                 ended = self.write_requests(writer, &in_flight) => ended,
             };
-            drop(socket);
+            drop(stream);
             let Err(cause) = ended else { return };
             self.sort_out(in_flight.into_inner(), name_hang_up(cause));
 
@@ -118,7 +115,7 @@ impl Driver {
 
     async fn write_requests(
         &mut self,
-        mut writer: WriteHalf<'_>,
+        mut writer: WriteHalf<&mut Socket>,
         in_flight: &InFlight,
     ) -> io::Result<()> {
         loop {
@@ -139,6 +136,7 @@ impl Driver {
             }
             if !bytes.is_empty() {
                 writer.write_all(&bytes).await?;
+                writer.flush().await?;
                 continue;
             }
             match self.queued.recv().await {
@@ -172,7 +170,7 @@ impl Driver {
 
 /// It reads while idle too, so a lost connection is replaced before a write is risked on it.
 async fn read_replies(
-    reader: ReadHalf<'_>,
+    reader: ReadHalf<&mut Socket>,
     in_flight: &InFlight,
     was_answered: &mut bool,
 ) -> io::Result<()> {

@@ -1,7 +1,6 @@
 //! The connections on which waits block.
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,12 +55,9 @@ impl Pool {
     }
 
     fn take_idle(&self) -> Option<Pooled> {
-        let is_alive = |pooled: &Pooled| {
-            let read = pooled.socket.0.try_read(&mut [0]);
-            read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        };
         let mut idle = self.idle.lock();
-        std::iter::from_fn(|| Some(idle.connections.pop_back()?.1)).find(is_alive)
+        std::iter::from_fn(|| Some(idle.connections.pop_back()?.1))
+            .find_map(|mut pooled| pooled.socket.is_open_and_silent().then_some(pooled))
     }
 
     /// Closes what has idled for too long, and gives the time at which to look again.
@@ -85,7 +81,7 @@ impl Client {
             return None;
         }
         let connecting = Deadline::after(CONNECT_WITHIN).run(self.target.connect());
-        let socket = Socket(connecting.await?.ok()?);
+        let socket = connecting.await?.ok()?;
         Some(Pooled { socket, _permit })
     }
 

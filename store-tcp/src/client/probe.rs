@@ -3,19 +3,24 @@
 use std::io;
 use std::net::SocketAddr;
 
-use tokio::net::TcpStream;
-
 use super::batch::Batch;
 use super::handshake::{connect, exchange, parse_hello};
+use super::socket::Socket;
+use crate::tls::Tls;
 use crate::wire::{Dialect, HELLO_KEY, Hello, Opcode, OpcodeSet, WireLimits};
 
 const ABSENT_KEY: &[u8] = b"rankstore/absent";
 const BARRIER_KEY: &[u8] = b"rankstore/probe";
 
 /// Gives the hello that the server holds afterwards, which another client may have written first.
-pub(super) async fn describe(main: &mut TcpStream, address: SocketAddr) -> io::Result<Hello> {
+pub(super) async fn describe(
+    main: &mut Socket,
+    address: SocketAddr,
+    tls: Option<&Tls>,
+) -> io::Result<Hello> {
     let mut prober = Prober {
         address,
+        tls,
         spare: None,
     };
     let mut opcodes = OpcodeSet::BASE;
@@ -50,12 +55,13 @@ pub(super) async fn describe(main: &mut TcpStream, address: SocketAddr) -> io::R
     parse_hello(&exchange(main, &batch).await?.values.concat())
 }
 
-struct Prober {
+struct Prober<'a> {
+    tls: Option<&'a Tls>,
     address: SocketAddr,
-    spare: Option<TcpStream>,
+    spare: Option<Socket>,
 }
 
-impl Prober {
+impl Prober<'_> {
     /// A server says no by hanging up. So may the network, which is why it takes two to count.
     async fn answers(&mut self, request: impl Fn(&mut Batch)) -> io::Result<bool> {
         let mut batch = Batch::default();
@@ -63,7 +69,7 @@ impl Prober {
         for _ in 0..2 {
             let mut stream = match self.spare.take() {
                 Some(stream) => stream,
-                None => connect(self.address).await?.0,
+                None => connect(self.address, self.tls).await?.0,
             };
             if exchange(&mut stream, &batch).await.is_ok() {
                 self.spare = Some(stream);

@@ -4,14 +4,16 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use store_core::backend::Deadline;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Shared;
+use super::drops::Dropped;
 use super::output::Output;
-use super::state::{Refusal, SessionId};
+use super::state::{Holdings, SessionId};
 use crate::wire::{DecodeError, Decoder};
 
 /// A fatal `protocol_version` alert, from which PyTorch's TLS client learns that the server is plain.
@@ -25,17 +27,7 @@ thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 << 10]);
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Dropped {
-    #[error(transparent)]
-    Undecodable(#[from] DecodeError),
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error(transparent)]
-    Broken(#[from] io::Error),
-}
-
-pub(super) struct Connection<S> {
+pub(super) struct Connection<S: AsyncWrite + Unpin> {
     stream: S,
     shared: Arc<Shared>,
     session: SessionId,
@@ -44,12 +36,14 @@ pub(super) struct Connection<S> {
     unanswered: Vec<u8>,
     has_put_off: bool,
     output: Output,
+    reported: Holdings,
     was_cut_off: bool,
+    has_left: bool,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
-    pub(super) fn new(stream: S, shared: Arc<Shared>) -> Self {
-        let session = shared.state.lock().open_session();
+    pub(super) fn new(stream: S, peer: SocketAddr, shared: Arc<Shared>) -> Self {
+        let session = shared.state.lock().open_session(peer);
         Self {
             stream,
             shared,
@@ -58,39 +52,55 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             unanswered: Vec::new(),
             has_put_off: false,
             output: Output::default(),
+            reported: Holdings::default(),
             was_cut_off: false,
+            has_left: false,
         }
     }
 
-    pub(super) async fn serve(&mut self, peer: SocketAddr) {
-        let ended = poll_fn(|cx| self.poll_serve(cx)).await;
-        self.was_cut_off = ended.is_err();
-        match ended {
-            Ok(()) => {}
-            Err(Dropped::Broken(cause)) => {
-                return tracing::debug!("lost the connection from {peer}: {cause}");
-            }
-            Err(reason) => {
-                tracing::warn!("dropped the connection from {peer}: {reason}");
-                if matches!(reason, Dropped::Undecodable(DecodeError::Tls)) {
-                    self.output.put(TLS_ALERT);
-                }
+    /// `handshake` is the deadline for the client's first request.
+    pub(super) async fn serve(&mut self, handshake: Deadline) {
+        // Boxed, so that the task of every live connection has no room set aside for a timer.
+        let ended = match Box::pin(self.until_shaken_hands(handshake)).await {
+            Some(ended) => ended,
+            None => poll_fn(|cx| self.poll_serve(cx)).await,
+        };
+        (self.unanswered, self.has_left) = (Vec::new(), ended.is_ok());
+        let peer = self.shared.state.lock().end_session(self.session);
+        if let Err(reason) = ended {
+            self.was_cut_off = true;
+            self.shared.drops.note(peer, &reason);
+            match reason {
+                Dropped::Broken(_) | Dropped::Evicted { .. } => return,
+                Dropped::Undecodable(DecodeError::Tls) => self.output.put(TLS_ALERT),
+                _ => {}
             }
         }
-        self.shared.state.lock().stop_waiting(self.session);
         if !self.output.is_empty() {
             let flush = poll_fn(|cx| self.output.poll_flush(&mut self.stream, cx));
-            // Boxed, so that the task of every live connection has no room set aside for a timer.
             let _ = Box::pin(tokio::time::timeout(FAREWELL, flush)).await;
         }
     }
 
+    /// Gives how the connection ended, if it did.
+    async fn until_shaken_hands(&mut self, deadline: Deadline) -> Option<Result<(), Dropped>> {
+        let shaken = deadline.run(poll_fn(|cx| match self.poll_serve(cx) {
+            Poll::Pending if self.decoder.has_shaken_hands() => Poll::Ready(None),
+            polled => polled.map(Some),
+        }));
+        (shaken.await).unwrap_or(Some(Err(Dropped::SlowHandshake(
+            self.shared.settings.handshake_timeout,
+        ))))
+    }
+
     fn poll_serve(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Dropped>> {
         let mut state = self.shared.state.lock();
-        state.collect_wake(self.session, cx.waker(), &mut self.output);
+        state.collect_wake(self.session, cx.waker(), &mut self.output)?;
         drop(state);
         loop {
-            if self.output.poll_flush(&mut self.stream, cx)?.is_pending() && self.output.is_full() {
+            let is_blocked = self.output.poll_flush(&mut self.stream, cx)?.is_pending();
+            self.report_holdings()?;
+            if is_blocked && self.output.is_full() {
                 // The client does not read, so neither do we.
                 return Poll::Pending;
             }
@@ -102,6 +112,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         }
     }
 
+    fn report_holdings(&mut self) -> Result<(), Dropped> {
+        let holdings = Holdings {
+            own: self.unanswered.len() + self.output.own_bytes(),
+            with_shared: self.unanswered.len() + self.output.len(),
+        };
+        if std::mem::replace(&mut self.reported, holdings) == holdings {
+            return Ok(());
+        }
+        self.shared.state.lock().hold(self.session, holdings)
+    }
+
     /// Reads once and answers what came. It gives false at the end of the stream.
     fn poll_read(
         &mut self,
@@ -109,7 +130,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<bool, Dropped>> {
         let mut buffer = ReadBuf::new(scratch);
-        ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
+        match ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer)) {
+            // Clients leave TLS without a farewell, which cuts nothing short in this protocol.
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {}
+            read => read?,
+        }
         self.receive(buffer.filled())?;
         Poll::Ready(Ok(!buffer.filled().is_empty()))
     }
@@ -134,8 +159,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let mut state = self.shared.state.lock();
         let mut used = 0;
         while !self.output.is_full()
-            && let Some((request, len)) =
-                self.decoder.decode(&input[used..], &self.shared.limits)?
+            && let Some((request, len)) = self
+                .decoder
+                .decode(&input[used..], &self.shared.settings.limits)?
         {
             used += len;
             state.answer(self.session, request, &mut self.output)?;
@@ -145,8 +171,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 }
 
-impl<S> Drop for Connection<S> {
+impl<S: AsyncWrite + Unpin> Drop for Connection<S> {
     fn drop(&mut self) {
+        if !self.has_left {
+            // Closing would not tell the client while a forked child has a copy.
+            let _ =
+                Pin::new(&mut self.stream).poll_shutdown(&mut Context::from_waker(Waker::noop()));
+        }
         self.shared
             .state
             .lock()

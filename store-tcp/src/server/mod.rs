@@ -2,116 +2,109 @@
 //! other's job.
 
 mod accept;
+mod admin;
+mod builder;
 mod connection;
+mod drops;
 mod linger;
 mod listener;
 mod output;
 mod state;
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use store_core::{Error, ErrorKind, Result};
 use tokio::sync::{Notify, oneshot, watch};
+use tokio_rustls::TlsAcceptor;
 
+pub use builder::ServerBuilder;
+use builder::Settings;
+use drops::Drops;
 pub(crate) use linger::Linger;
 use linger::until_told_to_end;
 pub(crate) use listener::listen;
 use state::State;
 
-use crate::wire::WireLimits;
-
 /// What the connections of one server share.
 struct Shared {
     // Only the server's own thread locks this while it serves, and never across an await.
     state: Mutex<State>,
-    limits: WireLimits,
+    settings: Settings,
+    tls: Option<TlsAcceptor>,
+    drops: Arc<Drops>,
+    /// Those in a TLS handshake too, which have no session yet.
+    connections: AtomicUsize,
+    accepted: AtomicU64,
+    started: Instant,
     on_disconnect: Notify,
 }
 
-/// The settings of a [`Server`] that has not started yet.
-#[derive(Clone, Debug)]
-pub struct ServerBuilder {
-    limits: WireLimits,
-}
-
-impl ServerBuilder {
-    /// The largest value, in bytes, that a request may carry. The default is 64 MiB; PyTorch's own
-    /// server takes 8 MiB. Less than 64 bytes counts as 64.
-    #[must_use]
-    pub fn max_value_len(mut self, bytes: usize) -> Self {
-        // The handshake of our client carries two short values.
-        self.limits.value_len = bytes.max(64);
-        self
+fn start(
+    settings: Settings,
+    tls: Option<TlsAcceptor>,
+    listener: TcpListener,
+    admin: Option<TcpListener>,
+) -> io::Result<Server> {
+    if let Err(cause) = rlimit::increase_nofile_limit(u64::MAX) {
+        tracing::warn!("cannot raise the limit on open files: {cause}");
     }
-
-    /// Starts serving on the first of `address` that can be bound, and on nothing else. Port 0
-    /// picks a free port.
-    ///
-    /// A host name is resolved on the calling thread.
-    pub fn bind(self, address: impl ToSocketAddrs) -> Result<Server> {
-        let cannot = |what: String| Error::new(ErrorKind::Io, format!("cannot listen on {what}"));
-        let mut failure = cannot("a name without an address".into());
-        let addresses = address.to_socket_addrs();
-        for address in
-            addresses.map_err(|cause| cannot("that address".into()).with_source(cause))?
-        {
-            match listen(address) {
-                Ok(listener) => return self.serve(listener),
-                Err(cause) => failure = cannot(address.to_string()).with_source(cause),
-            }
-        }
-        Err(failure)
-    }
-
-    /// Starts serving on a listener that is already bound.
-    pub fn serve(self, listener: TcpListener) -> Result<Server> {
-        self.start(listener).map_err(|cause| {
-            Error::new(ErrorKind::Io, "cannot start the server").with_source(cause)
-        })
-    }
-
-    fn start(self, listener: TcpListener) -> std::io::Result<Server> {
-        if let Err(cause) = rlimit::increase_nofile_limit(u64::MAX) {
-            tracing::warn!("cannot raise the limit on open files: {cause}");
-        }
-        let address = listener.local_addr()?;
+    let address = listener.local_addr()?;
+    let admin_address = admin.as_ref().map(TcpListener::local_addr).transpose()?;
+    // Accepted sockets inherit it.
+    crate::keepalive::enable(&listener, settings.keepalive)?;
+    let shared = Arc::new(Shared {
+        state: Mutex::new(State::new(settings.limits, settings.max_memory)),
+        settings,
+        tls,
+        drops: Arc::default(),
+        connections: AtomicUsize::new(0),
+        accepted: AtomicU64::new(0),
+        started: Instant::now(),
+        on_disconnect: Notify::new(),
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let handle = runtime.handle().clone();
+    let runtime = OwnedRuntime(Some(runtime));
+    let register = |listener: TcpListener| {
+        let _context = handle.enter();
         listener.set_nonblocking(true)?;
-        // Accepted sockets inherit it.
-        crate::keepalive::enable(&listener)?;
-        let shared = Arc::new(Shared {
-            state: Mutex::new(State::new(self.limits)),
-            limits: self.limits,
-            on_disconnect: Notify::new(),
-        });
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        let listener = {
-            let _context = runtime.enter();
-            tokio::net::TcpListener::from_std(listener)
-        };
-        let runtime = OwnedRuntime(Some(runtime));
-        let listener = listener?;
-        let (ending, ended) = oneshot::channel();
-        let (running, stopped) = watch::channel(());
-        let thread = std::thread::Builder::new().name("rankstore-server".into());
-        thread.spawn(move || {
-            runtime.run(async {
-                tokio::select! {
-                    () = accept::accept_all(listener, &shared) => {}
-                    () = until_told_to_end(ended, &shared, address) => {}
-                }
-            });
-            drop(running);
-        })?;
-        Ok(Server {
-            address,
-            ending: Mutex::new(Some(ending)),
-            stopped,
-        })
+        tokio::net::TcpListener::from_std(listener)
+    };
+    let listener = register(listener)?;
+    if let Some(admin) = admin {
+        handle.spawn(admin::serve(register(admin)?, Arc::clone(&shared)));
     }
+    let (ending, ended) = oneshot::channel();
+    let halt = Arc::new(Notify::new());
+    let halted = Arc::clone(&halt);
+    let (running, stopped) = watch::channel(());
+    let thread = std::thread::Builder::new().name("rankstore-server".into());
+    thread.spawn(move || {
+        runtime.run(async {
+            tokio::select! {
+                () = accept::accept_all(&listener, &shared) => {}
+                () = halted.notified() => {}
+                () = until_told_to_end(ended, &shared, address) => {}
+            }
+            // Closing would not free the port while a forked child has a copy.
+            let _ = socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
+            drop(listener);
+        });
+        drop(running);
+    })?;
+    Ok(Server {
+        address,
+        admin_address,
+        ending: Mutex::new(Some(ending)),
+        halt,
+        stopped,
+    })
 }
 
 /// A runtime that may be dropped from within another, as it is when the server fails to start.
@@ -142,25 +135,27 @@ impl Drop for OwnedRuntime {
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
+    admin_address: Option<SocketAddr>,
     /// Dropped unused, it stops the server at once.
     ending: Mutex<Option<oneshot::Sender<Linger>>>,
+    halt: Arc<Notify>,
     stopped: watch::Receiver<()>,
 }
 
 impl Server {
     /// The default settings.
     pub fn builder() -> ServerBuilder {
-        ServerBuilder {
-            limits: WireLimits {
-                value_len: 64 << 20,
-                ..WireLimits::PYTORCH
-            },
-        }
+        ServerBuilder::default()
     }
 
     /// The address that it listens on, with the real port.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where it serves HTTP, if [`ServerBuilder::admin`] was given.
+    pub fn admin_addr(&self) -> Option<SocketAddr> {
+        self.admin_address
     }
 
     /// [`local_addr`](Self::local_addr) as a `tcp://` URL.
@@ -172,6 +167,11 @@ impl Server {
     pub async fn shutdown(self) {
         self.ending.lock().take();
         self.stopped().await;
+    }
+
+    /// Stops it at once, even if it lingers.
+    pub(crate) fn halt(&self) {
+        self.halt.notify_one();
     }
 
     /// Ends once the server has stopped.

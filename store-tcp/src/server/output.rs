@@ -7,23 +7,40 @@ use store_core::Bytes;
 use tokio::io::AsyncWrite;
 
 /// A shorter value is cheaper to copy than to give a slice of its own.
-const SHARE_FROM: usize = 512;
+pub(super) const SHARE_FROM: usize = 512;
 /// With this much unsent, a connection's further requests wait.
 const FULL_AT: usize = 256 << 10;
 const SLICES_PER_WRITE: usize = 128;
+
+#[derive(Debug)]
+struct Chunk {
+    bytes: Bytes,
+    is_shared: bool,
+}
 
 /// The replies that a connection has yet to send. Empty, it holds no memory.
 #[derive(Debug, Default)]
 pub(super) struct Output {
     /// What goes before `tail`. Large values are here as references to the stored ones.
-    chunks: VecDeque<Bytes>,
+    chunks: VecDeque<Chunk>,
     tail: Vec<u8>,
     len: usize,
+    /// The part of `len` that is in such references.
+    shared_len: usize,
 }
 
 impl Output {
     pub(super) fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// About how much memory it has that is not the table's.
+    pub(super) fn own_bytes(&self) -> usize {
+        self.len - self.shared_len + self.chunks.len() * size_of::<Chunk>()
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -50,13 +67,20 @@ impl Output {
         }
         self.put_size(value.len());
         self.seal_tail();
-        self.chunks.push_back(value.clone());
+        self.chunks.push_back(Chunk {
+            bytes: value.clone(),
+            is_shared: true,
+        });
         self.len += value.len();
+        self.shared_len += value.len();
     }
 
     fn seal_tail(&mut self) {
         if !self.tail.is_empty() {
-            self.chunks.push_back(std::mem::take(&mut self.tail).into());
+            self.chunks.push_back(Chunk {
+                bytes: std::mem::take(&mut self.tail).into(),
+                is_shared: false,
+            });
         }
     }
 
@@ -72,7 +96,7 @@ impl Output {
             } else {
                 self.seal_tail();
                 let chunks = self.chunks.iter().take(SLICES_PER_WRITE);
-                let slices: Vec<_> = chunks.map(|chunk| IoSlice::new(chunk)).collect();
+                let slices: Vec<_> = chunks.map(|chunk| IoSlice::new(&chunk.bytes)).collect();
                 stream.poll_write_vectored(cx, &slices)
             })?;
             if written == 0 {
@@ -80,7 +104,8 @@ impl Output {
             }
             self.discard(written);
         }
-        Poll::Ready(Ok(()))
+        // TLS buffers what it has taken.
+        Pin::new(stream).poll_flush(cx)
     }
 
     fn discard(&mut self, mut written: usize) {
@@ -90,11 +115,14 @@ impl Output {
             return;
         }
         self.seal_tail();
-        while let Some(chunk) = self.chunks.pop_front() {
-            if written < chunk.len() {
-                return self.chunks.push_front(chunk.slice(written..));
+        while let Some(mut chunk) = self.chunks.pop_front() {
+            let gone = written.min(chunk.bytes.len());
+            self.shared_len -= if chunk.is_shared { gone } else { 0 };
+            if written < chunk.bytes.len() {
+                chunk.bytes = chunk.bytes.slice(written..);
+                return self.chunks.push_front(chunk);
             }
-            written -= chunk.len();
+            written -= gone;
         }
     }
 }
@@ -116,7 +144,7 @@ mod tests {
             expected.extend((value.len() as u64).to_le_bytes());
             expected.extend(value);
         }
-        assert_eq!(output.chunks[1].as_ptr(), large.as_ptr());
+        assert_eq!(output.chunks[1].bytes.as_ptr(), large.as_ptr());
 
         let (mut near, mut far) = tokio::io::duplex(7);
         let mut received = vec![0; expected.len()];

@@ -1,7 +1,4 @@
-use super::{Fields, MAGIC, Opcode, Request, WireLimits};
-
-/// The first byte of a TLS handshake.
-const TLS_HANDSHAKE: u8 = 0x16;
+use super::{Fields, MAGIC, Opcode, Request, TLS_HANDSHAKE, WireLimits};
 
 /// Why the bytes of a connection are no request that the server takes.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -51,6 +48,10 @@ struct Checkpoint {
 }
 
 impl Decoder {
+    pub(crate) fn has_shaken_hands(&self) -> bool {
+        self.validated
+    }
+
     /// The request at the start of `input` and its length, or `None` if more bytes are needed. After
     /// `None`, the next call must be given the same bytes again, and more.
     pub(crate) fn decode<'a>(
@@ -153,6 +154,11 @@ struct Cursor<'a, 'l> {
 
 impl<'a> Cursor<'a, '_> {
     fn take(&mut self, len: usize) -> Result<&'a [u8], Stop> {
+        let (size, limit) = (self.offset.saturating_add(len), self.limits.request_len);
+        if size > limit {
+            let (what, size) = ("bytes in one request", size as u64);
+            return Err(DecodeError::TooLarge { what, size, limit }.into());
+        }
         let rest = self.input.get(self.offset..).ok_or(Stop::Incomplete)?;
         let taken = rest.get(..len).ok_or(Stop::Incomplete)?;
         self.offset += len;
@@ -170,7 +176,7 @@ impl<'a> Cursor<'a, '_> {
     fn size(&mut self, what: &'static str, limit: usize) -> Result<usize, Stop> {
         let size = u64::from_le_bytes(self.array()?);
         let within = usize::try_from(size).ok().filter(|size| *size <= limit);
-        within.ok_or(Stop::Invalid(DecodeError::TooLarge { what, size, limit }))
+        within.ok_or_else(|| DecodeError::TooLarge { what, size, limit }.into())
     }
 
     fn key(&mut self) -> Result<&'a [u8], Stop> {

@@ -95,6 +95,7 @@ impl Hello {
                 key_len: limit("key_len")?,
                 value_len: limit("value_len")?,
                 keys: limit("keys")?,
+                request_len: limit("request_len")?,
             },
         })
     }
@@ -111,6 +112,7 @@ impl fmt::Display for Hello {
             ("key_len", self.limits.key_len),
             ("value_len", self.limits.value_len),
             ("keys", self.limits.keys),
+            ("request_len", self.limits.request_len),
         ];
         let mut limits = limits.iter().filter(|(_, limit)| *limit != usize::MAX);
         limits.try_for_each(|(name, limit)| write!(f, " {name}={limit}"))

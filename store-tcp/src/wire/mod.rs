@@ -5,6 +5,8 @@
 
 mod decode;
 mod hello;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
 mod request;
 
 pub(crate) use decode::{DecodeError, Decoder};
@@ -13,6 +15,11 @@ pub(crate) use request::{Fields, Opcode, Request};
 
 /// The field of VALIDATE, which opens every connection.
 pub(crate) const MAGIC: u32 = 0x3C85_F7CE;
+
+/// The first byte of a TLS handshake.
+pub(crate) const TLS_HANDSHAKE: u8 = 0x16;
+/// What a TLS server sends to a plain client.
+pub(crate) const TLS_REQUIRED: u32 = 0x7F4C_5352;
 
 /// The reply to a CHECK whose keys all exist, and to a WAIT or BARRIER that is over.
 pub(crate) const READY: u8 = 0;
@@ -32,6 +39,7 @@ pub(crate) struct WireLimits {
     pub(crate) key_len: usize,
     pub(crate) value_len: usize,
     pub(crate) keys: usize,
+    pub(crate) request_len: usize,
 }
 
 impl WireLimits {
@@ -39,11 +47,13 @@ impl WireLimits {
         key_len: 8192,
         value_len: 8 << 20,
         keys: 131_072,
+        request_len: usize::MAX,
     };
     pub(crate) const NONE: Self = Self {
         key_len: usize::MAX,
         value_len: usize::MAX,
         keys: usize::MAX,
+        request_len: usize::MAX,
     };
 }
 

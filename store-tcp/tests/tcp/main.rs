@@ -2,8 +2,10 @@
 
 mod client;
 mod hosting;
+mod limits;
 mod raw;
 mod server;
+mod tls;
 mod vectors;
 
 use std::sync::Arc;

@@ -1,34 +1,40 @@
 //! What each request does, without I/O.
 
+mod memory;
+mod status;
+mod summary;
+
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::task::Waker;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 use slab::Slab;
 use store_core::Bytes;
-use store_hash::table::{Table, WaiterId};
+use store_core::backend::compare_matches;
+use store_hash::table::{ENTRY_OVERHEAD, Table, WaiterId};
 
+use super::drops::Dropped;
 use super::linger::Attendance;
 use super::output::Output;
 use crate::wire::{
-    self, CANCELLED, Dialect, HELLO_KEY, Hello, JOIN_KEY, NOT_READY, OpcodeSet, READY, Request,
-    WireLimits,
+    self, CANCELLED, Dialect, Fields, HELLO_KEY, Hello, JOIN_KEY, NOT_READY, OpcodeSet, READY,
+    Request, WireLimits,
 };
+pub(super) use memory::Holdings;
+use memory::Memory;
 
 pub(super) type SessionId = usize;
 
-/// Why a well-formed request ends its connection. The protocol has no gentler way to say no.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Refusal {
-    #[error("it added to the key {0:?}, whose value is not an integer")]
-    NotAnInteger(String),
-    #[error("it wrote to the server's own key, rankstore/hello")]
-    ReservedKey,
-}
-
 /// What the server remembers of one connection.
-#[derive(Default)]
 struct Session {
+    peer: SocketAddr,
+    holdings: Holdings,
+    /// About how much memory its wait takes.
+    wait_bytes: usize,
+    /// What it held when it was chosen to make room.
+    evicted_with: Option<usize>,
     has_shaken_hands: bool,
     wait: Wait,
     /// The queue whose push woke it, until it next speaks. If it cancels or leaves instead, the
@@ -41,15 +47,19 @@ struct Session {
 enum Wait {
     #[default]
     None,
-    ForKeys(WaiterId),
-    AtBarrier(Box<[u8]>),
+    ForKeys(WaiterId, Instant),
+    AtBarrier(Box<[u8]>, Instant),
     /// It is over, and the client has yet to be told.
     Released,
 }
 
 impl Session {
     fn release(&mut self) {
-        self.wait = Wait::Released;
+        (self.wait, self.wait_bytes) = (Wait::Released, 0);
+        self.wake();
+    }
+
+    fn wake(&self) {
         if let Some(waker) = &self.waker {
             waker.wake_by_ref();
         }
@@ -63,17 +73,27 @@ impl Session {
     }
 }
 
+#[derive(Default)]
+struct Barrier {
+    /// As the latest arrival said.
+    expected: i64,
+    waiting: BTreeSet<SessionId>,
+}
+
 pub(super) struct State {
     /// It holds the hello as an ordinary key, so reads need no special case.
     table: Table<SessionId>,
     sessions: Slab<Session>,
     pub(super) attendance: Attendance,
     /// Apart from the table's waiters, because only a barrier that completes releases them.
-    barriers: HashMap<Vec<u8>, BTreeSet<SessionId>>,
+    barriers: HashMap<Vec<u8>, Barrier>,
+    memory: Memory,
+    max_value_len: usize,
+    requests: u64,
 }
 
 impl State {
-    pub(super) fn new(limits: WireLimits) -> Self {
+    pub(super) fn new(limits: WireLimits, max_memory: usize) -> Self {
         let hello = Hello::with_new_epoch(Dialect::Rankstore, OpcodeSet::ALL, limits);
         let mut table = Table::default();
         table.set(HELLO_KEY, hello.to_string().into());
@@ -82,11 +102,10 @@ impl State {
             sessions: Slab::new(),
             attendance: Attendance::default(),
             barriers: HashMap::new(),
+            memory: Memory::new(max_memory),
+            max_value_len: limits.value_len,
+            requests: 0,
         }
-    }
-
-    pub(super) fn session_count(&self) -> usize {
-        self.sessions.len()
     }
 
     pub(super) fn ranks_joined(&self) -> i64 {
@@ -94,35 +113,59 @@ impl State {
         count.and_then(|n| wire::parse_counter(n)).unwrap_or(0)
     }
 
-    pub(super) fn open_session(&mut self) -> SessionId {
-        self.sessions.insert(Session::default())
+    pub(super) fn open_session(&mut self, peer: SocketAddr) -> SessionId {
+        self.sessions.insert(Session {
+            peer,
+            holdings: Holdings::default(),
+            wait_bytes: 0,
+            evicted_with: None,
+            has_shaken_hands: false,
+            wait: Wait::None,
+            woken_for: None,
+            waker: None,
+        })
+    }
+
+    /// It makes no more requests. Gives its peer.
+    pub(super) fn end_session(&mut self, id: SessionId) -> SocketAddr {
+        self.stop_waiting(id);
+        self.sessions[id].peer
     }
 
     pub(super) fn close_session(&mut self, id: SessionId, was_cut_off: bool) {
         self.stop_waiting(id);
-        if self.sessions.remove(id).has_shaken_hands {
+        let session = self.sessions.remove(id);
+        self.memory.forget(&session);
+        if session.has_shaken_hands {
             self.attendance.left(was_cut_off);
         }
     }
 
     /// Reports a wait that has ended, and notes whom to wake when the next one does.
-    pub(super) fn collect_wake(&mut self, id: SessionId, waker: &Waker, output: &mut Output) {
+    pub(super) fn collect_wake(
+        &mut self,
+        id: SessionId,
+        waker: &Waker,
+        output: &mut Output,
+    ) -> Result<(), Dropped> {
         let session = &mut self.sessions[id];
         session.report_release(output);
         match &mut session.waker {
             Some(known) => known.clone_from(waker),
             unknown => *unknown = Some(waker.clone()),
         }
+        self.check_evicted(id)
     }
 
-    pub(super) fn stop_waiting(&mut self, id: SessionId) {
+    fn stop_waiting(&mut self, id: SessionId) {
+        self.sessions[id].wait_bytes = 0;
         match std::mem::take(&mut self.sessions[id].wait) {
             Wait::None | Wait::Released => {}
-            Wait::ForKeys(waiter) => drop(self.table.cancel(waiter)),
-            Wait::AtBarrier(key) => {
-                if let Some(waiting) = self.barriers.get_mut(&*key)
-                    && waiting.remove(&id)
-                    && waiting.is_empty()
+            Wait::ForKeys(waiter, _) => drop(self.table.cancel(waiter)),
+            Wait::AtBarrier(key, _) => {
+                if let Some(barrier) = self.barriers.get_mut(&*key)
+                    && barrier.waiting.remove(&id)
+                    && barrier.waiting.is_empty()
                 {
                     self.barriers.remove(&*key);
                 }
@@ -139,15 +182,16 @@ impl State {
         id: SessionId,
         request: Request<'_>,
         output: &mut Output,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Dropped> {
         let session = &mut self.sessions[id];
         session.report_release(output);
         if !matches!(request, Request::CancelWait) {
             session.woken_for = None;
         }
+        self.requests += 1;
         let outcome = self.apply(id, request, output);
         self.release_woken(None);
-        outcome
+        outcome.and_then(|()| self.make_room(id))
     }
 
     fn apply(
@@ -155,7 +199,7 @@ impl State {
         id: SessionId,
         request: Request<'_>,
         output: &mut Output,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Dropped> {
         let table = &mut self.table;
         match request {
             Request::Validate => {
@@ -163,24 +207,29 @@ impl State {
                 self.attendance.arrived();
             }
             Request::Ping(nonce) => output.put(&nonce),
-            Request::Set(key, value) => table.set(writable(key)?, Bytes::copy_from_slice(value)),
-            Request::Append(key, bytes) => table.append(writable(key)?, bytes),
-            Request::MultiSet(mut fields) => {
-                while let (Some(key), Some(value)) = (fields.next(), fields.next()) {
-                    table.set(writable(key)?, Bytes::copy_from_slice(value));
-                }
-            }
+            Request::Set(key, value) => self.set(key, value)?,
+            Request::Append(key, bytes) => self.append(key, bytes)?,
+            Request::MultiSet(fields) => self.multi_set(fields)?,
             Request::CompareSet { key: HELLO_KEY, .. } => self.put_stored(HELLO_KEY, output),
             Request::CompareSet {
                 key,
                 expected,
                 desired,
-            } => match table.compare_set(key, expected, desired) {
-                Some(value) => output.put_value(value),
-                None => output.put_field(expected),
-            },
+            } => {
+                if compare_matches(table.get(key).map(|value| &value[..]), expected) {
+                    self.set(key, desired)?;
+                }
+                match self.table.get(key) {
+                    Some(value) => output.put_value(value),
+                    None => output.put_field(expected),
+                }
+            }
             Request::Add(key, delta) => output.put(&self.add(key, delta)?.to_le_bytes()),
-            Request::DeleteKey(key) => output.put_size(table.delete(writable(key)?).into()),
+            Request::DeleteKey(key) => {
+                let deleted = table.delete(writable(key)?);
+                output.put_size(deleted.is_some().into());
+                self.memory.retire(deleted);
+            }
             Request::Get(key) => self.put_stored(key, output),
             Request::MultiGet(keys) => keys.for_each(|key| self.put_stored(key, output)),
             Request::Check(mut keys) => {
@@ -195,10 +244,14 @@ impl State {
             }
             Request::Wait(keys) => {
                 self.stop_waiting(id);
-                match self.table.wait(keys, id) {
-                    Some(waiter) => self.sessions[id].wait = Wait::ForKeys(waiter),
-                    None => output.put(&[READY]),
-                }
+                let before = self.table.waiting_bytes();
+                let Some(waiter) = self.table.wait(keys, id) else {
+                    output.put(&[READY]);
+                    return Ok(());
+                };
+                let session = &mut self.sessions[id];
+                session.wait = Wait::ForKeys(waiter, Instant::now());
+                session.wait_bytes = self.table.waiting_bytes() - before;
             }
             Request::Barrier { key, world_size } => self.arrive(id, key, world_size, output)?,
             Request::CancelWait => {
@@ -206,17 +259,56 @@ impl State {
                 output.put(&[CANCELLED]);
             }
             Request::QueuePush(queue, item) => {
-                table.push(queue, Bytes::copy_from_slice(item));
+                self.admit(queue.len() + item.len() + 2 * ENTRY_OVERHEAD)?;
+                self.table.push(queue, Bytes::copy_from_slice(item));
                 self.release_woken(Some(queue));
             }
             Request::QueuePop(queue) => {
                 output.put_size(table.queue_len(queue));
                 if let Some(item) = table.pop(queue) {
                     output.put_value(&item);
+                    self.memory.retire(Some(item));
                 }
             }
             Request::QueueLen(queue) => output.put_size(table.queue_len(queue)),
         }
+        Ok(())
+    }
+
+    fn set(&mut self, key: &[u8], value: &[u8]) -> Result<(), Dropped> {
+        self.admit_entries([(writable(key)?, value.len())].into_iter())?;
+        let replaced = self.table.set(key, Bytes::copy_from_slice(value));
+        self.memory.retire(replaced);
+        Ok(())
+    }
+
+    fn multi_set(&mut self, mut fields: Fields<'_>) -> Result<(), Dropped> {
+        let mut pairs = std::iter::from_fn(move || fields.next().zip(fields.next()));
+        pairs
+            .clone()
+            .try_for_each(|(key, _)| writable(key).map(drop))?;
+        self.admit_entries(pairs.clone().map(|(key, value)| (key, value.len())))?;
+        for (key, value) in &mut pairs {
+            let replaced = self.table.set(key, Bytes::copy_from_slice(value));
+            self.memory.retire(replaced);
+        }
+        Ok(())
+    }
+
+    fn append(&mut self, key: &[u8], bytes: &[u8]) -> Result<(), Dropped> {
+        let stored = self.table.get(writable(key)?);
+        let (len, limit) = (
+            stored.map_or(0, Bytes::len) + bytes.len(),
+            self.max_value_len,
+        );
+        if len > limit {
+            return Err(Dropped::LongAppend { len, limit });
+        }
+        // Such a value is copied, and its readers keep the old one.
+        let in_use = stored.filter(|value| !value.is_unique()).cloned();
+        self.admit_entries([(key, len)].into_iter())?;
+        self.table.append(key, bytes);
+        self.memory.retire(in_use);
         Ok(())
     }
 
@@ -231,15 +323,16 @@ impl State {
         }
     }
 
-    fn add(&mut self, key: &[u8], delta: i64) -> Result<i64, Refusal> {
+    fn add(&mut self, key: &[u8], delta: i64) -> Result<i64, Dropped> {
         let count = match self.table.get(key) {
             Some(value) => wire::parse_counter(value)
-                .ok_or_else(|| Refusal::NotAnInteger(String::from_utf8_lossy(key).into_owned()))?,
-            None => 0,
+                .ok_or_else(|| Dropped::NotAnInteger(summary::shown(key)))?,
+            None => self.admit(key.len() + ENTRY_OVERHEAD).map(|()| 0)?,
         };
         let sum = count.wrapping_add(delta);
         let text = Bytes::copy_from_slice(itoa::Buffer::new().format(sum).as_bytes());
-        self.table.set(key, text);
+        let replaced = self.table.set(key, text);
+        self.memory.retire(replaced);
         Ok(sum)
     }
 
@@ -249,13 +342,15 @@ impl State {
         key: &[u8],
         world_size: i64,
         output: &mut Output,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Dropped> {
         self.stop_waiting(id);
         if self.add(key, 1)? < world_size {
-            self.barriers.entry_ref(key).or_default().insert(id);
-            self.sessions[id].wait = Wait::AtBarrier(key.into());
+            let barrier = self.barriers.entry_ref(key).or_default();
+            barrier.expected = world_size;
+            barrier.waiting.insert(id);
+            self.sessions[id].wait = Wait::AtBarrier(key.into(), Instant::now());
         } else {
-            for waiting in self.barriers.remove(key).unwrap_or_default() {
+            for waiting in self.barriers.remove(key).unwrap_or_default().waiting {
                 self.sessions[waiting].release();
             }
             output.put(&[READY]);
@@ -271,9 +366,9 @@ impl State {
     }
 }
 
-fn writable(key: &[u8]) -> Result<&[u8], Refusal> {
+fn writable(key: &[u8]) -> Result<&[u8], Dropped> {
     match key {
-        HELLO_KEY => Err(Refusal::ReservedKey),
+        HELLO_KEY => Err(Dropped::ReservedKey),
         key => Ok(key),
     }
 }

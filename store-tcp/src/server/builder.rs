@@ -1,0 +1,201 @@
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use store_core::{Error, ErrorKind, Result};
+
+use super::{Server, listen};
+use crate::keepalive;
+use crate::tls::{Tls, TlsChoice, TlsPaths};
+use crate::wire::WireLimits;
+
+/// The handshake of our client needs this much of a key, a value and a request.
+const LEAST_LEN: usize = 64;
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) limits: WireLimits,
+    pub(super) max_connections: usize,
+    pub(super) max_memory: usize,
+    pub(super) handshake_timeout: Duration,
+    pub(super) keepalive: Duration,
+    /// If it is empty, all are admitted.
+    allowed: Vec<IpNet>,
+}
+
+impl Settings {
+    pub(super) fn admits(&self, peer: IpAddr) -> bool {
+        // A listener on `::` sees IPv4 peers as IPv6 ones.
+        let is_in =
+            |network: &IpNet| network.contains(&peer.to_canonical()) || network.contains(&peer);
+        self.allowed.is_empty() || self.allowed.iter().any(is_in)
+    }
+}
+
+/// The settings of a [`Server`] that has not started yet. A client that goes past a limit is dropped.
+#[derive(Clone, Debug)]
+pub struct ServerBuilder {
+    settings: Settings,
+    tls: TlsChoice,
+    admin: Option<SocketAddr>,
+}
+
+impl Default for ServerBuilder {
+    fn default() -> Self {
+        Self {
+            settings: Settings {
+                limits: WireLimits {
+                    value_len: 64 << 20,
+                    request_len: 256 << 20,
+                    ..WireLimits::PYTORCH
+                },
+                max_connections: 250_000,
+                max_memory: usize::try_from(4_u64 << 30).unwrap_or(usize::MAX),
+                handshake_timeout: Duration::from_secs(10),
+                keepalive: keepalive::DEFAULT_IDLE,
+                allowed: Vec::new(),
+            },
+            tls: TlsChoice::default(),
+            admin: None,
+        }
+    }
+}
+
+impl ServerBuilder {
+    /// The longest key, with the slash that clients put before it. The default is 8 KiB, and less
+    /// than 64 bytes counts as 64.
+    #[must_use]
+    pub fn max_key_len(mut self, bytes: usize) -> Self {
+        self.settings.limits.key_len = bytes.max(LEAST_LEN);
+        self
+    }
+
+    /// The largest value, also after an append. The default is 64 MiB; PyTorch's own server takes
+    /// 8 MiB. Less than 64 bytes counts as 64.
+    #[must_use]
+    pub fn max_value_len(mut self, bytes: usize) -> Self {
+        self.settings.limits.value_len = bytes.max(LEAST_LEN);
+        self
+    }
+
+    /// The most keys in one request. The default is 131,072, and the least is 1.
+    #[must_use]
+    pub fn max_request_keys(mut self, keys: usize) -> Self {
+        self.settings.limits.keys = keys.max(1);
+        self
+    }
+
+    /// The longest request. The default is 256 MiB, and less than 64 bytes counts as 64.
+    #[must_use]
+    pub fn max_request_len(mut self, bytes: usize) -> Self {
+        self.settings.limits.request_len = bytes.max(LEAST_LEN);
+        self
+    }
+
+    /// The most connections at once. The default is 250,000.
+    #[must_use]
+    pub fn max_connections(mut self, connections: usize) -> Self {
+        self.settings.max_connections = connections;
+        self
+    }
+
+    /// The memory for data, waits and buffers together. Data may take seven eighths of it. The
+    /// default is 4 GiB.
+    #[must_use]
+    pub fn max_memory(mut self, bytes: usize) -> Self {
+        self.settings.max_memory = bytes;
+        self
+    }
+
+    /// How long a new connection has for TLS and its first request. The default is 10 s.
+    #[must_use]
+    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.handshake_timeout = timeout;
+        self
+    }
+
+    /// How long a connection is silent before TCP probes its peer. A dead one is dropped after about
+    /// twice that. The default is 60 s.
+    #[must_use]
+    pub fn keepalive(mut self, idle: Duration) -> Self {
+        self.settings.keepalive = idle;
+        self
+    }
+
+    /// Admits a network such as `10.0.0.0/8`, or one address. Once any is given, all others are
+    /// refused, on the admin port too.
+    pub fn allow(mut self, network: &str) -> Result<Self> {
+        let text = network.trim();
+        let parsed = (text.parse()).or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        self.settings.allowed.push(parsed.map_err(|_| {
+            let message =
+                format!("{network:?} is no network; write one as 10.0.0.0/8, fd00::/8 or 10.0.0.5");
+            Error::new(ErrorKind::InvalidArgument, message)
+        })?);
+        Ok(self)
+    }
+
+    /// Demands mutual TLS, with these PEM files. Without this, the `TORCH_TCPSTORE_TLS_*` variables
+    /// apply.
+    #[must_use]
+    pub fn tls(
+        mut self,
+        ca: impl Into<PathBuf>,
+        cert: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        self.tls = TlsChoice::On(TlsPaths {
+            ca: ca.into(),
+            cert: cert.into(),
+            key: key.into(),
+        });
+        self
+    }
+
+    /// Serves `/healthz`, `/metrics` and `/status` over plain HTTP at `address`. They show keys, but
+    /// no values.
+    #[must_use]
+    pub fn admin(mut self, address: SocketAddr) -> Self {
+        self.admin = Some(address);
+        self
+    }
+
+    /// Starts serving on the first of `address` that can be bound, and on nothing else. Port 0
+    /// picks a free port.
+    ///
+    /// A host name is resolved on the calling thread.
+    pub fn bind(self, address: impl ToSocketAddrs) -> Result<Server> {
+        let mut failure = cannot_listen("a name without an address");
+        let addresses = address.to_socket_addrs();
+        for address in
+            addresses.map_err(|cause| cannot_listen("that address").with_source(cause))?
+        {
+            match listen(address) {
+                Ok(listener) => return self.serve(listener),
+                Err(cause) => failure = cannot_listen(address).with_source(cause),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Starts serving on a listener that is already bound.
+    pub fn serve(self, listener: TcpListener) -> Result<Server> {
+        let tls = self.tls.clone().load()?;
+        self.serve_with(listener, tls.as_ref())
+    }
+
+    pub(crate) fn serve_with(self, listener: TcpListener, tls: Option<&Tls>) -> Result<Server> {
+        let admin = (self.admin).map(|address| {
+            listen(address).map_err(|cause| cannot_listen(address).with_source(cause))
+        });
+        let acceptor = tls.map(|tls| tls.acceptor.clone());
+        super::start(self.settings, acceptor, listener, admin.transpose()?).map_err(|cause| {
+            Error::new(ErrorKind::Io, "cannot start the server").with_source(cause)
+        })
+    }
+}
+
+fn cannot_listen(place: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot listen on {place}"))
+}
