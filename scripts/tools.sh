@@ -119,6 +119,19 @@ install_python_tools() {
   export RANKSTORE_TEST_TOOLS=$cache/python-tools
 }
 
+# Builds the wheel in a cargo profile, and puts it on the paths until the script ends. It gets a folder
+# of its own, so that two checkouts can do so at once.
+install_wheel() {
+  install_python_tools
+  local python=$RANKSTORE_TEST_TOOLS/bin/python
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  "$RANKSTORE_TEST_TOOLS/bin/maturin" build --quiet --locked --profile "$1" --strip \
+    --manifest-path python/Cargo.toml --interpreter "$python" --out "$scratch"
+  "$python" -m pip install --quiet --disable-pip-version-check --target "$scratch/site" "$scratch"/*.whl
+  export PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH
+}
+
 install_ruff() {
   if has micromamba; then once ruff from_conda ruff; else once ruff from_pypi ruff; fi
   ruff=$cache/ruff/bin/ruff

@@ -11,6 +11,7 @@ cases! { "queues":
     a_dropped_pop_passes_its_wake_up_on,
     a_pop_that_is_no_longer_polled_holds_up_no_other,
     a_dropped_pop_loses_no_item,
+    a_later_pop_never_gets_an_earlier_ones_item,
     closing_returns_an_item_in_flight,
     a_name_used_both_ways_still_meets_deadlines,
 }
@@ -151,6 +152,24 @@ async fn a_dropped_pop_loses_no_item(cx: &Context) -> Verdict {
         };
         ensure_eq!(first, some("first"), "after {} polls", polls / 2);
         ensure_eq!(store.queue_try_pop("q").await?, some("second"));
+    }
+    Ok(())
+}
+
+async fn a_later_pop_never_gets_an_earlier_ones_item(cx: &Context) -> Verdict {
+    let (store, peer) = cx.pair().await?;
+    let (store, peer) = (queues(&store)?, queues(&peer)?);
+    for _ in 0..10 {
+        for item in ["1", "2", "3"] {
+            peer.queue_push("q", item.as_bytes()).await?;
+        }
+        let mut slow = futures_util::future::maybe_done(store.queue_try_pop("q"));
+        futures_util::future::poll_immediate(&mut slow).await;
+        peer.queue_len("q").await?;
+        let earlier = peer.queue_try_pop("q").await?;
+        let (later, ()) = tokio::join!(biased; store.queue_try_pop("q"), &mut slow);
+        let later = later?;
+        ensure!(earlier < later, "{later:?} came out after {earlier:?}");
     }
     Ok(())
 }

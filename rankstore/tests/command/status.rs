@@ -113,7 +113,7 @@ fn ten_thousand_waiters_fit_a_screen() {
     limit.current = limit.maximum;
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
     let own_shape =
-        |rank: u32| String::from_iter(rank.to_string().bytes().map(|digit| char::from(digit + 49)));
+        |rank: u32| String::from_iter(rank.to_string().bytes().map(|digit| char::from(digit + 17)));
     let keys = |rank| ["id".into(), format!("address/{rank}"), own_shape(rank)];
     let _clients = Vec::from_iter((0..10_000).map(|rank| client(&served, &wait(&keys(rank)))));
     until_waiting(&admin, 10_000);

@@ -1,11 +1,11 @@
 //! Taking from queues without losing an item to a dropped future.
 //!
 //! A task makes each pop and puts the item in the queue's [`Lane`]. The caller takes it from there;
-//! if the caller is gone, the next pop does. No caller holds a lock or a turn across an await, so one
-//! that is no longer polled holds up no other.
+//! only if the caller is gone does the next pop, since a swap would break the order. No caller holds a
+//! lock or a turn across an await, so one that is no longer polled holds up no other.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -52,11 +52,42 @@ struct Lane<W> {
     waiting: Mutex<Option<WeakShared<Waiting<W>>>>,
 }
 
-/// One pop is in flight at a time, which keeps the items in order.
-enum Slot {
-    Empty,
-    InFlight,
-    Landed(Bytes),
+#[derive(Default)]
+struct Slot {
+    /// One pop is in flight at a time, which keeps the items in order.
+    is_in_flight: bool,
+    /// Each with the caller that it was popped for.
+    landed: VecDeque<(Weak<()>, Bytes)>,
+}
+
+impl Slot {
+    fn orphans(&self) -> usize {
+        self.landed
+            .iter()
+            .filter(|(caller, _)| caller.strong_count() == 0)
+            .count()
+    }
+
+    fn take(&mut self, is_taken: impl Fn(&Weak<()>) -> bool) -> Option<Bytes> {
+        let index = self
+            .landed
+            .iter()
+            .position(|(caller, _)| is_taken(caller))?;
+        self.landed.remove(index).map(|(_, item)| item)
+    }
+}
+
+/// A caller's claim on the item that is popped for it. Dropping it leaves that to the others.
+struct Claim<'a> {
+    token: Option<Arc<()>>,
+    on_landing: &'a Notify,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.token = None;
+        self.on_landing.notify_waiters();
+    }
 }
 
 impl<W> Lane<W> {
@@ -71,20 +102,10 @@ impl<W> Lane<W> {
         }
     }
 
-    /// Waits for any pop in flight, then takes its item. Without one, it leaves `otherwise`.
-    async fn take_or(&self, otherwise: fn() -> Slot) -> Option<Bytes> {
-        self.until(|slot| match std::mem::replace(slot, Slot::InFlight) {
-            Slot::InFlight => None,
-            Slot::Landed(item) => {
-                *slot = Slot::Empty;
-                Some(Some(item))
-            }
-            Slot::Empty => {
-                *slot = otherwise();
-                Some(None)
-            }
-        })
-        .await
+    /// Waits for any pop in flight, and then does `action`.
+    async fn once_settled<T>(&self, action: impl Fn(&mut Slot) -> T) -> T {
+        self.until(|slot| (!slot.is_in_flight).then(|| action(slot)))
+            .await
     }
 }
 
@@ -103,7 +124,7 @@ impl<W> Drop for LaneUse<W> {
         let mut lanes = self.lanes.lock();
         if let Some((users, lane)) = lanes.get_mut(&self.queue) {
             *users -= 1;
-            if *users == 0 && !matches!(*lane.slot.lock(), Slot::Landed(_)) {
+            if *users == 0 && lane.slot.lock().landed.is_empty() {
                 lanes.remove(&self.queue);
             }
         }
@@ -147,7 +168,7 @@ impl<S: QueueSource> Takers<S> {
         let mut lanes = self.lanes.lock();
         let (users, lane) = lanes.entry(queue.to_owned()).or_insert_with(|| {
             let lane = Lane {
-                slot: Mutex::new(Slot::Empty),
+                slot: Mutex::default(),
                 on_landing: Notify::new(),
                 waiting: Mutex::default(),
             };
@@ -164,18 +185,35 @@ impl<S: QueueSource> Takers<S> {
     /// For [`Queues::queue_try_pop`](crate::Queues::queue_try_pop). It has no deadline.
     pub async fn try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
         let used = self.lane(queue);
-        loop {
-            if let Some(item) = used.lane.take_or(|| Slot::InFlight).await {
-                return Ok(Some(item));
-            }
-            if !self.fetch(queue).await? {
-                return Ok(None);
-            }
+        let orphan_or_turn = used.lane.once_settled(|slot| {
+            let orphan = slot.take(|caller| caller.strong_count() == 0);
+            slot.is_in_flight = orphan.is_none();
+            orphan
+        });
+        if let Some(item) = orphan_or_turn.await {
+            return Ok(Some(item));
         }
+        let token = Arc::new(());
+        let claimant = Arc::downgrade(&token);
+        let _claim = Claim {
+            token: Some(token),
+            on_landing: &used.lane.on_landing,
+        };
+        if !self.fetch(queue, claimant.clone()).await? {
+            return Ok(None);
+        }
+        let item = used
+            .lane
+            .slot
+            .lock()
+            .take(|caller| caller.ptr_eq(&claimant));
+        // Otherwise closing has pushed it back.
+        item.map(Some)
+            .ok_or_else(|| Error::new(ErrorKind::Closed, "the handle is closed"))
     }
 
     /// Pops into the lane, and says whether the queue had an item.
-    async fn fetch(&self, queue: &str) -> Result<bool> {
+    async fn fetch(&self, queue: &str, claimant: Weak<()>) -> Result<bool> {
         let (caller, popped) = oneshot::channel();
         let (source, used) = (Arc::clone(&self.source), self.lane(queue));
         self.runtime.spawn(async move {
@@ -185,11 +223,14 @@ impl<S: QueueSource> Takers<S> {
             while popped.as_ref().is_err_and(gave_up) && !caller.is_closed() {
                 popped = source.pop(&used.queue).await;
             }
-            let (slot, outcome) = match popped {
-                Ok(Some(item)) => (Slot::Landed(item), Ok(true)),
-                nothing => (Slot::Empty, nothing.map(|_| false)),
+            let outcome = {
+                let mut slot = used.lane.slot.lock();
+                slot.is_in_flight = false;
+                popped.map(|item| {
+                    item.map(|item| slot.landed.push_back((claimant, item)))
+                        .is_some()
+                })
             };
-            *used.lane.slot.lock() = slot;
             used.lane.on_landing.notify_waiters();
             if let Err(Err(error)) = caller.send(outcome)
                 && error.outcome_unknown()
@@ -222,7 +263,7 @@ impl<S: QueueSource> Takers<S> {
             return Ok(item);
         }
         let used = self.lane(queue);
-        let has_landed = |slot: &mut Slot| matches!(slot, Slot::Landed(_)).then_some(());
+        let has_landed = |slot: &mut Slot| (slot.orphans() > 0).then_some(());
         let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
         loop {
             let wake = tokio::select! {
@@ -258,16 +299,12 @@ impl<S: QueueSource> Takers<S> {
             })
     }
 
-    /// For [`Queues::queue_len`](crate::Queues::queue_len). It includes an item that has landed,
-    /// since this handle's next pop gets it.
+    /// For [`Queues::queue_len`](crate::Queues::queue_len). It includes the items of dropped pops,
+    /// since this handle's next pops get them.
     pub async fn len(&self, queue: &str) -> Result<u64> {
         let used = self.lane(queue);
-        let has_landed = used.lane.until(|slot| match slot {
-            Slot::InFlight => None,
-            settled => Some(matches!(settled, Slot::Landed(_))),
-        });
-        let has_landed = has_landed.await;
-        Ok(self.source.len(queue).await? + u64::from(has_landed))
+        let orphans = used.lane.once_settled(|slot| slot.orphans()).await;
+        Ok(self.source.len(queue).await? + orphans as u64)
     }
 
     /// Returns the items that no caller took, within the handle's timeout. It is part of closing.
@@ -278,14 +315,25 @@ impl<S: QueueSource> Takers<S> {
         let mut outcome = Ok(());
         for queue in queues {
             let used = self.lane(&queue);
-            let (what, cause) = match deadline.run(used.lane.take_or(|| Slot::Empty)).await {
-                Some(None) => continue,
-                Some(Some(item)) => match deadline.run(self.source.push(&queue, &item)).await {
-                    Some(Ok(())) => continue,
-                    Some(Err(cause)) => ("cannot return an item to", cause),
-                    None => ("cannot return an item to", timed_out()),
-                },
-                None => ("no answer came to a pop from", timed_out()),
+            let returning = async {
+                let landed = deadline
+                    .run(
+                        used.lane
+                            .once_settled(|slot| std::mem::take(&mut slot.landed)),
+                    )
+                    .await;
+                for (_, item) in
+                    landed.ok_or_else(|| ("no answer came to a pop from", timed_out()))?
+                {
+                    let pushed = deadline.run(self.source.push(&queue, &item)).await;
+                    pushed
+                        .unwrap_or_else(|| Err(timed_out()))
+                        .map_err(|cause| ("cannot return an item to", cause))?;
+                }
+                Ok(())
+            };
+            let Err((what, cause)) = returning.await else {
+                continue;
             };
             let message = format!("{what} the queue {queue:?}");
             let error = Error::new(cause.kind(), message).with_source(cause);

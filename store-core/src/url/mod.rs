@@ -10,7 +10,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{
+    AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode,
+};
 
 pub use duration::parse_duration;
 pub use endpoint::Endpoint;
@@ -299,8 +301,8 @@ impl FromStr for StoreUrl {
 
 impl fmt::Display for StoreUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const IN_PATH: &AsciiSet = &CONTROLS.add(b'%').add(b'?');
-        const IN_HOST: &AsciiSet = &IN_PATH.add(b'/').add(b'@');
+        const IN_PATH: &AsciiSet = &CONTROLS.add(b'%').add(b'?').add(b'&').add(b';').add(b'@');
+        const IN_HOST: &AsciiSet = &IN_PATH.add(b'/');
         const IN_USER: &AsciiSet = &IN_HOST.add(b':');
         write!(f, "{}://", self.scheme)?;
         match (self.username(), self.password()) {
@@ -328,9 +330,16 @@ pub(crate) fn bad_url(message: impl Into<String>) -> Error {
 /// Escapes the characters in `set`, and leaves accents readable.
 fn escape(text: &str, set: &'static AsciiSet) -> String {
     let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_ascii() {
-            escaped.extend(utf8_percent_encode(character.encode_utf8(&mut [0]), set));
+    let trimmed_len = text.trim_end().len();
+    for (index, character) in text.char_indices() {
+        // White space at the end of a URL would be trimmed.
+        let set = if index < trimmed_len {
+            set
+        } else {
+            NON_ALPHANUMERIC
+        };
+        if character.is_ascii() || index >= trimmed_len {
+            escaped.extend(utf8_percent_encode(character.encode_utf8(&mut [0; 4]), set));
         } else {
             escaped.push(character);
         }

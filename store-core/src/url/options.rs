@@ -83,7 +83,13 @@ impl Options {
 
 impl fmt::Display for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const IN_VALUE: &AsciiSet = &CONTROLS.add(b'%').add(b'&').add(b'@').add(b' ');
+        const IN_VALUE: &AsciiSet = &CONTROLS
+            .add(b'%')
+            .add(b'&')
+            .add(b'@')
+            .add(b' ')
+            .add(b'?')
+            .add(b';');
         const IN_NAME: &AsciiSet = &IN_VALUE.add(b'=');
         for (index, (name, value)) in self.pairs.iter().enumerate() {
             let separator = if index == 0 { '?' } else { '&' };

@@ -45,7 +45,7 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
         username: optional(username)?,
         password: optional(password)?,
         authority: decode(hosts)?,
-        path: decode(path.trim_end_matches('/'))?,
+        path: decode(path)?.trim_end_matches('/').to_owned(),
         options: Options::parse(query)?,
         visitor: false,
         taken_prefix: None,

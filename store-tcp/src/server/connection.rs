@@ -115,7 +115,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     fn report_holdings(&mut self) -> Result<(), Dropped> {
         let holdings = Holdings {
             own: self.unanswered.len() + self.output.own_bytes(),
-            with_shared: self.unanswered.len() + self.output.len(),
+            pinned: self.output.pinned_bytes(),
         };
         if std::mem::replace(&mut self.reported, holdings) == holdings {
             return Ok(());

@@ -15,7 +15,8 @@ const SLICES_PER_WRITE: usize = 128;
 #[derive(Debug)]
 struct Chunk {
     bytes: Bytes,
-    is_shared: bool,
+    /// The whole length of the stored value that it is part of, or 0.
+    pins: usize,
 }
 
 /// The replies that a connection has yet to send. Empty, it holds no memory.
@@ -27,6 +28,7 @@ pub(super) struct Output {
     len: usize,
     /// The part of `len` that is in such references.
     shared_len: usize,
+    pinned_len: usize,
 }
 
 impl Output {
@@ -34,8 +36,9 @@ impl Output {
         self.len == 0
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.len
+    /// The stored values that it keeps alive.
+    pub(super) fn pinned_bytes(&self) -> usize {
+        self.pinned_len
     }
 
     /// About how much memory it has that is not the table's.
@@ -69,17 +72,18 @@ impl Output {
         self.seal_tail();
         self.chunks.push_back(Chunk {
             bytes: value.clone(),
-            is_shared: true,
+            pins: value.len(),
         });
         self.len += value.len();
         self.shared_len += value.len();
+        self.pinned_len += value.len();
     }
 
     fn seal_tail(&mut self) {
         if !self.tail.is_empty() {
             self.chunks.push_back(Chunk {
                 bytes: std::mem::take(&mut self.tail).into(),
-                is_shared: false,
+                pins: 0,
             });
         }
     }
@@ -117,11 +121,12 @@ impl Output {
         self.seal_tail();
         while let Some(mut chunk) = self.chunks.pop_front() {
             let gone = written.min(chunk.bytes.len());
-            self.shared_len -= if chunk.is_shared { gone } else { 0 };
+            self.shared_len -= if chunk.pins > 0 { gone } else { 0 };
             if written < chunk.bytes.len() {
                 chunk.bytes = chunk.bytes.slice(written..);
                 return self.chunks.push_front(chunk);
             }
+            self.pinned_len -= chunk.pins;
             written -= gone;
         }
     }

@@ -14,8 +14,8 @@ use crate::server::output::SHARE_FROM;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::server) struct Holdings {
     pub(in crate::server) own: usize,
-    /// With the stored values that its replies refer to, and keep alive.
-    pub(in crate::server) with_shared: usize,
+    /// The stored values that its replies refer to, and keep alive.
+    pub(in crate::server) pinned: usize,
 }
 
 pub(super) struct Memory {
@@ -126,11 +126,8 @@ impl State {
             // Replies that refer to stored values cost nothing, until those are replaced.
             let has_retired = !self.memory.retired.is_empty();
             let weight = |session: &Session| {
-                let buffers = match has_retired {
-                    true => session.holdings.with_shared.max(session.holdings.own),
-                    false => session.holdings.own,
-                };
-                buffers + session.wait_bytes
+                let Holdings { own, pinned } = session.holdings;
+                own + session.wait_bytes + if has_retired { pinned } else { 0 }
             };
             let sessions = self.sessions.iter_mut().map(|(_, session)| session);
             let candidates =

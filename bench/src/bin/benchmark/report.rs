@@ -1,0 +1,89 @@
+//! Prints medians and ratios as a Markdown table, and draws them.
+
+use std::fmt::Write;
+
+pub fn median(samples: impl Iterator<Item = f64>) -> f64 {
+    let mut samples = Vec::from_iter(samples);
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+/// Less is better in every row.
+#[derive(Clone, Copy)]
+pub enum Target {
+    None,
+    Ratio(f64),
+    Under(f64),
+}
+
+#[derive(Default)]
+pub struct Report {
+    /// Each row's name, and the peer's figure over ours.
+    ratios: Vec<(String, f64)>,
+}
+
+fn three_digits(figure: f64) -> String {
+    let decimals = (2.0 - figure.max(0.001).log10().floor()).clamp(0.0, 3.0) as usize;
+    format!("{figure:.decimals$}")
+}
+
+impl Report {
+    pub fn begin() -> Self {
+        println!("| Workload | Ours | Peer | Peer / ours | Target |\n|---|--:|--:|--:|---|");
+        Self::default()
+    }
+
+    pub fn row(&mut self, name: String, unit: &str, [ours, peer]: [f64; 2], target: Target) {
+        let ratio = peer / ours;
+        let judged = |is_met, text: String| {
+            if is_met {
+                text
+            } else {
+                format!("{text}, **missed**")
+            }
+        };
+        let verdict = match target {
+            Target::None => String::new(),
+            Target::Ratio(least) => judged(ratio >= least, format!("{least}x")),
+            Target::Under(most) => judged(ours < most, format!("under {most} {unit}")),
+        };
+        let [ours, peer, shown] = [ours, peer, ratio].map(three_digits);
+        println!("| {name} | {ours} {unit} | {peer} {unit} | {shown}x | {verdict} |");
+        if !name.ends_with(": wall") {
+            self.ratios.push((name.replace('`', ""), ratio));
+        }
+    }
+
+    /// Bars on a logarithmic scale, to the right where we are ahead.
+    pub fn chart(&self) -> String {
+        let x = |ratio: f64| 560.0 + 110.0 * ratio.clamp(0.1, 1000.0).log10();
+        let bottom = 50 + 22 * self.ratios.len();
+        let mut svg = format!(
+            "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 950 {}' font-family='sans-serif' font-size='13'>\n\
+             <rect width='100%' height='100%' fill='white'/>\n\
+             <text x='10' y='20' font-weight='bold'>The peer's cost as a multiple of rankstore's</text>\n",
+            bottom + 10
+        );
+        for ratio in [0.1, 1.0, 10.0, 100.0, 1000.0] {
+            let x = x(ratio);
+            let _ = writeln!(
+                svg,
+                "<path d='M{x} 44V{bottom}' stroke='#ccc'/><text x='{x}' y='38' text-anchor='middle'>{ratio}x</text>"
+            );
+        }
+        for (row, (name, ratio)) in self.ratios.iter().enumerate() {
+            let (y, left, right) = (64 + 22 * row, x(ratio.min(1.0)), x(ratio.max(1.0)));
+            let colour = if *ratio >= 1.0 { "#2b6cb0" } else { "#c05621" };
+            let _ = writeln!(
+                svg,
+                "<text x='440' y='{y}' text-anchor='end'>{name}</text>\
+                 <rect x='{left:.0}' y='{}' width='{:.0}' height='15' fill='{colour}'/><text x='{:.0}' y='{y}'>{}x</text>",
+                y - 12,
+                right - left,
+                right + 5.0,
+                three_digits(*ratio)
+            );
+        }
+        svg + "</svg>\n"
+    }
+}
