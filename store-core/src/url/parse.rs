@@ -4,7 +4,7 @@
 use std::net::Ipv6Addr;
 
 use super::options::is_secret;
-use super::{HIDDEN, Options, StoreUrl, bad_url, decode};
+use super::{Endpoint, HIDDEN, Options, StoreUrl, bad_url, decode};
 use crate::{Error, Result};
 
 pub(super) fn parse(text: &str) -> Result<StoreUrl> {
@@ -83,10 +83,15 @@ fn ends_inside_password(authority: &str, hosts: &str, path: &str, query: &str) -
             .next()
             .is_some_and(|name| name.contains('@'))
     });
-    let is_host_and_port = hosts
-        .rsplit_once(':')
-        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-    path.contains('@') || at_in_name || (query.contains('@') && !is_host_and_port)
+    let are_endpoints = |text: &str| {
+        text.split(',')
+            .all(|host| Endpoint::parse(host.trim(), None, "").is_ok())
+    };
+    // An @ in a value passes only if the hosts are sound, and none follows it.
+    let at_in_value = query.rsplit_once('@').is_some_and(|(_, tail)| {
+        !are_endpoints(hosts) || tail.split(['/', '?']).next().is_some_and(are_endpoints)
+    });
+    path.contains('@') || at_in_name || at_in_value
 }
 
 fn no_scheme(text: &str) -> Error {
