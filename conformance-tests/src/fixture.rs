@@ -83,5 +83,5 @@ pub trait Faults: Send + Sync + 'static {
 
 /// A name that no other call gives, for a fresh table or prefix.
 pub fn unique_name() -> String {
-    format!("{:x}-{:016x}", std::process::id(), fastrand::u64(..))
+    store_core::backend::nonce()
 }

@@ -30,7 +30,7 @@ pub async fn run(address: &str, json: bool, timeout: Option<Duration>) -> Result
     let status = match deadline.run(fetch(&addresses)).await {
         Some(fetched) => fetched.map_err(|cause| {
             let message = format!(
-                "no status from {address}, which must be what the server was given as --admin"
+                "no status from {address}, which must be the server's --admin, and within its --allow"
             );
             Error::new(ErrorKind::Unreachable, message).with_source(cause)
         })?,

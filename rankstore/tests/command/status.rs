@@ -129,6 +129,21 @@ fn ten_thousand_waiters_fit_a_screen() {
 }
 
 #[test]
+fn it_answers_when_the_store_is_out_of_descriptors() {
+    let mut shell = std::process::Command::new("sh");
+    shell.args([
+        "-c",
+        r#"ulimit -n 64; exec "$0" "$@""#,
+        env!("CARGO_BIN_EXE_rankstore"),
+    ]);
+    let served = Served::with(shell, "--admin 127.0.0.1:0");
+    let admin = served.process.next_line().replace("admin on ", "");
+    let _clients = Vec::from_iter((0..80).map(|_| client(&served, b"")));
+    served.process.logged("(ulimit -n) is 64");
+    assert!(status(&admin, &[]).contains("connections  32,"));
+}
+
+#[test]
 fn each_flag_takes_effect() {
     let (served, admin) = served(
         "--max-key-size 100 --max-value-size 1KiB --max-request-keys 7 --max-request-size 2k \

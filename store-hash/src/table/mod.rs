@@ -12,7 +12,7 @@ pub use waiters::WaiterId;
 use waiters::Waiters;
 
 /// Roughly what a key, a queue or an item takes beside its bytes.
-pub const ENTRY_OVERHEAD: usize = 96;
+pub const ENTRY_OVERHEAD: usize = 160;
 
 /// The contents of a store. `W` is whatever its owner needs in order to wake a waiter: after each
 /// write, it collects them from [`take_woken`](Self::take_woken).
@@ -83,6 +83,10 @@ impl<W> Table<W> {
         let stored = self.values.get_mut(key).map(std::mem::take);
         let mut value = Vec::from(stored.unwrap_or_default());
         self.stored_bytes -= value.len();
+        if value.capacity() - value.len() < bytes.len() {
+            // Not by doubling, since the room to spare is not counted.
+            value.reserve_exact(bytes.len() + value.len() / 8);
+        }
         value.extend_from_slice(bytes);
         self.set(key, value.into());
     }

@@ -18,14 +18,25 @@ use crate::wire::{TLS_HANDSHAKE, TLS_REQUIRED};
 /// Descriptors may be freed by other parts of the process, which tells us nothing.
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
+/// Running out of descriptors hangs a job, which is when its status is wanted.
+const KEPT_FOR_ADMIN: u64 = 32;
 /// How long a client that TLS refuses has to read why.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
 /// Gives each new connection a task. It never returns.
-pub(super) async fn accept_all(listener: &TcpListener, shared: &Arc<Shared>) {
+pub(super) async fn accept_all(listener: &TcpListener, shared: &Arc<Shared>, has_admin: bool) {
+    let room = open_file_limit()
+        .filter(|_| has_admin)
+        .map(|limit| limit.saturating_sub(KEPT_FOR_ADMIN).max(1));
     let mut last_complaint = None::<Instant>;
     loop {
-        match listener.accept().await {
+        let accepted = match room {
+            Some(room) if shared.connections.load(Ordering::Relaxed) as u64 >= room => Err(
+                io::Error::other("the last descriptors are kept for the admin port"),
+            ),
+            _ => listener.accept().await,
+        };
+        match accepted {
             Ok((stream, peer)) => admit(stream, peer, shared),
             Err(cause) if peer_gave_up(&cause) => {}
             Err(cause) => {
@@ -35,7 +46,9 @@ pub(super) async fn accept_all(listener: &TcpListener, shared: &Arc<Shared>) {
                     tracing::warn!(
                         "cannot accept more than {connections} connections: {cause}{}; new clients \
                          wait until others leave",
-                        open_file_limit()
+                        open_file_limit().map_or(String::new(), |limit| format!(
+                            "; the limit on open files (ulimit -n) is {limit}"
+                        ))
                     );
                 }
                 let _ = tokio::time::timeout(RETRY_AFTER, shared.on_disconnect.notified()).await;
@@ -128,10 +141,6 @@ fn peer_gave_up(cause: &io::Error) -> bool {
     matches!(cause.kind(), ConnectionAborted | ConnectionReset)
 }
 
-fn open_file_limit() -> String {
-    #[cfg(unix)]
-    if let Ok(limit) = rlimit::Resource::NOFILE.get_soft() {
-        return format!("; the limit on open files (ulimit -n) is {limit}");
-    }
-    String::new()
+fn open_file_limit() -> Option<u64> {
+    rlimit::Resource::NOFILE.get_soft().ok()
 }

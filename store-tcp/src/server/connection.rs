@@ -115,12 +115,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     fn report_holdings(&mut self) -> Result<(), Dropped> {
         let holdings = Holdings {
             own: self.unanswered.len() + self.output.own_bytes(),
-            pinned: self.output.pinned_bytes(),
+            pins_made: self.output.pins_made(),
         };
         if std::mem::replace(&mut self.reported, holdings) == holdings {
             return Ok(());
         }
-        self.shared.state.lock().hold(self.session, holdings)
+        self.shared
+            .state
+            .lock()
+            .hold(self.session, holdings, self.output.pins())
     }
 
     /// Reads once and answers what came. It gives false at the end of the stream.

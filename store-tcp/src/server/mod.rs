@@ -88,7 +88,7 @@ fn start(
     thread.spawn(move || {
         runtime.run(async {
             tokio::select! {
-                () = accept::accept_all(&listener, &shared) => {}
+                () = accept::accept_all(&listener, &shared, admin_address.is_some()) => {}
                 () = halted.notified() => {}
                 () = until_told_to_end(ended, &shared, address) => {}
             }

@@ -15,8 +15,8 @@ const SLICES_PER_WRITE: usize = 128;
 #[derive(Debug)]
 struct Chunk {
     bytes: Bytes,
-    /// The whole length of the stored value that it is part of, or 0.
-    pins: usize,
+    /// The address of the stored value that it is part of.
+    pins: Option<usize>,
 }
 
 /// The replies that a connection has yet to send. Empty, it holds no memory.
@@ -28,7 +28,7 @@ pub(super) struct Output {
     len: usize,
     /// The part of `len` that is in such references.
     shared_len: usize,
-    pinned_len: usize,
+    pins_made: usize,
 }
 
 impl Output {
@@ -36,9 +36,14 @@ impl Output {
         self.len == 0
     }
 
-    /// The stored values that it keeps alive.
-    pub(super) fn pinned_bytes(&self) -> usize {
-        self.pinned_len
+    /// The addresses of the stored values that it keeps alive.
+    pub(super) fn pins(&self) -> impl Iterator<Item = usize> {
+        self.chunks.iter().filter_map(|chunk| chunk.pins)
+    }
+
+    /// It changes whenever [`pins`](Self::pins) gains one, or is emptied.
+    pub(super) fn pins_made(&self) -> usize {
+        self.pins_made
     }
 
     /// About how much memory it has that is not the table's.
@@ -72,18 +77,18 @@ impl Output {
         self.seal_tail();
         self.chunks.push_back(Chunk {
             bytes: value.clone(),
-            pins: value.len(),
+            pins: Some(value.as_ptr().addr()),
         });
         self.len += value.len();
         self.shared_len += value.len();
-        self.pinned_len += value.len();
+        self.pins_made += 1;
     }
 
     fn seal_tail(&mut self) {
         if !self.tail.is_empty() {
             self.chunks.push_back(Chunk {
                 bytes: std::mem::take(&mut self.tail).into(),
-                pins: 0,
+                pins: None,
             });
         }
     }
@@ -121,12 +126,11 @@ impl Output {
         self.seal_tail();
         while let Some(mut chunk) = self.chunks.pop_front() {
             let gone = written.min(chunk.bytes.len());
-            self.shared_len -= if chunk.pins > 0 { gone } else { 0 };
+            self.shared_len -= if chunk.pins.is_some() { gone } else { 0 };
             if written < chunk.bytes.len() {
                 chunk.bytes = chunk.bytes.slice(written..);
                 return self.chunks.push_front(chunk);
             }
-            self.pinned_len -= chunk.pins;
             written -= gone;
         }
     }

@@ -39,8 +39,7 @@ impl TlsChoice {
         let is_asked_for = matches!(self, Self::OnAsInEnvironment);
         let paths = match self {
             Self::On(paths) => Some(paths),
-            Self::Off => None,
-            Self::AsInEnvironment | Self::OnAsInEnvironment => {
+            choice => {
                 if let Some(name) = ["PSK", "PSK_FILE"]
                     .into_iter()
                     .find(|name| variable(name).is_some())
@@ -51,10 +50,11 @@ impl TlsChoice {
                     );
                     return Err(Error::new(ErrorKind::Unsupported, message));
                 }
-                all_or_none(
-                    ["CA", "CERT", "KEY"].map(variable),
-                    &format!("{VARIABLE_PREFIX}CA, _CERT and _KEY"),
-                )?
+                let names = format!("{VARIABLE_PREFIX}CA, _CERT and _KEY");
+                match choice {
+                    Self::Off => None,
+                    _ => all_or_none(["CA", "CERT", "KEY"].map(variable), &names)?,
+                }
             }
         };
         let demand = match variable("REQUIRE").is_some_and(|value| value != *"0") {
@@ -115,6 +115,7 @@ mod tests {
                 "CA=a CERT=b KEY=c PSK=hunter2",
                 "TLS_PSK sets a pre-shared key",
             ),
+            ("tls=false", "PSK=hunter2", "TLS_PSK sets"),
             ("", "PSK_FILE=f", "TLS_PSK_FILE sets"),
             ("", "CERT=b", "give all three"),
             ("ca=x", "CERT=b KEY=c", "give all three"),

@@ -92,6 +92,9 @@ fn describe(cause: &rustls::Error) -> String {
             "the certificate is of X.509 version 1; issue it with an extension, for version 3"
                 .into()
         }
+        cause if cause.to_string().contains("CaUsedAsEndEntity") => {
+            "the certificate is marked as an authority, and is not in the ca file; issue it with basicConstraints=CA:FALSE".into()
+        }
         cause => cause.to_string(),
     }
 }
@@ -103,6 +106,10 @@ pub(crate) fn explain(failure: &io::Error) -> Option<(ErrorKind, String)> {
         | rustls::Error::InvalidMessage(_) => (
             ErrorKind::Unreachable,
             "this side speaks TLS, and the other is plain".into(),
+        ),
+        rustls::Error::AlertReceived(AlertDescription::HandshakeFailure) => (
+            ErrorKind::CredentialsRefused,
+            "TLS failed: the other side may use a pre-shared key, or a kind of key that rankstore lacks, such as P-521".into(),
         ),
         rustls::Error::AlertReceived(alert) => (
             ErrorKind::CredentialsRefused,

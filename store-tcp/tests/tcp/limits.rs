@@ -272,6 +272,23 @@ fn unread_replies_count_and_so_do_the_old_values_that_they_keep_alive() {
 }
 
 #[test]
+fn a_slow_reader_of_a_stored_value_is_not_the_offender() {
+    let mut guarded = Guarded::by(Server::builder().max_memory(64 << 20));
+    let [mut reader, mut pinner] = [(b"/a", 30), (b"/b", 12)].map(|(key, mib)| {
+        assert!(guarded.takes(&request(SET, &[key, &vec![0; mib << 20]])));
+        let mut reader = Raw::validated(&guarded.server);
+        reader.send(&request(GET, &[key]));
+        reader.receive(8);
+        reader
+    });
+    assert!(guarded.takes(&request(SET, &[b"/b", b""])));
+    assert!(!guarded.takes(&request(SET, &[b"/c", &vec![0; 40 << 20]])));
+    reader.receive(30 << 20);
+    pinner.receive(12 << 20);
+    guarded.has_dropped("memory", 1);
+}
+
+#[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs a second loopback address")]
 fn only_allowed_addresses_are_admitted() {
     let builder = Server::builder()

@@ -3,6 +3,7 @@
 //! A write that would take the data past its share is refused. The rest is headroom for waits and
 //! buffers, so reads go on in a full store. Past the whole limit, whoever holds the most is dropped.
 
+use hashbrown::HashMap;
 use store_core::Bytes;
 use store_hash::table::ENTRY_OVERHEAD;
 
@@ -14,8 +15,7 @@ use crate::server::output::SHARE_FROM;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::server) struct Holdings {
     pub(in crate::server) own: usize,
-    /// The stored values that its replies refer to, and keep alive.
-    pub(in crate::server) pinned: usize,
+    pub(in crate::server) pins_made: usize,
 }
 
 pub(super) struct Memory {
@@ -103,10 +103,24 @@ impl State {
         &mut self,
         id: SessionId,
         holdings: Holdings,
+        pins: impl Iterator<Item = usize>,
     ) -> Result<(), Dropped> {
         let before = std::mem::replace(&mut self.sessions[id].holdings, holdings);
+        if before.pins_made != holdings.pins_made {
+            self.sessions[id].pins = pins.collect();
+        }
         self.memory.buffered = self.memory.buffered - before.own + holdings.own;
         self.make_room(id)
+    }
+
+    /// For a reply that is still being built.
+    pub(super) fn check_reply(&self, held: usize) -> Result<(), Dropped> {
+        match self.memory.limit {
+            limit if self.table.stored_bytes() + held > limit => {
+                Err(Dropped::Evicted { held, limit })
+            }
+            _ => Ok(()),
+        }
     }
 
     fn is_past_limit(&self) -> bool {
@@ -124,10 +138,13 @@ impl State {
         self.memory.sweep(true);
         while self.is_past_limit() {
             // Replies that refer to stored values cost nothing, until those are replaced.
-            let has_retired = !self.memory.retired.is_empty();
+            let retired = self.memory.retired.iter();
+            let retired: HashMap<_, _> = retired
+                .map(|value| (value.as_ptr().addr(), value.len()))
+                .collect();
             let weight = |session: &Session| {
-                let Holdings { own, pinned } = session.holdings;
-                own + session.wait_bytes + if has_retired { pinned } else { 0 }
+                let pinned: usize = session.pins.iter().filter_map(|pin| retired.get(pin)).sum();
+                session.holdings.own + session.wait_bytes + pinned
             };
             let sessions = self.sessions.iter_mut().map(|(_, session)| session);
             let candidates =

@@ -6,6 +6,7 @@ mod summary;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -31,6 +32,8 @@ pub(super) type SessionId = usize;
 struct Session {
     peer: SocketAddr,
     holdings: Holdings,
+    /// The addresses of the stored values that its replies keep alive.
+    pins: Box<[usize]>,
     /// About how much memory its wait takes.
     wait_bytes: usize,
     /// What it held when it was chosen to make room.
@@ -48,7 +51,7 @@ enum Wait {
     #[default]
     None,
     ForKeys(WaiterId, Instant),
-    AtBarrier(Box<[u8]>, Instant),
+    AtBarrier(Arc<[u8]>, Instant),
     /// It is over, and the client has yet to be told.
     Released,
 }
@@ -86,7 +89,7 @@ pub(super) struct State {
     sessions: Slab<Session>,
     pub(super) attendance: Attendance,
     /// Apart from the table's waiters, because only a barrier that completes releases them.
-    barriers: HashMap<Vec<u8>, Barrier>,
+    barriers: HashMap<Arc<[u8]>, Barrier>,
     memory: Memory,
     max_value_len: usize,
     requests: u64,
@@ -117,6 +120,7 @@ impl State {
         self.sessions.insert(Session {
             peer,
             holdings: Holdings::default(),
+            pins: Box::default(),
             wait_bytes: 0,
             evicted_with: None,
             has_shaken_hands: false,
@@ -231,7 +235,12 @@ impl State {
                 self.memory.retire(deleted);
             }
             Request::Get(key) => self.put_stored(key, output),
-            Request::MultiGet(keys) => keys.for_each(|key| self.put_stored(key, output)),
+            Request::MultiGet(keys) => {
+                for key in keys {
+                    self.put_stored(key, output);
+                    self.check_reply(output.own_bytes())?;
+                }
+            }
             Request::Check(mut keys) => {
                 let all_present = keys.all(|key| table.is_present(key));
                 output.put(&[if all_present { READY } else { NOT_READY }]);
@@ -345,10 +354,13 @@ impl State {
     ) -> Result<(), Dropped> {
         self.stop_waiting(id);
         if self.add(key, 1)? < world_size {
-            let barrier = self.barriers.entry_ref(key).or_default();
+            // One copy of the key, however many wait.
+            let key = (self.barriers.get_key_value(key))
+                .map_or_else(|| key.into(), |(key, _)| Arc::clone(key));
+            let barrier = self.barriers.entry(Arc::clone(&key)).or_default();
             barrier.expected = world_size;
             barrier.waiting.insert(id);
-            self.sessions[id].wait = Wait::AtBarrier(key.into(), Instant::now());
+            self.sessions[id].wait = Wait::AtBarrier(key, Instant::now());
         } else {
             for waiting in self.barriers.remove(key).unwrap_or_default().waiting {
                 self.sessions[waiting].release();
