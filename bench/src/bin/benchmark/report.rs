@@ -34,7 +34,8 @@ impl Report {
     }
 
     pub fn row(&mut self, name: String, unit: &str, [ours, peer]: [f64; 2], target: Target) {
-        let ratio = peer / ours;
+        // Memory is counted in pages, so a growth of none is only known to be under one.
+        let ratio = peer / ours.max(if unit == "MiB" { 1.0 / 256.0 } else { 0.0 });
         let judged = |is_met, text: String| {
             if is_met {
                 text
