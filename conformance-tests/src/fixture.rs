@@ -34,7 +34,7 @@ impl Fixture {
     pub fn from_url(registry: Registry, url: &str) -> Result<Self> {
         let url: StoreUrl = url.parse()?;
         Ok(Self::new(move |timeout| {
-            let url = url.clone().with_option("timeout", timeout.as_secs_f64());
+            let url = url.clone().with_timeout(timeout);
             let registry = registry.clone();
             async move { registry.open_url(url).await }
         }))
@@ -65,7 +65,8 @@ impl fmt::Debug for Fixture {
 /// taken effect.
 ///
 /// A backend that is not networked may answer a hook with
-/// [`Unsupported`](store_core::ErrorKind::Unsupported), which skips the cases that need it.
+/// [`Unsupported`](store_core::ErrorKind::Unsupported), which skips the cases that need it. A hook that is
+/// added later will do so by default.
 #[async_trait]
 pub trait Faults: Send + Sync + 'static {
     /// Breaks every open connection. New ones are accepted as before.
@@ -83,5 +84,5 @@ pub trait Faults: Send + Sync + 'static {
 
 /// A name that no other call gives, for a fresh table or prefix.
 pub fn unique_name() -> String {
-    store_core::backend::nonce()
+    store_core::internal::nonce()
 }

@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rankstore::backend::Deadline;
-use rankstore::{Error, ErrorKind, Store, TcpStore};
+use rankstore::{Error, ErrorKind, Store};
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
@@ -126,10 +126,7 @@ impl Engine {
         let stores = Vec::from_iter(self.open.lock().values().cloned());
         let mut deadline = Deadline::after(Duration::MAX);
         if is_dying {
-            let tcp_stores = stores
-                .iter()
-                .filter_map(|store| store.backend::<TcpStore>());
-            tcp_stores.for_each(TcpStore::stop_serving);
+            (stores.iter()).for_each(|store| store_tcp::internal::stop_serving(&**store));
             deadline = Deadline::grace();
         }
         deadline

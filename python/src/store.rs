@@ -46,10 +46,8 @@ pub(crate) struct Store {
 #[pyo3(signature = (url, timeout=None))]
 pub(crate) fn open(py: Python<'_>, url: &str, timeout: Option<Timeout>) -> PyResult<Store> {
     let mut url: StoreUrl = url.parse().or_raise(py)?;
-    match timeout {
-        Some(Timeout(Duration::MAX)) => url = url.with_option("timeout", "none"),
-        Some(Timeout(timeout)) => url = url.with_option("timeout", timeout.as_secs_f64()),
-        None => {}
+    if let Some(Timeout(timeout)) = timeout {
+        url = url.with_timeout(timeout);
     }
     let session = Session::open(py, url.clone())?;
     if let (Some(tcp), "tcp") = (session.store.backend::<TcpStore>(), url.scheme()) {

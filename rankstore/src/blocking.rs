@@ -3,38 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::Runtime;
+use store_core::internal::OwnedRuntime;
 
 use crate::{Bytes, Error, ErrorKind, Member, Result, Store};
 
 /// One thread, which serves the store's connections between calls too.
 #[derive(Debug)]
-struct Background(Option<Runtime>);
+struct Background(OwnedRuntime);
 
 impl Background {
     fn start() -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder
-            .worker_threads(1)
-            .thread_name("rankstore")
-            .enable_all()
-            .build();
+        let runtime = OwnedRuntime::build(builder.worker_threads(1).thread_name("rankstore"));
         let failed = |cause| Error::new(ErrorKind::Io, "cannot start a thread").with_source(cause);
-        Ok(Self(Some(runtime.map_err(failed)?)))
+        runtime.map(Self).map_err(failed)
     }
 
     /// Unlike tokio's own `block_on`, this does not panic within another runtime.
     fn run<T>(&self, call: impl Future<Output = T>) -> T {
-        let _context = self.0.as_ref().map(Runtime::enter);
+        let _context = self.0.handle().enter();
         futures_executor::block_on(tokio::task::coop::unconstrained(call))
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
     }
 }
 

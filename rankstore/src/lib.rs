@@ -40,8 +40,14 @@ pub mod cli;
 
 use std::sync::Arc;
 
-pub use store_coord::*;
-pub use store_core::*;
+pub use store_coord::{
+    Checkpoint, Contributions, Delivery, FanIn, Group, Ledger, Member, RoundResult,
+};
+pub use store_core::{
+    Appending, Bytes, Capability, Endpoint, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing,
+    Limits, PrefixStore, Queues, Registry, Result, Store, StoreExt, StoreInfo, StoreUrl,
+    async_trait, backend, parse_duration,
+};
 #[cfg(feature = "etcd")]
 pub use store_etcd::EtcdStore;
 #[cfg(feature = "file")]
@@ -85,9 +91,7 @@ pub fn registry() -> Registry {
 /// cause too, but waits for no more.
 async fn give_up(store: &dyn Store) {
     #[cfg(feature = "tcp")]
-    if let Some(tcp) = store.backend::<TcpStore>() {
-        tcp.expect_no_more_ranks();
-    }
+    store_tcp::internal::expect_no_more_ranks(store);
     let _ = store.close().await;
 }
 

@@ -13,3 +13,9 @@ mod records;
 pub use fan_in::{Contributions, Delivery, FanIn, RoundResult};
 pub use group::{Group, Member};
 pub use ledger::{Checkpoint, Ledger};
+
+/// What the command needs. It is no part of the API, and changes in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::group::farewell::{leave, leave_last};
+}

@@ -9,7 +9,7 @@ use crate::{Result, Store};
 /// [`StoreExt::capability`](crate::StoreExt::capability).
 ///
 /// Capabilities are fixed when a store is opened, and one that is handed out works.
-pub trait Capability {
+pub trait Capability: sealed::Sealed {
     /// The trait's name.
     const NAME: &'static str;
 
@@ -17,9 +17,16 @@ pub trait Capability {
     fn of<S: Store + ?Sized>(store: &S) -> Option<&Self>;
 }
 
+/// Each capability has an accessor on [`Store`], so only this crate can add one.
+mod sealed {
+    pub trait Sealed {}
+}
+
 macro_rules! capabilities {
     ($($name:ident => $accessor:ident),* $(,)?) => {
-        $(impl Capability for dyn $name {
+        $(impl sealed::Sealed for dyn $name {}
+
+        impl Capability for dyn $name {
             const NAME: &'static str = stringify!($name);
 
             fn of<S: Store + ?Sized>(store: &S) -> Option<&Self> {

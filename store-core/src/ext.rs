@@ -111,6 +111,7 @@ pub trait StoreExt: Store {
 
 impl<S: Store + ?Sized> StoreExt for S {}
 
-pub(crate) fn borrowed<K: AsRef<str>>(keys: &[K]) -> Vec<&str> {
+/// A list of keys, as the methods of [`Store`] take it.
+pub fn borrowed<K: AsRef<str>>(keys: &[K]) -> Vec<&str> {
     keys.iter().map(K::as_ref).collect()
 }

@@ -81,6 +81,15 @@ pub struct Limits {
     pub max_keys_per_call: Option<usize>,
 }
 
+/// The limits of a store that bounds its keys and values, and nothing else.
+pub const fn size_limits(max_key_len: usize, max_value_len: usize) -> Limits {
+    Limits {
+        max_key_len: Some(max_key_len),
+        max_value_len: Some(max_value_len),
+        max_keys_per_call: None,
+    }
+}
+
 impl Limits {
     /// Fails as [`ErrorKind::TooLarge`] if the key is too long.
     pub fn check_key(&self, key: &str) -> Result<()> {

@@ -11,6 +11,8 @@ mod capability;
 mod error;
 mod ext;
 mod info;
+#[doc(hidden)]
+pub mod internal;
 mod prefix;
 mod registry;
 mod store;

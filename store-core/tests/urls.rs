@@ -165,3 +165,18 @@ fn a_visitor_has_no_place_in_the_job() {
     assert_eq!(visitor.rank().unwrap(), None);
     assert_eq!(visitor.world_size().unwrap(), None);
 }
+
+#[test]
+fn any_timeout_that_is_set_reads_back() {
+    let read_back = |timeout| {
+        let url: StoreUrl = "demo://?timeout=1s".parse().unwrap();
+        url.with_timeout(timeout).finish().unwrap().timeout()
+    };
+    for timeout in [Duration::ZERO, Duration::from_millis(1500), Duration::MAX] {
+        assert_eq!(read_back(timeout), timeout);
+    }
+    assert_eq!(
+        read_back(Duration::MAX - Duration::from_secs(1)),
+        Duration::MAX
+    );
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use store_core::backend::{Reconnection, nonce};
+use store_core::internal::{Reconnection, nonce};
 use store_core::{Bytes, Error, ErrorKind, Result};
 
 use crate::failure::{reset, unexpected_reply};

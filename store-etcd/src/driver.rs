@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use store_core::backend::{
-    self, Backoff, Deadline, Driven, Driver, QueueSource, Reconnection, TlsFiles,
+use store_core::backend::{self, Backoff, Deadline, Driven, Driver, QueueSource, Wake};
+use store_core::internal::{
+    self, Reconnection, TlsFiles, bad_url, reconnect_window, size_limits, written_in_parts,
 };
-use store_core::{Bytes, Error, ErrorKind, Limits, Result, StoreUrl, async_trait};
+use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
 use crate::EtcdStore;
 use crate::client::Client;
@@ -28,12 +29,7 @@ const TXNS_IN_FLIGHT: usize = 8;
 const KEYS_PER_PAGE: i64 = 10_000;
 const LONGEST_RACE_PAUSE: Duration = Duration::from_secs(1);
 
-fn limits() -> Limits {
-    let mut limits = Limits::default();
-    limits.max_key_len = Some(MAX_KEY_LEN);
-    limits.max_value_len = Some(MAX_VALUE_LEN);
-    limits
-}
+const LIMITS: Limits = size_limits(MAX_KEY_LEN, MAX_VALUE_LEN);
 
 /// The driver of an [`EtcdStore`].
 #[allow(missing_debug_implementations)] // No caller can get at one.
@@ -43,7 +39,6 @@ pub struct Etcd {
 }
 
 pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
-    let bad_url = |message: &str| Error::new(ErrorKind::BadUrl, message);
     url.reject_path()?;
     let endpoints = url.endpoints(Some(2379))?;
     let login = match (url.username(), url.password()) {
@@ -67,16 +62,11 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
         ));
     }
     let layout = Layout::new(namespace);
-    let window = url
-        .duration_option("reconnect")?
-        .unwrap_or(Duration::from_secs(30));
+    let window = reconnect_window(&url)?;
     let tls = TlsFiles::from_url(&url, false)?;
-    let info = url.finish()?.with_limits(limits());
+    let info = url.finish()?.with_limits(LIMITS);
 
-    let pems = match tls {
-        Some(files) => Some(files.read().await?),
-        None => None,
-    };
+    let pems = TlsFiles::read(tls).await?;
     let (members, reconnection) = (
         Members::new(endpoints, login, pems)?,
         Reconnection::new(window),
@@ -87,7 +77,7 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
         client: Client::new(members, reconnection, layout, epoch),
         watches: Watches::default(),
     };
-    Ok(Driven::new(driver, info))
+    Ok(Driven::with_queues(driver, info))
 }
 
 /// What to do about something that was read.
@@ -160,7 +150,7 @@ impl Etcd {
     /// Gives a revision at or before all of the reads too.
     async fn read_each(&self, keys: &[&str], keys_only: bool) -> Result<(i64, Vec<Option<Bytes>>)> {
         let sizes = keys.iter().map(|key| key.len());
-        let reads = backend::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN)
+        let reads = internal::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN)
             .into_iter()
             .map(|batch| {
                 let ranges = keys[batch].iter().map(|key| Range {
@@ -225,8 +215,8 @@ impl Driver for Etcd {
             .filter(|((key, _), index)| last[key] == *index);
         let pairs: Vec<_> = kept.map(|(pair, _): (_, usize)| *pair).collect();
         let sizes = pairs.iter().map(|(key, value)| key.len() + value.len());
-        let batches = backend::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN);
-        let is_split = batches.len() > 1;
+        let batches = internal::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN);
+        let requests = batches.len();
         let pairs = &pairs;
         let commit = |batch: std::ops::Range<usize>| async move {
             let puts = Vec::from_iter(pairs[batch].iter().map(|(key, value)| {
@@ -241,10 +231,7 @@ impl Driver for Etcd {
         let writing = stream::iter(batches)
             .map(Ok)
             .try_for_each_concurrent(TXNS_IN_FLIGHT, commit);
-        match writing.await {
-            Err(error) if is_split => Err(error.with_unknown_outcome()),
-            outcome => outcome,
-        }
+        written_in_parts(requests, writing.await)
     }
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
@@ -277,7 +264,7 @@ impl Driver for Etcd {
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let decide = |current: Option<Bytes>| {
             let longer = [&current.unwrap_or_default()[..], bytes].concat();
-            limits().check_value_len(longer.len())?;
+            LIMITS.check_value_len(longer.len())?;
             Ok(((), Some(longer.into())))
         };
         self.update(key, decide).await
@@ -317,11 +304,12 @@ impl Driver for Etcd {
         }
     }
 
-    async fn leave(&self) {
+    async fn leave(&self) -> Result<()> {
         // If this fails, the lease expires.
         (Deadline::grace().run(self.client.receipts.revoke(&self.client.members))).await;
         self.watches.hang_up();
         self.client.members.hang_up();
+        Ok(())
     }
 
     fn explain(&self, error: Error) -> Error {
@@ -330,8 +318,6 @@ impl Driver for Etcd {
 }
 
 impl QueueSource for Etcd {
-    type Wake = ();
-
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         let layout = &self.client.layout;
         let (item, range_end) = (
@@ -360,16 +346,12 @@ impl QueueSource for Etcd {
         Ok(self.count_under(self.client.layout.queue(queue)).await?.1)
     }
 
-    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<()> {
+    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
         let prefix = self.client.layout.queue(queue);
-        match self.count_under(prefix.clone()).await? {
-            (revision, 0) => {
-                (self
-                    .watches
-                    .until_change(&self.client, &Range::under(prefix), revision))
-                .await
-            }
-            _ => Ok(()),
+        if let (revision, 0) = self.count_under(prefix.clone()).await? {
+            let items = Range::under(prefix);
+            (self.watches.until_change(&self.client, &items, revision)).await?;
         }
+        Ok(Wake::default())
     }
 }

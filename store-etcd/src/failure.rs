@@ -1,13 +1,8 @@
 //! Turns what etcd reports into our errors. `Unreachable` marks those that are worth a retry.
 
-use std::fmt::Display;
-
+pub(crate) use store_core::internal::outage;
 use store_core::{Endpoint, Error, ErrorKind};
 use tonic::{Code, Status};
-
-pub(crate) fn outage(member: &Endpoint, cause: impl Display) -> Error {
-    Error::new(ErrorKind::Unreachable, format!("{member}: {cause}"))
-}
 
 pub(crate) fn reset() -> Error {
     let message = "the store lost its data: etcd was replaced, or the namespace was deleted";

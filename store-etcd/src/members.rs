@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::Stream;
 use prost::Message;
-use store_core::backend::{Redial, TlsPems};
+use store_core::internal::{Redial, TlsPems};
 use store_core::{Endpoint, Error, ErrorKind, Result};
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use store_core::Result;
-use store_core::backend::Redial;
+use store_core::internal::Redial;
 
 use crate::members::Members;
 use crate::messages::{Ignored, LeaseGrant, LeaseGrantReply, LeaseRevoke};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use store_core::backend::Redial;
+use store_core::internal::Redial;
 use store_core::{Error, ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;

@@ -45,20 +45,15 @@ impl Faults for Proxies {
     }
 }
 
-fn main() -> std::process::ExitCode {
-    let located = Peer::Etcd.locate();
-    let (program, shared) = (
-        located.clone().unwrap_or_default(),
-        Arc::new(OnceLock::new()),
-    );
+fn suite(program: PathBuf) -> Suite {
+    let shared = Arc::new(OnceLock::new());
     let suite = Suite::new("etcd", move || {
         let (program, shared) = (program.clone(), Arc::clone(&shared));
         async move {
             let cluster = shared.get_or_init(|| EtcdCluster::start(&program, 3, &[]));
             let proxies = join_all(cluster.members.iter().map(|m| Proxy::start(m.address()))).await;
             let hosts = Vec::from_iter(proxies.iter().map(|proxy| proxy.address().to_string()));
-            let mut registry = store_core::Registry::new();
-            store_etcd::register(&mut registry);
+            let registry = test_support::registry(&[store_etcd::register]);
             let url = format!("etcd://{}?namespace={}", hosts.join(","), unique_name());
             Ok(Fixture::from_url(registry, &url)?.with_faults(Proxies {
                 program,
@@ -67,9 +62,9 @@ fn main() -> std::process::ExitCode {
             }))
         }
     });
-    let suite = suite.networked().expecting(&ALL_CAPABILITIES);
-    conformance_tests::main([match located {
-        Ok(_) => suite,
-        Err(reason) => suite.skipped(&reason),
-    }])
+    suite.networked().expecting(&ALL_CAPABILITIES)
+}
+
+fn main() -> std::process::ExitCode {
+    conformance_tests::main([Peer::Etcd.suite(suite)])
 }

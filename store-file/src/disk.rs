@@ -5,18 +5,14 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use store_core::internal::size_limits;
 use store_core::{Error, ErrorKind, Limits, Result};
 
 /// Of both formats, well within what either can hold.
 pub(crate) const MAX_KEY_LEN: usize = 1 << 20;
 const MAX_VALUE_LEN: usize = 512 << 20;
 
-pub(crate) fn limits() -> Limits {
-    let mut limits = Limits::default();
-    limits.max_key_len = Some(MAX_KEY_LEN);
-    limits.max_value_len = Some(MAX_VALUE_LEN);
-    limits
-}
+pub(crate) const LIMITS: Limits = size_limits(MAX_KEY_LEN, MAX_VALUE_LEN);
 
 /// Tells a file from another that took its path. It holds while the file is kept open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,6 @@
 mod changes;
 mod disk;
 mod engine;
-#[macro_use]
 mod handle;
 mod log;
 #[cfg(feature = "sqlite")]
@@ -22,11 +21,11 @@ pub use sqlite::SqliteStore;
 
 /// Adds the `file` scheme.
 pub fn register_file(registry: &mut store_core::Registry) {
-    registry.register("file", FileStore::open);
+    registry.register("file", log::open);
 }
 
 /// Adds the `sqlite` scheme.
 #[cfg(feature = "sqlite")]
 pub fn register_sqlite(registry: &mut store_core::Registry) {
-    registry.register("sqlite", SqliteStore::open);
+    registry.register("sqlite", sqlite::open);
 }

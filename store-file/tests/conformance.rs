@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use conformance_tests::{Faults, Fixture, Suite};
-use store_core::{Error, ErrorKind, Registry, Result, async_trait};
+use store_core::{Error, ErrorKind, Result, async_trait};
 use test_support::ALL_CAPABILITIES;
 
 struct FileFaults {
@@ -52,9 +52,8 @@ impl Faults for FileFaults {
 fn suite(scheme: &'static str) -> Suite {
     Suite::new(scheme, move || async move {
         let folder = tempfile::tempdir().unwrap();
-        let mut registry = Registry::new();
-        store_file::register_file(&mut registry);
-        store_file::register_sqlite(&mut registry);
+        let registry =
+            test_support::registry(&[store_file::register_file, store_file::register_sqlite]);
         let url = format!("{scheme}://{}/store", folder.path().display());
         let faults = FileFaults {
             folder: folder.path().to_owned(),

@@ -5,7 +5,7 @@
 
 mod named;
 mod store;
-#[doc(hidden)] // Shared with the TCP server, and no part of the stable interface.
+#[doc(hidden)] // The TCP server's too. It is no part of the API, and changes in any release.
 pub mod table;
 
 pub use store::HashStore;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use redis::{FromRedisValue, Value};
-use store_core::backend::{Reconnection, nonce};
+use store_core::internal::{Reconnection, nonce};
 use store_core::{Bytes, Error, Result};
 
 use crate::failure::unexpected_reply;

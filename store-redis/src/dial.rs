@@ -1,7 +1,6 @@
 //! Makes one connection, and checks what is at its other end.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::time::Duration;
 
 use redis::io::tcp::TcpSettings;
@@ -9,39 +8,15 @@ use redis::{
     ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo,
     TlsCertificates, Value,
 };
-use store_core::backend::{TlsPems, Wakeups};
+use store_core::backend::Wakeups;
+use store_core::internal::{TlsPems, bad_url};
 use store_core::{Endpoint, Error, Result};
 
 use crate::failure::{classify, outage};
 use crate::link::Link;
-use crate::settings::bad_url;
 
 /// For the whole handshake, after which another attempt is made.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Address {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-}
-
-impl From<&Endpoint> for Address {
-    fn from(endpoint: &Endpoint) -> Self {
-        Self {
-            host: endpoint.host().to_owned(),
-            port: endpoint.port(),
-        }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
-        }
-    }
-}
 
 pub(crate) struct Login(RedisConnectionInfo);
 
@@ -99,7 +74,7 @@ impl Dialler {
 
     pub(crate) async fn dial(
         &self,
-        address: &Address,
+        address: &Endpoint,
         login: &Login,
         mode: Mode,
         wakeups: Wakeups,
@@ -144,8 +119,8 @@ impl Dialler {
         }
     }
 
-    fn client(&self, address: &Address, login: &Login) -> Result<redis::Client> {
-        let Address { host, port } = address.clone();
+    fn client(&self, address: &Endpoint, login: &Login) -> Result<redis::Client> {
+        let (host, port) = (address.host().to_owned(), address.port());
         let target = match self.tls {
             None => ConnectionAddr::Tcp(host, port),
             Some(_) => ConnectionAddr::TcpTls {
@@ -174,7 +149,7 @@ impl Dialler {
     }
 }
 
-fn wrong_mode(address: &Address, found: Mode) -> Error {
+fn wrong_mode(address: &Endpoint, found: Mode) -> Error {
     bad_url(match found {
         Mode::Cluster => {
             format!("{address} is a node of a Redis Cluster; write redis+cluster://{address}")

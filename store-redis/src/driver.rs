@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use redis::FromRedisValue;
-use store_core::backend::{self, Deadline, Driven, Driver, QueueSource};
+use store_core::backend::{self, Deadline, Driven, Driver, QueueSource, Wake};
+use store_core::internal::{self, TlsFiles, size_limits, written_in_parts};
 use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
 use crate::RedisStore;
@@ -26,12 +27,7 @@ const MAX_KEY_LEN: usize = 64 << 10;
 const KEYS_PER_SCRIPT: usize = 1000;
 const BYTES_PER_SCRIPT: usize = 4 << 20;
 
-fn limits() -> Limits {
-    let mut limits = Limits::default();
-    limits.max_key_len = Some(MAX_KEY_LEN);
-    limits.max_value_len = Some(MAX_VALUE_LEN);
-    limits
-}
+const LIMITS: Limits = size_limits(MAX_KEY_LEN, MAX_VALUE_LEN);
 
 /// The driver of a [`RedisStore`].
 #[allow(missing_debug_implementations)] // No caller can get at one.
@@ -43,11 +39,8 @@ pub struct Redis {
 
 pub(crate) async fn open(url: StoreUrl) -> Result<RedisStore> {
     let mut settings = Settings::from_url(&url)?;
-    let info = url.finish()?.with_limits(limits());
-    let pems = match settings.tls.take() {
-        Some(files) => Some(files.read().await?),
-        None => None,
-    };
+    let info = url.finish()?.with_limits(LIMITS);
+    let pems = TlsFiles::read(settings.tls.take()).await?;
     let mut client = Client::new(Atlas::new(settings, Dialler::new(pems)), Vec::new());
     let reconnection = Arc::clone(&client.reconnection);
     let opening = async {
@@ -64,7 +57,7 @@ pub(crate) async fn open(url: StoreUrl) -> Result<RedisStore> {
         subscriptions: Subscriptions::default(),
         keeper: Mutex::new(keeper),
     };
-    Ok(Driven::new(driver, info))
+    Ok(Driven::with_queues(driver, info))
 }
 
 impl Redis {
@@ -87,7 +80,7 @@ impl Redis {
             sizes.push(key.len() + value_len);
         }
         let batched = shards.into_iter().map(|(shard, (indices, sizes))| {
-            let batches = backend::batches(sizes, KEYS_PER_SCRIPT, BYTES_PER_SCRIPT).into_iter();
+            let batches = internal::batches(sizes, KEYS_PER_SCRIPT, BYTES_PER_SCRIPT).into_iter();
             (
                 shard,
                 batches.map(|batch| indices[batch].to_vec()).collect(),
@@ -154,7 +147,7 @@ impl Driver for Redis {
 
     async fn write(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
         let plan = self.plan(pairs.iter().map(|(key, value)| (*key, value.len())));
-        let is_split = plan.iter().map(|(_, batches)| batches.len()).sum::<usize>() > 1;
+        let requests = plan.iter().map(|(_, batches)| batches.len()).sum();
         let writes = plan.into_iter().map(|(shard, batches)| async move {
             for batch in batches {
                 let (names, values): (_, Vec<_>) = (batch.into_iter().map(|index| pairs[index]))
@@ -164,10 +157,7 @@ impl Driver for Redis {
             }
             Ok::<_, Error>(())
         });
-        match try_join_all(writes).await {
-            Err(error) if is_split => Err(error.with_unknown_outcome()),
-            outcome => outcome.map(drop),
-        }
+        written_in_parts(requests, try_join_all(writes).await)
     }
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
@@ -200,7 +190,7 @@ impl Driver for Redis {
         let outcome = (self.change("append", Kind::Key, key, &[bytes, limit.as_bytes()])).await?;
         match outcome.is_done {
             true => Ok(()),
-            false => limits().check_value_len(number(&outcome.data)?),
+            false => LIMITS.check_value_len(number(&outcome.data)?),
         }
     }
 
@@ -222,12 +212,13 @@ impl Driver for Redis {
         Ok(keys)
     }
 
-    async fn leave(&self) {
+    async fn leave(&self) -> Result<()> {
         self.keeper.lock().take();
         // If this fails, they expire.
         Deadline::grace().run(self.client.remove_receipts()).await;
         self.subscriptions.hang_up();
         self.client.routes.hang_up();
+        Ok(())
     }
 
     fn explain(&self, error: Error) -> Error {
@@ -236,8 +227,6 @@ impl Driver for Redis {
 }
 
 impl QueueSource for Redis {
-    type Wake = ();
-
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         self.change("push", Kind::Queue, queue, &[item])
             .await
@@ -255,12 +244,12 @@ impl QueueSource for Redis {
     }
 
     /// Redis keeps no empty list, so a first item is announced as a new key is.
-    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<()> {
+    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
         let (_, channel) = self.locate(Kind::Queue, queue);
         let woken = self.subscriptions.listen(&self.client, channel).await?;
         if self.len(queue).await? == 0 {
             woken.await;
         }
-        Ok(())
+        Ok(Wake::default())
     }
 }

@@ -1,15 +1,8 @@
 //! Turns what Redis reports into our errors. `Unreachable` marks those that are worth a retry.
 
-use std::fmt::Display;
-
 use redis::RedisError;
-use store_core::{Error, ErrorKind};
-
-use crate::dial::Address;
-
-pub(crate) fn outage(address: &Address, cause: impl Display) -> Error {
-    Error::new(ErrorKind::Unreachable, format!("{address}: {cause}"))
-}
+pub(crate) use store_core::internal::outage;
+use store_core::{Endpoint, Error, ErrorKind};
 
 pub(crate) fn reset() -> Error {
     let message = "the store lost its data: Redis was restarted or flushed, or the ttl ran out";
@@ -20,7 +13,7 @@ pub(crate) fn unexpected_reply() -> Error {
     Error::new(ErrorKind::CorruptData, "Redis gave an unexpected reply")
 }
 
-pub(crate) fn classify(address: &Address, cause: &RedisError) -> Error {
+pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
     let text = cause.to_string();
     let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
     let failed = |kind, what: &str| Error::new(kind, format!("{what}: {address}: {text}"));

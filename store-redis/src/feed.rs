@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use redis::RedisResult;
-use store_core::Result;
-use store_core::backend::{Redial, Wakeups};
+use store_core::backend::Wakeups;
+use store_core::internal::Redial;
+use store_core::{Endpoint, Result};
 
 use crate::client::Client;
-use crate::dial::Address;
 use crate::failure::classify;
 use crate::link::Link;
 use crate::routes::Atlas;
@@ -22,14 +22,14 @@ const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(4);
 const SAFETY_NET: Duration = Duration::from_secs(30);
 
 struct Feed {
-    address: Address,
+    address: Endpoint,
     link: Link,
     wakeups: Wakeups,
     channels: Mutex<HashSet<String>>,
 }
 
 impl Feed {
-    async fn dial(atlas: Arc<Atlas>, address: Address) -> Result<Arc<Self>> {
+    async fn dial(atlas: Arc<Atlas>, address: Endpoint) -> Result<Arc<Self>> {
         let wakeups = Wakeups::default();
         let feed = Arc::new(Self {
             link: atlas.dial_master(&address, wakeups.clone()).await?,
@@ -75,7 +75,7 @@ impl Feed {
 
 /// It connects at the first wait.
 #[derive(Default)]
-pub(crate) struct Subscriptions(Redial<Arc<Feed>>);
+pub(crate) struct Subscriptions(Redial<Feed>);
 
 impl Subscriptions {
     /// Subscribes, and gives a future that ends when it is time to look again.

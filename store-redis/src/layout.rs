@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use store_core::Result;
-
-use crate::settings::bad_url;
+use store_core::internal::bad_url;
 
 /// A script can touch only one hash slot, so each shard has its own epoch and receipts. This many
 /// spread a job over a cluster, and keep that bookkeeping small.

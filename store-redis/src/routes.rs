@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redis::Value;
-use store_core::backend::{Redial, Wakeups};
-use store_core::{ErrorKind, Result};
+use store_core::backend::Wakeups;
+use store_core::internal::{Redial, bad_url, endpoint};
+use store_core::{Endpoint, ErrorKind, Result};
 
-use crate::dial::{Address, Dialler, Mode};
+use crate::dial::{Dialler, Mode};
 use crate::failure::{classify, outage};
 use crate::layout::{self, Shard};
 use crate::link::Link;
-use crate::settings::{Settings, Topology, bad_url};
+use crate::settings::{Settings, Topology};
 
 /// How long a sentinel or node has to answer before the next is asked.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,12 +28,12 @@ const SUSPICION: Duration = Duration::from_secs(1);
 
 pub(crate) struct Map {
     /// The master of each shard.
-    masters: Vec<Address>,
+    masters: Vec<Endpoint>,
     drawn: Instant,
 }
 
 impl Map {
-    pub(crate) fn master(&self, shard: Shard) -> &Address {
+    pub(crate) fn master(&self, shard: Shard) -> &Endpoint {
         &self.masters[usize::from(shard)]
     }
 }
@@ -42,7 +43,7 @@ pub(crate) struct Atlas {
     pub(crate) settings: Settings,
     dialler: Dialler,
     /// The cluster's masters when it was last asked, for when the seeds are gone.
-    learned: Mutex<Vec<Address>>,
+    learned: Mutex<Vec<Endpoint>>,
 }
 
 impl Atlas {
@@ -54,7 +55,7 @@ impl Atlas {
         })
     }
 
-    pub(crate) async fn dial_master(&self, address: &Address, wakeups: Wakeups) -> Result<Link> {
+    pub(crate) async fn dial_master(&self, address: &Endpoint, wakeups: Wakeups) -> Result<Link> {
         let mode = match self.settings.topology {
             Topology::Cluster => Mode::Cluster,
             _ => Mode::Standalone,
@@ -88,7 +89,7 @@ impl Atlas {
         Err(failure.unwrap_or_else(|| bad_url("the URL has no host")))
     }
 
-    async fn ask(&self, guide: &Address) -> Result<Vec<Address>> {
+    async fn ask(&self, guide: &Endpoint) -> Result<Vec<Endpoint>> {
         let dial = |login, mode| (self.dialler).dial(guide, login, mode, Default::default());
         let failed = |cause| classify(guide, &cause);
         match &self.settings.topology {
@@ -107,12 +108,12 @@ impl Atlas {
                 question.arg("get-master-addr-by-name").arg(master);
                 let answer: Option<(String, u16)> =
                     dialled?.link.query(&question).await.map_err(failed)?;
-                let (host, port) = answer.ok_or_else(|| {
+                let (host, port): (String, _) = answer.ok_or_else(|| {
                     bad_url(format!(
                         "the Sentinel at {guide} has no master named {master:?}"
                     ))
                 })?;
-                Ok(vec![Address { host, port }])
+                Ok(vec![endpoint(host, port)])
             }
             Topology::Cluster => {
                 let node = dial(&self.settings.login, Mode::Cluster).await?.link;
@@ -134,24 +135,25 @@ impl Atlas {
     }
 }
 
-fn slot_range(row: &[Value], guide: &Address) -> Option<(std::ops::RangeInclusive<u16>, Address)> {
+fn slot_range(
+    row: &[Value],
+    guide: &Endpoint,
+) -> Option<(std::ops::RangeInclusive<u16>, Endpoint)> {
     let [first, last, Value::Array(master), ..] = row else {
         return None;
     };
     let number = |value| redis::from_redis_value_ref::<u16>(value).ok();
     let host = redis::from_redis_value_ref::<String>(master.first()?).ok();
-    let master = Address {
-        // No host means the one that was asked.
-        host: (host.filter(|host| !host.is_empty())).unwrap_or_else(|| guide.host.clone()),
-        port: number(master.get(1)?)?,
-    };
+    // No host means the one that was asked.
+    let host = host.as_deref().filter(|host| !host.is_empty());
+    let master = endpoint(host.unwrap_or(guide.host()), number(master.get(1)?)?);
     Some((number(first)?..=number(last)?, master))
 }
 
 pub(crate) struct Routes {
     pub(crate) atlas: Arc<Atlas>,
     map: Redial<Map>,
-    links: Mutex<HashMap<Address, Arc<[Redial<Link>; 2]>>>,
+    links: Mutex<HashMap<Endpoint, Arc<[Redial<Link>; 2]>>>,
 }
 
 impl Routes {
@@ -175,7 +177,11 @@ impl Routes {
     }
 
     /// Requests that wait for replicas get a connection of their own, since they hold it up.
-    pub(crate) async fn link(&self, address: &Address, awaits_replicas: bool) -> Result<Arc<Link>> {
+    pub(crate) async fn link(
+        &self,
+        address: &Endpoint,
+        awaits_replicas: bool,
+    ) -> Result<Arc<Link>> {
         let link = Arc::clone(self.links.lock().entry(address.clone()).or_default());
         let dial = || {
             let (atlas, address) = (Arc::clone(&self.atlas), address.clone());
@@ -184,7 +190,7 @@ impl Routes {
         link[usize::from(awaits_replicas)].get(dial).await
     }
 
-    pub(crate) fn discard(&self, address: &Address, broken: &Arc<Link>) {
+    pub(crate) fn discard(&self, address: &Endpoint, broken: &Arc<Link>) {
         if let Some(link) = self.links.lock().get(address) {
             link.iter().for_each(|link| link.discard(broken));
         }

@@ -4,10 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use store_core::Result;
+use store_core::{Endpoint, Result};
 
 use crate::client::Client;
-use crate::dial::Address;
 use crate::failure::classify;
 use crate::layout::{Kind, Shard};
 use crate::routes::Map;
@@ -20,7 +19,7 @@ impl Client {
         let pattern = self.layout().pattern(kinds, prefix);
         let attempt = || async {
             let map = self.routes.map().await?;
-            let mut masters = HashMap::<&Address, Vec<Shard>>::new();
+            let mut masters = HashMap::<&Endpoint, Vec<Shard>>::new();
             for shard in self.layout().shards() {
                 masters.entry(map.master(shard)).or_default().push(shard);
             }

@@ -4,9 +4,9 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use redis::{Cmd, RedisError, RedisResult, Script, Value};
-use store_core::Result;
+use store_core::internal::endpoint;
+use store_core::{Endpoint, Result};
 
-use crate::dial::Address;
 use crate::failure::{classify, is_refusal, outage, unexpected_reply};
 use crate::link::Link;
 use crate::routes::Routes;
@@ -32,17 +32,17 @@ pub(crate) struct Invocation<'a> {
 
 impl Invocation<'_> {
     /// Follows a redirection to where the slot is being moved.
-    pub(crate) async fn send(&self, routes: &Routes, master: &Address) -> Result<Value> {
+    pub(crate) async fn send(&self, routes: &Routes, master: &Endpoint) -> Result<Value> {
         match self.send_to(routes, master, false).await? {
             Err(cause) if cause.code() == Some("ASK") => {
                 let (host, port) = cause
                     .redirect_node()
                     .and_then(|(node, _)| node.rsplit_once(':'))
                     .ok_or_else(unexpected_reply)?;
-                let target = Address {
-                    host: if host.is_empty() { &master.host } else { host }.to_owned(),
-                    port: port.parse().map_err(|_| unexpected_reply())?,
-                };
+                let target = endpoint(
+                    if host.is_empty() { master.host() } else { host },
+                    port.parse().map_err(|_| unexpected_reply())?,
+                );
                 (self.send_to(routes, &target, true).await?)
                     .map_err(|cause| classify(&target, &cause))
             }
@@ -54,7 +54,7 @@ impl Invocation<'_> {
     pub(crate) async fn send_to(
         &self,
         routes: &Routes,
-        address: &Address,
+        address: &Endpoint,
         is_asking: bool,
     ) -> Result<RedisResult<Value>> {
         let link = routes.link(address, self.replicas > 0).await?;

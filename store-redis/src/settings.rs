@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use store_core::backend::TlsFiles;
-use store_core::{Error, ErrorKind, Result, StoreUrl};
+use store_core::internal::{TlsFiles, bad_url, reconnect_window};
+use store_core::{Endpoint, Result, StoreUrl};
 
-use crate::dial::{Address, Login};
+use crate::dial::Login;
 use crate::layout::Layout;
 
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
@@ -21,17 +21,13 @@ pub(crate) enum Topology {
 pub(crate) struct Settings {
     pub(crate) topology: Topology,
     /// The server, the sentinels, or some nodes of the cluster.
-    pub(crate) seeds: Vec<Address>,
+    pub(crate) seeds: Vec<Endpoint>,
     pub(crate) login: Login,
     pub(crate) tls: Option<TlsFiles>,
     pub(crate) layout: Layout,
     pub(crate) ttl: Option<Duration>,
     pub(crate) replicas: u16,
     pub(crate) reconnect: Duration,
-}
-
-pub(crate) fn bad_url(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::BadUrl, message)
 }
 
 impl Settings {
@@ -63,13 +59,13 @@ impl Settings {
         )?;
         Ok(Self {
             topology,
-            seeds: endpoints.iter().map(Address::from).collect(),
+            seeds: endpoints,
             login: Login::new(url.username(), url.password(), database),
             tls: TlsFiles::from_url(url, url.scheme() == "rediss")?,
             layout,
             ttl,
             replicas: url.parsed_option("replicas")?.unwrap_or(0),
-            reconnect: (url.duration_option("reconnect")?).unwrap_or(Duration::from_secs(30)),
+            reconnect: reconnect_window(url)?,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The suite on each shape of Redis.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use conformance_tests::{Fixture, Suite};
@@ -17,31 +17,26 @@ impl Drop for Loan {
     }
 }
 
-fn suite(name: &str, start: fn(&Path) -> RedisService) -> Suite {
-    let located = Peer::Redis.locate();
-    let (program, idle) = (located.clone().unwrap_or_default(), Idle::default());
+fn suite(name: &str, start: fn(&Path) -> RedisService, program: PathBuf) -> Suite {
+    let idle = Idle::default();
     let suite = Suite::new(name, move || {
         let reused = idle.lock().unwrap().pop();
         let service = reused.unwrap_or_else(|| Arc::new(start(&program)));
         for master in &service.masters {
             master.until("FLUSHALL", "OK");
         }
-        let mut registry = store_core::Registry::new();
-        store_redis::register(&mut registry);
+        let registry = test_support::registry(&[store_redis::register]);
         let fixture = Fixture::from_url(registry, &service.url).map(|fixture| {
             let fixture = fixture.with_faults(service.faults());
             fixture.holding(Loan(service, Arc::clone(&idle)))
         });
         std::future::ready(fixture)
     });
-    let suite = suite.networked().expecting(&ALL_CAPABILITIES);
-    match located {
-        Ok(_) => suite,
-        Err(reason) => suite.skipped(&reason),
-    }
+    suite.networked().expecting(&ALL_CAPABILITIES)
 }
 
 fn main() -> std::process::ExitCode {
+    let suite = |name, start| Peer::Redis.suite(|program| suite(name, start, program));
     conformance_tests::main([
         suite("single", RedisService::single),
         suite("tls", RedisService::with_tls),

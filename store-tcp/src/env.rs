@@ -1,8 +1,7 @@
 //! Turns `env://` into the URL that the environment describes.
 
+use store_core::internal::bad_url;
 use store_core::{Error, Result, StoreUrl};
-
-use crate::open::bad_url;
 
 pub(crate) fn resolve(url: &StoreUrl, read: impl Fn(&str) -> Option<String>) -> Result<StoreUrl> {
     if !url.authority().is_empty() {

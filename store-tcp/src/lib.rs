@@ -20,6 +20,8 @@
 mod client;
 mod env;
 mod host;
+#[doc(hidden)]
+pub mod internal;
 mod keepalive;
 mod open;
 mod server;

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use store_core::backend::{Backoff, Deadline};
-use store_core::{Endpoint, Error, ErrorKind, Result, StoreUrl};
+use store_core::internal::bad_url;
+use store_core::{Endpoint, Error, Result, StoreUrl};
 
 use crate::client::{Client, discover};
 use crate::host::{self, Host};
@@ -62,10 +63,6 @@ fn bind_address(text: &str, port: u16) -> Result<SocketAddr> {
             "bad option bind={text}: write an IP address, with or without a port"
         ))
     })
-}
-
-pub(crate) fn bad_url(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::BadUrl, message)
 }
 
 pub(crate) async fn open(url: StoreUrl) -> Result<TcpStore> {

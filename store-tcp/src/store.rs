@@ -3,7 +3,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::{self, Deadline, Departure, Effect, Takers};
+use store_core::backend::{self, Deadline, Effect};
+use store_core::internal::{Departure, Takers};
 use store_core::{
     Appending, Bytes, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Queues, Result,
     Store, StoreInfo, async_trait,
@@ -45,17 +46,6 @@ impl TcpStore {
     /// Where the server that this handle hosts is listening, if it hosts one.
     pub fn hosted_addr(&self) -> Option<SocketAddr> {
         self.host.as_ref().map(Host::local_addr)
-    }
-
-    /// Stops the server that this handle hosts at once, whoever is connected.
-    pub fn stop_serving(&self) {
-        self.host.iter().for_each(Host::halt);
-    }
-
-    /// Makes a host's `close` wait only for the clients that are connected, and not for the rest of
-    /// `world_size`. It is for a job that has failed.
-    pub fn expect_no_more_ranks(&self) {
-        self.host.iter().for_each(Host::expect_no_more_ranks);
     }
 
     /// Arrives at the server's own barrier, where stock clients arrive with `TCPStore.barrier`, and

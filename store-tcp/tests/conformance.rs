@@ -16,8 +16,7 @@ fn suite<S: Send + 'static>(
         let options = options.clone();
         async move {
             let server = starting.await;
-            let mut registry = store_core::Registry::new();
-            store_tcp::register(&mut registry);
+            let registry = test_support::registry(&[store_tcp::register]);
             let fixture =
                 Fixture::from_url(registry, &format!("tcp://{}?{options}", server.address()))?;
             Ok(fixture.with_faults(server))
@@ -30,13 +29,10 @@ fn suite<S: Send + 'static>(
 }
 
 fn pytorch_suite(name: &str, peer: Peer, uses_libuv: bool) -> Suite {
-    let python = peer.locate();
-    let servers = TorchServers::new(Torch(python.clone().unwrap_or_default()), uses_libuv);
-    let suite = suite(name, String::new(), move || servers.start());
-    match python {
-        Ok(_) => suite,
-        Err(reason) => suite.skipped(&reason),
-    }
+    peer.suite(|python| {
+        let servers = TorchServers::new(Torch(python), uses_libuv);
+        suite(name, String::new(), move || servers.start())
+    })
 }
 
 fn main() -> std::process::ExitCode {

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use store_core::{ErrorKind, Result};
+use store_core::{ErrorKind, Registry, Result};
 
 use crate::{PATIENCE, Peer};
 
@@ -43,6 +43,13 @@ impl Tests {
     pub fn main(self) -> ExitCode {
         libtest_mimic::run(&Arguments::from_args(), self.0).exit_code()
     }
+}
+
+/// A registry with these backends.
+pub fn registry(backends: &[fn(&mut Registry)]) -> Registry {
+    let mut registry = Registry::new();
+    backends.iter().for_each(|register| register(&mut registry));
+    registry
 }
 
 /// Runs a test's future on a new runtime, and fails the test if it hangs.

@@ -15,7 +15,7 @@ mod torch;
 pub use certificates::Certificates;
 pub use daemon::Daemon;
 pub use etcd::EtcdCluster;
-pub use harness::{Tests, assert_fails, eventually, patiently};
+pub use harness::{Tests, assert_fails, eventually, patiently, registry};
 pub use load::{Loss, lose_an_answer, under_load};
 pub use peers::Peer;
 pub use process::{Process, Signal};

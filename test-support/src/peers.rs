@@ -1,5 +1,7 @@
 use std::path::PathBuf;
 
+use conformance_tests::Suite;
+
 /// A program that tests run against, which `scripts/test` installs.
 #[derive(Clone, Copy, Debug)]
 pub enum Peer {
@@ -40,6 +42,14 @@ impl Peer {
         let is_required = std::env::var_os("RANKSTORE_TEST_REQUIRE_PEERS").is_some();
         assert!(!is_required, "{reason}");
         Err(reason)
+    }
+
+    /// The suite that `build` makes from the program's path, skipped if there is none.
+    pub fn suite(self, build: impl FnOnce(PathBuf) -> Suite) -> Suite {
+        match self.locate() {
+            Ok(program) => build(program),
+            Err(reason) => build(PathBuf::new()).skipped(&reason),
+        }
     }
 }
 

@@ -212,8 +212,7 @@ impl Target {
             }
         }
         Ok(match timeout {
-            Some(Duration::MAX) => url.with_option("timeout", "none"),
-            Some(timeout) => url.with_option("timeout", timeout.as_secs_f64()),
+            Some(timeout) => url.with_timeout(timeout),
             None => url,
         })
     }

@@ -34,7 +34,7 @@ fn suite(scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
     let fresh_store = move || {
         let url = url.clone().with_prefix(&unique_name());
         std::future::ready(Ok(Fixture::new(move |timeout| {
-            let url = url.clone().with_option("timeout", timeout.as_secs_f64());
+            let url = url.clone().with_timeout(timeout);
             async { crate::registry().open_url(url).await }
         })))
     };
@@ -56,6 +56,7 @@ async fn report(suite: &Suite, scratch: &Arc<dyn Store>, json: bool) -> Result<A
             Outcome::Passed => ("passed", &mut passed, None),
             Outcome::Skipped(reason) => ("skipped", &mut skipped, Some(reason)),
             Outcome::Failed(how) => ("failed", &mut failed, Some(how)),
+            other => ("failed", &mut failed, Some(format!("{other:?}"))),
         };
         *count += 1;
         clear(scratch).await?;

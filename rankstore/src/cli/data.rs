@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 use std::io::Read;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::backend::Deadline;
+use store_core::internal::borrowed;
+
 use crate::{KeyCounting, KeyDeletion, KeyListing, Store, StoreExt};
 
 use super::args::{Data, Target};
@@ -17,7 +18,7 @@ pub async fn run(command: Data, timeout: Option<Duration>) -> Result<Answer, Fai
         Data::Set { value, .. } => value_or_stdin(value)?,
         _ => Vec::new(),
     };
-    let opening = Deadline::after(Duration::MAX);
+    let opening = Instant::now();
     let store = crate::registry().open_url(url).await?;
     // One deadline covers connecting and waiting together.
     let left = store.info().timeout().saturating_sub(opening.elapsed());
@@ -90,8 +91,4 @@ async fn call(
         Data::Capabilities { json, .. } => output::list(&store.capabilities(), json)?,
     }
     Ok(Answer::Yes)
-}
-
-fn borrowed(keys: &[String]) -> Vec<&str> {
-    keys.iter().map(String::as_str).collect()
 }

@@ -121,7 +121,7 @@ async fn join(
         crate::give_up(&*store).await;
         let mut url = url.clone();
         if timeout != Duration::MAX {
-            url = url.with_option("timeout", left().as_secs_f64());
+            url = url.with_timeout(left());
         }
         store = open(url).await?;
     }
@@ -139,11 +139,11 @@ async fn leave(group: Group, store: &Arc<dyn Store>) {
     let tcp = store.backend::<TcpStore>();
     if tcp.is_some_and(|tcp| tcp.hosted_addr().is_some()) {
         // Not `close`, which would wait for ranks that have connected for their next call.
-        let _ = group.leave_last().await;
+        let _ = store_coord::internal::leave_last(group).await;
         return;
     }
     if tcp.is_some() {
-        let _ = group.leave().await;
+        let _ = store_coord::internal::leave(group).await;
     }
     let _ = store.close().await;
 }

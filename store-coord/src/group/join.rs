@@ -9,10 +9,11 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use store_core::backend::{Deadline, nonce};
+use store_core::backend::Deadline;
+use store_core::internal::{borrowed, nonce};
 use store_core::{Bytes, Error, ErrorKind, Result, Store, StoreExt};
 
-use super::meeting::{Litter, Meeting, borrowed};
+use super::meeting::{Litter, Meeting};
 use super::rank::{FIRST_CHECK, Rank};
 use crate::records::{first_wins, from_json, log_untidy, read_json, tidy, to_json};
 

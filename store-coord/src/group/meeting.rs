@@ -7,6 +7,7 @@ use std::error::Error as _;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use store_core::internal::borrowed;
 use store_core::{ErrorKind, Result, Store, StoreExt};
 
 use super::rank::Rank;
@@ -114,8 +115,4 @@ impl Meeting<'_> {
             outcome => outcome.map(|()| Ranges::default()),
         }
     }
-}
-
-pub(super) fn borrowed(keys: &[String]) -> Vec<&str> {
-    keys.iter().map(String::as_str).collect()
 }

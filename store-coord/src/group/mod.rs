@@ -1,3 +1,4 @@
+pub(crate) mod farewell;
 mod join;
 mod meeting;
 mod member;
@@ -10,8 +11,8 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use store_core::{Bytes, Result, Store};
 
-use crate::records::{corrupt, invalid, tidy, within};
-use meeting::{Litter, Meeting, borrowed};
+use crate::records::{corrupt, invalid, tidy};
+use meeting::{Litter, Meeting};
 pub use member::Member;
 use rank::Rank;
 use round::{Call, Outcome, Round};
@@ -122,25 +123,6 @@ impl Group {
     /// Gives every rank the value of every rank, in their order.
     pub async fn all_gather(&mut self, value: &[u8]) -> Result<Vec<Bytes>> {
         self.call(Call::AllGather, value).await
-    }
-
-    /// Tells a rank in [`leave_last`](Self::leave_last) that this one needs the store no more.
-    /// Otherwise a group can simply be dropped.
-    pub async fn leave(self) -> Result<()> {
-        let (store, seat) = (&*self.rank.store, self.meeting("left").own_seat());
-        within(store, self.rank.timeout, store.set(&seat, b"")).await
-    }
-
-    /// Waits until all other ranks have called [`leave`](Self::leave). It is for a rank that hosts
-    /// the store, and must stop it although others may connect again.
-    pub async fn leave_last(self) -> Result<()> {
-        let mut seats = self.meeting("left").seats();
-        seats.swap_remove(self.rank() as usize);
-        (self
-            .rank
-            .store
-            .wait_for(&borrowed(&seats), self.rank.timeout))
-        .await
     }
 
     fn check_root(&self, root: u32) -> Result<()> {

@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::{Deadline, nonce};
+use store_core::backend::Deadline;
+use store_core::internal::nonce;
 use store_core::{Error, ErrorKind, Result, Store};
 
 use super::Member;

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
+use store_core::internal::borrowed;
 use store_core::{Bytes, Error, ErrorKind, Result};
 
-use super::meeting::{Meeting, borrowed};
+use super::meeting::Meeting;
 use crate::records::{await_long, corrupt, finish_long, pack, unpack, write_long};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
-use store_core::backend::nonce;
+use store_core::internal::nonce;
 use store_core::{Error, ErrorKind, Result, Store, StoreExt};
 
 use crate::ranges::Ranges;

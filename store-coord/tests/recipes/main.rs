@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use conformance_tests::unique_name;
-use store_core::{Registry, Store};
+use store_core::Store;
 use test_support::{EtcdCluster, Peer, RedisService, Tests, Torch, TorchServers, patiently};
 
 /// Where one test's ranks meet.
@@ -22,13 +22,14 @@ enum Site {
 
 impl Site {
     async fn open(&self) -> Arc<dyn Store> {
-        let mut registry = Registry::new();
-        store_hash::register(&mut registry);
-        store_tcp::register(&mut registry);
-        store_file::register_file(&mut registry);
-        store_file::register_sqlite(&mut registry);
-        store_redis::register(&mut registry);
-        store_etcd::register(&mut registry);
+        let registry = test_support::registry(&[
+            store_hash::register,
+            store_tcp::register,
+            store_file::register_file,
+            store_file::register_sqlite,
+            store_redis::register,
+            store_etcd::register,
+        ]);
         match self {
             Self::Url(url) => registry.open(url).await.unwrap(),
             Self::Bare(probe) => Arc::clone(probe) as _,

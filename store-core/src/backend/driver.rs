@@ -1,21 +1,19 @@
-//! A whole [`Store`] from the plain operations of a service.
+//! The plain operations from which [`Driven`](super::Driven) makes a store.
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Departure, Effect, Lifecycle, QueueSource, Takers, read_when_present};
-use crate::{
-    Appending, Error, KeyCounting, KeyDeletion, KeyListing, Queues, Result, Store, StoreInfo,
-};
+#[cfg(doc)]
+use crate::{Appending, KeyCounting, KeyDeletion, KeyListing, Store};
+use crate::{Error, Result};
 
-/// The plain operations of a service that has every capability. [`Driven`] checks their arguments
-/// against the limits, and gives them deadlines. Any of the futures may be dropped.
+/// The plain operations of a service that can count, delete, list and append.
+/// [`Driven`](super::Driven) checks their arguments against the limits, and gives them deadlines. Any
+/// of the futures may be dropped.
 #[async_trait]
-pub trait Driver: QueueSource {
+pub trait Driver: Send + Sync + 'static {
     /// The value of each key.
     async fn read(&self, keys: &[&str]) -> Result<Vec<Option<Bytes>>>;
 
@@ -51,8 +49,9 @@ pub trait Driver: QueueSource {
     /// As [`KeyListing::list_keys`].
     async fn list(&self, prefix: &str) -> Result<Vec<String>>;
 
-    /// Tidies up and closes the connections, within a second or so. It is the last call.
-    async fn leave(&self);
+    /// Tidies up and closes the connections, within a deadline of its own. It is the last call, and
+    /// gives what [`Store::close`] returns.
+    async fn leave(&self) -> Result<()>;
 
     /// Adds what the driver knows about the cause of a failed call.
     fn explain(&self, error: Error) -> Error {
@@ -60,234 +59,42 @@ pub trait Driver: QueueSource {
     }
 }
 
-/// The [`Store`] that a [`Driver`] makes.
-pub struct Driven<D: Driver> {
-    driver: Arc<D>,
-    life: Arc<Lifecycle>,
-    takers: Takers<D>,
-    departure: Departure,
+/// The plain queue operations of a [`Driver`] that has queues. None needs a deadline.
+pub trait QueueSource: Send + Sync + 'static {
+    /// Adds an item at the back.
+    fn push(&self, queue: &str, item: &[u8]) -> impl Future<Output = Result<()>> + Send;
+
+    /// Takes the front item. The future is never dropped early, so one that may be held up for
+    /// long should give up with a timeout of known outcome. It is then repeated if a caller is left.
+    fn pop(&self, queue: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
+
+    /// The number of items in the store.
+    fn len(&self, queue: &str) -> impl Future<Output = Result<u64>> + Send;
+
+    /// Ends when the queue probably has an item, at once if it has one now. It takes nothing.
+    fn until_item(self: &Arc<Self>, queue: &str) -> impl Future<Output = Result<Wake>> + Send;
 }
 
-impl<D: Driver> Driven<D> {
-    /// It must be called within a tokio runtime.
-    pub fn new(driver: D, info: StoreInfo) -> Self {
-        let (driver, life) = (Arc::new(driver), Arc::new(Lifecycle::new(info)));
-        let takers = Takers::new(Arc::clone(&driver));
-        let held = (Arc::clone(&driver), Arc::clone(&life), takers.clone());
-        let departure = Departure::spawn(async move {
-            let (driver, life, takers) = held;
-            life.closed().await;
-            let pushed_back = takers.push_back(life.info()).await;
-            driver.leave().await;
-            pushed_back
-        });
-        Self {
-            driver,
-            life,
-            takers,
-            departure,
+/// What ends [`QueueSource::until_item`]. The default suits a store that wakes all of a queue's takers.
+#[derive(Default)]
+pub struct Wake(Option<Box<dyn FnOnce() + Send>>);
+
+impl Wake {
+    /// For a store that wakes one taker for each item. `on_use` is called once a pop has followed. If it
+    /// is dropped instead, the store should wake another.
+    pub fn exclusive(on_use: impl FnOnce() + Send + 'static) -> Self {
+        Self(Some(Box::new(on_use)))
+    }
+
+    pub(crate) fn used(self) {
+        if let Some(on_use) = self.0 {
+            on_use();
         }
     }
-
-    async fn call<T>(
-        &self,
-        effect: Effect,
-        within_limits: Result<()>,
-        call: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let checked = async {
-            within_limits?;
-            call.await
-        };
-        self.explained(self.life.call(effect, checked).await)
-    }
-
-    async fn read_key<T>(&self, key: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let checked = self.info().limits().check_key(key);
-        self.call(Effect::Read, checked, call).await
-    }
-
-    async fn write_key<T>(
-        &self,
-        key: &str,
-        value: &[u8],
-        call: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let checked = self.info().limits().check_entry(key, value);
-        self.call(Effect::Write, checked, call).await
-    }
-
-    fn explained<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| self.driver.explain(error))
-    }
 }
 
-impl<D: Driver> Drop for Driven<D> {
-    fn drop(&mut self) {
-        self.life.close();
-    }
-}
-
-impl<D: Driver> std::fmt::Debug for Driven<D> {
+impl std::fmt::Debug for Wake {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Store({})", self.info().url())
+        f.debug_struct("Wake").finish_non_exhaustive()
     }
-}
-
-#[async_trait]
-impl<D: Driver> Store for Driven<D> {
-    async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.multi_set(&[(key, value)]).await
-    }
-
-    async fn try_get(&self, key: &str) -> Result<Option<Bytes>> {
-        let mut values = self.read_key(key, self.driver.read(&[key])).await?;
-        Ok(values.pop().flatten())
-    }
-
-    async fn add(&self, key: &str, delta: i64) -> Result<i64> {
-        self.write_key(key, b"", self.driver.add(key, delta)).await
-    }
-
-    async fn compare_set(
-        &self,
-        key: &str,
-        expected: &[u8],
-        desired: &[u8],
-    ) -> Result<Option<Bytes>> {
-        let longer = std::cmp::max_by_key(expected, desired, |value| value.len());
-        let comparing = self.driver.compare_set(key, expected, desired);
-        self.write_key(key, longer, comparing).await
-    }
-
-    async fn wait_for(&self, keys: &[&str], timeout: Duration) -> Result<()> {
-        let until_present = self.driver.until_present(keys);
-        let presence = |keys| self.driver.presence(keys);
-        self.explained(self.life.wait(keys, timeout, until_present, presence).await)
-    }
-
-    async fn close(&self) -> Result<()> {
-        self.life.close();
-        self.departure.finished().await
-    }
-
-    fn info(&self) -> &StoreInfo {
-        self.life.info()
-    }
-
-    async fn check(&self, keys: &[&str]) -> Result<bool> {
-        let checked = self.info().limits().check_keys(keys);
-        let present = self.call(Effect::Read, checked, self.driver.presence(keys));
-        Ok(!present.await?.contains(&false))
-    }
-
-    async fn multi_get_for(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Bytes>> {
-        let reading = read_when_present(self, keys, timeout, |keys| async move {
-            self.driver.read(&keys).await
-        });
-        self.explained(self.life.until_closed(Effect::Read, reading).await)
-    }
-
-    async fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
-        let checked = self.info().limits().check_pairs(pairs);
-        (self.call(Effect::Write, checked, self.driver.write(pairs))).await
-    }
-
-    fn as_key_counting(&self) -> Option<&dyn KeyCounting> {
-        Some(self)
-    }
-
-    fn as_key_deletion(&self) -> Option<&dyn KeyDeletion> {
-        Some(self)
-    }
-
-    fn as_key_listing(&self) -> Option<&dyn KeyListing> {
-        Some(self)
-    }
-
-    fn as_appending(&self) -> Option<&dyn Appending> {
-        Some(self)
-    }
-
-    fn as_queues(&self) -> Option<&dyn Queues> {
-        Some(self)
-    }
-}
-
-#[async_trait]
-impl<D: Driver> KeyCounting for Driven<D> {
-    async fn num_keys(&self) -> Result<u64> {
-        self.call(Effect::Read, Ok(()), self.driver.count()).await
-    }
-}
-
-#[async_trait]
-impl<D: Driver> KeyDeletion for Driven<D> {
-    async fn delete_key(&self, key: &str) -> Result<bool> {
-        self.write_key(key, b"", self.driver.delete(key)).await
-    }
-}
-
-#[async_trait]
-impl<D: Driver> KeyListing for Driven<D> {
-    async fn list_keys(&self, prefix: &str) -> Result<Vec<String>> {
-        self.read_key(prefix, self.driver.list(prefix)).await
-    }
-}
-
-#[async_trait]
-impl<D: Driver> Appending for Driven<D> {
-    async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        (self.write_key(key, bytes, self.driver.append(key, bytes))).await
-    }
-}
-
-// A pop that is cut short keeps its item for the next one, so it counts as a read.
-#[async_trait]
-impl<D: Driver> Queues for Driven<D> {
-    async fn queue_push(&self, queue: &str, item: &[u8]) -> Result<()> {
-        (self.write_key(queue, item, self.driver.push(queue, item))).await
-    }
-
-    async fn queue_pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
-        let popping = async {
-            self.info().limits().check_key(queue)?;
-            self.takers.pop_for(queue, timeout).await
-        };
-        self.explained(self.life.until_closed(Effect::Read, popping).await)
-    }
-
-    async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        self.read_key(queue, self.takers.try_pop(queue)).await
-    }
-
-    async fn queue_len(&self, queue: &str) -> Result<u64> {
-        self.read_key(queue, self.takers.len(queue)).await
-    }
-}
-
-/// Splits a long call, given the size of each item, into requests of at most `max_items` and
-/// `max_bytes`. A larger item goes alone.
-///
-/// ```
-/// let requests = store_core::backend::batches([1, 1, 1, 9, 1], 2, 5);
-/// assert_eq!(requests, [0..2, 2..3, 3..4, 4..5]);
-/// ```
-pub fn batches(
-    sizes: impl IntoIterator<Item = usize>,
-    max_items: usize,
-    max_bytes: usize,
-) -> Vec<Range<usize>> {
-    let (mut batches, mut bytes) = (Vec::<Range<usize>>::new(), 0);
-    for (index, size) in sizes.into_iter().enumerate() {
-        bytes += size;
-        match batches.last_mut() {
-            Some(batch) if batch.len() < max_items && bytes <= max_bytes => batch.end += 1,
-            _ => {
-                batches.push(index..index + 1);
-                bytes = size;
-            }
-        }
-    }
-    batches
 }

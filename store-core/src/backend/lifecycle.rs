@@ -142,7 +142,7 @@ impl Lifecycle {
     }
 }
 
-pub(super) const NO_ANSWER: &str = "the store does not answer";
+pub(crate) const NO_ANSWER: &str = "the store does not answer";
 
 fn cut_short(error: Error, effect: Effect) -> Error {
     match effect {

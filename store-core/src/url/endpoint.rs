@@ -11,6 +11,12 @@ pub struct Endpoint {
     port: u16,
 }
 
+/// For a host that a server names, and so is in no URL.
+pub fn endpoint(host: impl Into<String>, port: u16) -> Endpoint {
+    let host = host.into();
+    Endpoint { host, port }
+}
+
 impl Endpoint {
     /// A name or an IP address, without brackets.
     pub fn host(&self) -> &str {

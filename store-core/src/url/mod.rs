@@ -15,7 +15,7 @@ use percent_encoding::{
 };
 
 pub use duration::parse_duration;
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, endpoint};
 use options::Options;
 
 use crate::info::DEFAULT_TIMEOUT;
@@ -232,6 +232,15 @@ impl StoreUrl {
         self
     }
 
+    /// Sets the `timeout` option. [`Duration::MAX`] means no deadline.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        match Duration::try_from_secs_f64(timeout.as_secs_f64()) {
+            Ok(_) => self.with_option("timeout", timeout.as_secs_f64()),
+            Err(_) => self.with_option("timeout", "none"),
+        }
+    }
+
     /// Replaces what [`authority`](Self::authority) gives.
     #[must_use]
     pub fn with_authority(mut self, authority: impl fmt::Display) -> Self {
@@ -323,7 +332,8 @@ impl fmt::Debug for StoreUrl {
     }
 }
 
-pub(crate) fn bad_url(message: impl Into<String>) -> Error {
+/// An error of that kind.
+pub fn bad_url(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::BadUrl, message)
 }
 

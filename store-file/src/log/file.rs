@@ -21,7 +21,9 @@ pub(super) enum Role {
     Visitor,
 }
 
-pub(super) struct LogFile {
+/// The engine of a [`FileStore`](super::FileStore).
+#[allow(missing_debug_implementations)] // No caller can get at one.
+pub struct LogFile {
     path: PathBuf,
     role: Role,
     identity: Identity,

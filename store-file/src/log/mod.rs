@@ -5,11 +5,10 @@ mod file;
 pub mod properties;
 mod records;
 
-use std::sync::Arc;
-
-use store_core::backend::Departure;
+use store_core::backend::Driven;
 use store_core::{Result, StoreUrl};
 
+use crate::disk::LIMITS;
 use crate::handle::Handle;
 use file::{LogFile, Role};
 
@@ -18,29 +17,16 @@ use file::{LogFile, Role};
 ///
 /// Call [`close`](store_core::Store::close) before the process ends: the file counts its open
 /// handles, and the last of `world_size` to close removes it.
-pub struct FileStore {
-    handle: Arc<Handle<LogFile>>,
-    departure: Departure,
-}
+pub type FileStore = Driven<Handle<LogFile>>;
 
-impl FileStore {
-    pub(crate) async fn open(url: StoreUrl) -> Result<Self> {
-        let path = url.file_path()?;
-        let world_size = url.world_size()?;
-        let role = match url.is_visitor() {
-            true => Role::Visitor,
-            false => Role::Member { world_size },
-        };
-        let to_open = path.clone();
-        let open = move |wakeups| LogFile::open(&to_open, role, wakeups);
-        let handle = Handle::open(&path, url.finish()?, open).await?;
-        let leaving = Arc::clone(&handle);
-        let departure = Departure::spawn(async move {
-            leaving.life.closed().await;
-            leaving.leave().await
-        });
-        Ok(Self { handle, departure })
-    }
+pub(crate) async fn open(url: StoreUrl) -> Result<FileStore> {
+    let path = url.file_path()?;
+    let world_size = url.world_size()?;
+    let role = match url.is_visitor() {
+        true => Role::Visitor,
+        false => Role::Member { world_size },
+    };
+    let (info, to_open) = (url.finish()?.with_limits(LIMITS), path.clone());
+    let open = move |wakeups| LogFile::open(&to_open, role, wakeups);
+    Ok(Driven::new(Handle::open(&path, &info, open).await?, info))
 }
-
-impl_store!(FileStore {});

@@ -24,7 +24,9 @@ pub(super) struct Settings {
     pub(super) is_one_machine: bool,
 }
 
-pub(super) struct Database {
+/// The engine of a [`SqliteStore`](super::SqliteStore).
+#[allow(missing_debug_implementations)] // No caller can get at one.
+pub struct Database {
     connection: Connection,
     path: PathBuf,
     /// The database and its log. SQLite would go on writing to them where nobody else can see it.

@@ -9,10 +9,7 @@ use tempfile::TempDir;
 pub const SCHEMES: [&str; 2] = ["file", "sqlite"];
 
 pub fn registry() -> Registry {
-    let mut registry = Registry::new();
-    store_file::register_file(&mut registry);
-    store_file::register_sqlite(&mut registry);
-    registry
+    test_support::registry(&[store_file::register_file, store_file::register_sqlite])
 }
 
 pub struct Place {

@@ -10,9 +10,7 @@ use store_core::{Registry, Store};
 use test_support::{Peer, Tests};
 
 fn registry() -> Registry {
-    let mut registry = Registry::new();
-    store_redis::register(&mut registry);
-    registry
+    test_support::registry(&[store_redis::register])
 }
 
 async fn open(url: &str) -> Arc<dyn Store> {

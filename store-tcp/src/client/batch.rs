@@ -2,6 +2,7 @@
 
 use std::io;
 
+use store_core::internal::batches;
 use store_core::{Bytes, Error, ErrorKind, Result};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -198,7 +199,7 @@ impl Batch {
 /// Cuts a list into runs that each fit one request. `len` gives the bytes of an item's fields.
 pub(super) fn request_sized<'a, T>(
     hello: &Hello,
-    mut items: &'a [T],
+    items: &'a [T],
     len: fn(&T) -> usize,
 ) -> impl Iterator<Item = &'a [T]> + use<'a, T> {
     const FIELD_OVERHEAD: usize = 17;
@@ -210,16 +211,8 @@ pub(super) fn request_sized<'a, T>(
         // It parses a request afresh for each piece that arrives, which takes quadratic time.
         Dialect::Libuv | Dialect::Legacy => (32 << 10) - FIELD_OVERHEAD,
     };
-    std::iter::from_fn(move || {
-        let mut bytes = 0;
-        let fitting = items.iter().take(max_items).take_while(|item| {
-            bytes += len(item) + FIELD_OVERHEAD;
-            bytes <= max_bytes
-        });
-        let (run, rest) = items.split_at_checked(fitting.count().max(1))?;
-        items = rest;
-        Some(run)
-    })
+    let sizes = items.iter().map(|item| len(item) + FIELD_OVERHEAD);
+    (batches(sizes, max_items, max_bytes).into_iter()).map(|run| &items[run])
 }
 
 /// The replies to a batch. Each list is in the order of the requests that added to it.

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::Deadline;
+use store_core::backend::{Deadline, Wake};
 use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 
@@ -26,15 +26,6 @@ pub(super) enum Parked {
     NotSent,
     /// The connection broke, perhaps after the server had the request.
     Lost,
-}
-
-/// A wake-up. That of a queue, if dropped without [`used`](Self::used), goes to another taker.
-pub(crate) struct Wake(oneshot::Sender<()>);
-
-impl Wake {
-    pub(super) fn used(self) {
-        let _ = self.0.send(());
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,17 +63,18 @@ impl Client {
             reply = pooled.socket.read_u8() => Some(reply),
             () = caller.closed() => None,
         };
-        let (wake, was_used) = oneshot::channel();
         let mut must_cancel = true;
         match reply {
             Some(Ok(READY)) if awaited != Awaited::Queue => {
                 // First, so that the caller's next wait finds the connection.
                 self.return_connection(pooled);
-                let _ = caller.send(Parked::Woken(Wake(wake)));
+                let _ = caller.send(Parked::Woken(Wake::default()));
                 return;
             }
             Some(Ok(READY)) => {
-                let _ = caller.send(Parked::Woken(Wake(wake)));
+                let (used, was_used) = oneshot::channel();
+                let wake = Wake::exclusive(move || used.send(()).unwrap_or(()));
+                let _ = caller.send(Parked::Woken(wake));
                 must_cancel = was_used.await.is_err();
             }
             Some(_) => return,

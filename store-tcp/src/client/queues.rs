@@ -1,17 +1,14 @@
 use std::sync::Arc;
 
-use store_core::backend::QueueSource;
+use store_core::backend::{QueueSource, Wake};
 use store_core::{Bytes, Result};
 
 use super::Client;
-use super::parking::{Awaited, Parked, Wake};
+use super::parking::{Awaited, Parked};
 use super::waits::poll_pauses;
 use crate::wire::Opcode;
 
 impl QueueSource for Client {
-    /// `None` if the item was found by polling.
-    type Wake = Option<Wake>;
-
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         self.put(Opcode::QueuePush, queue, item).await
     }
@@ -31,18 +28,18 @@ impl QueueSource for Client {
     }
 
     /// It sends only reads, so it outlasts a lost connection.
-    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Option<Wake>> {
+    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
         let notified = async {
             let mut pauses = poll_pauses();
             loop {
                 let mut request = self.batch();
                 request.wait(&[queue]);
                 if let Parked::Woken(wake) = self.park(request, Awaited::Queue).await {
-                    return Ok(Some(wake));
+                    return Ok(wake);
                 }
                 pauses.pause().await;
                 if self.len(queue).await? > 0 {
-                    return Ok(None);
+                    return Ok(Wake::default());
                 }
             }
         };
@@ -51,7 +48,7 @@ impl QueueSource for Client {
             loop {
                 pauses.pause().await;
                 if self.len(queue).await? > 0 {
-                    return Ok(None);
+                    return Ok(Wake::default());
                 }
             }
         };
@@ -60,9 +57,5 @@ impl QueueSource for Client {
             // A push wakes one taker, who may be slow to pop or, on PyTorch's server, may have left.
             outcome = polled => outcome,
         }
-    }
-
-    fn used(wake: Option<Wake>) {
-        wake.into_iter().for_each(Wake::used);
     }
 }

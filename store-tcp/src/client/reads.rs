@@ -1,9 +1,9 @@
 //! Reading keys, on a protocol whose GET gives the same reply for a missing key as for an empty
 //! value.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
+use store_core::internal::nonce;
 use store_core::{Bytes, Result};
 
 use super::Client;
@@ -11,12 +11,7 @@ use super::batch::{WireKey, request_sized};
 use crate::wire::{Dialect, JOIN_KEY, KEY_PREFIX, parse_counter};
 
 /// Bytes that no stored value equals, short of guessing 128 random bits.
-static MISSING: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let random = RandomState::new();
-    [0, 1]
-        .map(|half| random.hash_one(half).to_le_bytes())
-        .concat()
-});
+static MISSING: LazyLock<Vec<u8>> = LazyLock::new(|| nonce().into());
 
 impl Client {
     pub(crate) async fn check(&self, keys: &[&str]) -> Result<bool> {

@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use store_core::internal::OwnedRuntime;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
@@ -66,11 +67,8 @@ fn start(
         started: Instant::now(),
         on_disconnect: Notify::new(),
     });
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let handle = runtime.handle().clone();
-    let runtime = OwnedRuntime(Some(runtime));
+    let runtime = OwnedRuntime::build(&mut tokio::runtime::Builder::new_current_thread())?;
+    let handle = runtime.handle();
     let register = |listener: TcpListener| {
         let _context = handle.enter();
         listener.set_nonblocking(true)?;
@@ -86,7 +84,7 @@ fn start(
     let (running, stopped) = watch::channel(());
     let thread = std::thread::Builder::new().name("rankstore-server".into());
     thread.spawn(move || {
-        runtime.run(async {
+        runtime.run_last(async {
             tokio::select! {
                 () = accept::accept_all(&listener, &shared, admin_address.is_some()) => {}
                 () = halted.notified() => {}
@@ -105,26 +103,6 @@ fn start(
         halt,
         stopped,
     })
-}
-
-/// A runtime that may be dropped from within another, as it is when the server fails to start.
-struct OwnedRuntime(Option<tokio::runtime::Runtime>);
-
-impl OwnedRuntime {
-    /// Runs `future`, then ends every task and so closes every connection.
-    fn run(mut self, future: impl Future<Output = ()>) {
-        if let Some(runtime) = self.0.take() {
-            runtime.block_on(future);
-        }
-    }
-}
-
-impl Drop for OwnedRuntime {
-    fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
-    }
 }
 
 /// A running TCPStore server, for stock PyTorch clients and for ours.

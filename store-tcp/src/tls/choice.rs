@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
+use store_core::internal::{bad_url, off_runtime};
 use store_core::{Error, ErrorKind, Result, StoreUrl};
 
 use super::{Tls, TlsPaths};
-use crate::open::bad_url;
 
 const VARIABLE_PREFIX: &str = "TORCH_TCPSTORE_TLS_";
 
@@ -82,9 +82,7 @@ impl TlsChoice {
         let Some(paths) = self.paths()? else {
             return Ok(None);
         };
-        let loaded = tokio::task::spawn_blocking(move || Tls::load(&paths)).await;
-        let stopped = |_| Error::new(ErrorKind::Closed, "the runtime is shutting down");
-        loaded.map_err(stopped)?.map(Some)
+        off_runtime(move || Tls::load(&paths).map(Some)).await
     }
 }
 

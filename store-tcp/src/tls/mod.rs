@@ -10,10 +10,10 @@ use std::sync::Arc;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{AlertDescription, ClientConfig, ServerConfig};
+use store_core::internal::bad_url;
 use store_core::{Error, ErrorKind, Result};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::open::bad_url;
 pub(crate) use choice::TlsChoice;
 use verifier::Verifier;
 

@@ -9,8 +9,8 @@
 //! Readers ignore fields that they do not know, and a missing limit means none.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
-use std::time::SystemTime;
+
+use store_core::internal::unique_number;
 
 use super::{Opcode, WireLimits};
 
@@ -69,8 +69,7 @@ pub(crate) struct Hello {
 impl Hello {
     pub(crate) fn with_new_epoch(dialect: Dialect, opcodes: OpcodeSet, limits: WireLimits) -> Self {
         Self {
-            // `RandomState` is seeded by the system. The rest tells forked processes apart.
-            epoch: RandomState::new().hash_one((SystemTime::now(), std::process::id())),
+            epoch: unique_number(),
             dialect,
             opcodes,
             limits,

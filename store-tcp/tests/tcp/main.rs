@@ -10,7 +10,7 @@ mod vectors;
 
 use std::sync::Arc;
 
-use store_core::{Registry, Result, Store};
+use store_core::{Result, Store};
 use store_tcp::Server;
 
 fn server() -> Server {
@@ -18,8 +18,7 @@ fn server() -> Server {
 }
 
 async fn try_open(url: impl AsRef<str>) -> Result<Arc<dyn Store>> {
-    let mut registry = Registry::new();
-    store_tcp::register(&mut registry);
+    let registry = test_support::registry(&[store_tcp::register]);
     registry.open(url.as_ref()).await
 }
 

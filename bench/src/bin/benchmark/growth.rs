@@ -63,7 +63,7 @@ pub fn report(runs: usize) {
     let redis = RedisService::single(&Peer::Redis.locate().unwrap());
     let etcd = EtcdCluster::start(&Peer::Etcd.locate().unwrap(), 1, &[]);
     for scheme in ["hash", "tcp", "file", "sqlite", "redis", "etcd"] {
-        let fresh_url = || match (scheme, rankstore::backend::nonce()) {
+        let fresh_url = || match (scheme, fastrand::u64(..)) {
             ("hash", _) => "hash://".into(),
             ("tcp", name) => format!("{}?prefix={name}", served.url),
             ("redis", name) => format!("{}prefix={name}", redis.url),

@@ -4,11 +4,21 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Backoff, Deadline};
-use crate::{Error, ErrorKind, Result, StoreInfo};
+use crate::backend::{Backoff, Deadline, NO_ANSWER};
+use crate::{Endpoint, Error, ErrorKind, Result, StoreInfo, StoreUrl};
 
 /// How long opening goes on in silence.
 const QUIET_OPENING: Duration = Duration::from_secs(3);
+
+/// The `reconnect` option of a replicated store. The default outlasts a failover.
+pub fn reconnect_window(url: &StoreUrl) -> Result<Duration> {
+    Ok((url.duration_option("reconnect")?).unwrap_or(Duration::from_secs(30)))
+}
+
+/// A failure that [`Reconnection::persist`] outlasts.
+pub fn outage(server: &Endpoint, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Unreachable, format!("{server}: {cause}"))
+}
 
 /// Carries a handle's requests through outages, and remembers a reset.
 #[derive(Debug)]
@@ -81,7 +91,7 @@ impl Reconnection {
     ) -> Result<T> {
         let cause = || match &*self.outage.lock() {
             Some(cause) => cause.to_string(),
-            None => super::lifecycle::NO_ANSWER.to_owned(),
+            None => NO_ANSWER.to_owned(),
         };
         let warning = async {
             tokio::time::sleep(QUIET_OPENING).await;

@@ -9,7 +9,7 @@ pub struct Departure(watch::Receiver<Option<Result<()>>>);
 
 impl Departure {
     /// Spawns `leaving`, which should begin by awaiting
-    /// [`Lifecycle::closed`](super::Lifecycle::closed).
+    /// [`Lifecycle::closed`](crate::backend::Lifecycle::closed).
     pub fn spawn(leaving: impl Future<Output = Result<()>> + Send + 'static) -> Self {
         let (report, outcome) = watch::channel(None);
         tokio::spawn(async move { report.send_replace(Some(leaving.await)) });

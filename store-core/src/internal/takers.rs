@@ -15,41 +15,17 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
-use super::lifecycle::NO_ANSWER;
-use super::{Backoff, Deadline};
+use crate::backend::{Backoff, Deadline, NO_ANSWER, QueueSource, Wake};
 use crate::{Error, ErrorKind, Result, StoreInfo};
 
-/// A backend's plain queue operations, on which [`Takers`] builds. None needs a deadline.
-pub trait QueueSource: Send + Sync + 'static {
-    /// Proof of having been woken, for a store that wakes only one taker for each item.
-    type Wake: Send + 'static;
-
-    /// Adds an item at the back.
-    fn push(&self, queue: &str, item: &[u8]) -> impl Future<Output = Result<()>> + Send;
-
-    /// Takes the front item. The future is never dropped early, so one that may be held up for
-    /// long should give up with a timeout of known outcome. It is then repeated if a caller is left.
-    fn pop(&self, queue: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
-
-    /// The number of items in the store.
-    fn len(&self, queue: &str) -> impl Future<Output = Result<u64>> + Send;
-
-    /// Ends when the queue probably has an item, at once if it has one now. It takes nothing.
-    fn until_item(self: &Arc<Self>, queue: &str)
-    -> impl Future<Output = Result<Self::Wake>> + Send;
-
-    /// Called once a pop has followed the wake-up. A `Wake` that is dropped instead was not used.
-    fn used(_wake: Self::Wake) {}
-}
-
 /// A wait at the store, which the tasks of a handle share. The first to see it end takes the wake-up.
-type Waiting<W> = BoxFuture<'static, Result<Arc<Mutex<Option<W>>>>>;
+type Waiting = BoxFuture<'static, Result<Arc<Mutex<Option<Wake>>>>>;
 
 /// What a handle keeps for one queue.
-struct Lane<W> {
+struct Lane {
     slot: Mutex<Slot>,
     on_landing: Notify,
-    waiting: Mutex<Option<WeakShared<Waiting<W>>>>,
+    waiting: Mutex<Option<WeakShared<Waiting>>>,
 }
 
 #[derive(Default)]
@@ -90,7 +66,7 @@ impl Drop for Claim<'_> {
     }
 }
 
-impl<W> Lane<W> {
+impl Lane {
     /// Waits until `look` finds what it wants in the slot.
     async fn until<T>(&self, look: impl Fn(&mut Slot) -> Option<T>) -> T {
         loop {
@@ -110,16 +86,16 @@ impl<W> Lane<W> {
 }
 
 /// Each lane, and the number of its users.
-type Lanes<W> = Arc<Mutex<HashMap<String, (usize, Arc<Lane<W>>)>>>;
+type Lanes = Arc<Mutex<HashMap<String, (usize, Arc<Lane>)>>>;
 
 /// Keeps a lane listed. The last one to go unlists it, unless an item has landed.
-struct LaneUse<W> {
-    lanes: Lanes<W>,
+struct LaneUse {
+    lanes: Lanes,
     queue: String,
-    lane: Arc<Lane<W>>,
+    lane: Arc<Lane>,
 }
 
-impl<W> Drop for LaneUse<W> {
+impl Drop for LaneUse {
     fn drop(&mut self) {
         let mut lanes = self.lanes.lock();
         if let Some((users, lane)) = lanes.get_mut(&self.queue) {
@@ -132,19 +108,19 @@ impl<W> Drop for LaneUse<W> {
 }
 
 /// The pops of one handle, made cancel safe for a store where a pop cannot be called back.
-pub struct Takers<S: QueueSource> {
+pub struct Takers<S> {
     source: Arc<S>,
-    lanes: Lanes<S::Wake>,
+    lanes: Lanes,
     runtime: Handle,
 }
 
-impl<S: QueueSource> std::fmt::Debug for Takers<S> {
+impl<S> std::fmt::Debug for Takers<S> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Takers").finish_non_exhaustive()
     }
 }
 
-impl<S: QueueSource> Clone for Takers<S> {
+impl<S> Clone for Takers<S> {
     fn clone(&self) -> Self {
         Self {
             source: Arc::clone(&self.source),
@@ -154,7 +130,7 @@ impl<S: QueueSource> Clone for Takers<S> {
     }
 }
 
-impl<S: QueueSource> Takers<S> {
+impl<S> Takers<S> {
     /// Pops run on the current runtime.
     pub fn new(source: Arc<S>) -> Self {
         Self {
@@ -163,8 +139,10 @@ impl<S: QueueSource> Takers<S> {
             runtime: Handle::current(),
         }
     }
+}
 
-    fn lane(&self, queue: &str) -> LaneUse<S::Wake> {
+impl<S: QueueSource> Takers<S> {
+    fn lane(&self, queue: &str) -> LaneUse {
         let mut lanes = self.lanes.lock();
         let (users, lane) = lanes.entry(queue.to_owned()).or_insert_with(|| {
             let lane = Lane {
@@ -275,7 +253,7 @@ impl<S: QueueSource> Takers<S> {
                 },
             };
             let item = self.try_pop(queue).await?;
-            wake.into_iter().for_each(S::used);
+            wake.into_iter().for_each(Wake::used);
             match item {
                 Some(item) => return Ok(item),
                 // Another taker was quicker, or a key has this name and ends every wait at once.
@@ -284,7 +262,7 @@ impl<S: QueueSource> Takers<S> {
         }
     }
 
-    fn shared_wait(&self, used: &LaneUse<S::Wake>) -> Shared<Waiting<S::Wake>> {
+    fn shared_wait(&self, used: &LaneUse) -> Shared<Waiting> {
         let mut waiting = used.lane.waiting.lock();
         let ongoing = waiting.as_ref().and_then(WeakShared::upgrade);
         ongoing

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use crate::url::bad_url;
-use crate::{Error, ErrorKind, Result, StoreUrl};
+use super::{bad_url, off_runtime};
+use crate::{Error, Result, StoreUrl};
 
 /// What the URL options `tls`, `ca`, `cert` and `key` ask of a client.
 #[derive(Clone, Debug)]
@@ -12,7 +12,6 @@ pub struct TlsFiles {
 
 /// The contents of [`TlsFiles`].
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct TlsPems {
     /// The authorities to trust. `None` means the system's.
     pub ca: Option<Vec<u8>>,
@@ -43,21 +42,23 @@ impl TlsFiles {
         }
     }
 
-    /// Reads the files, off the runtime.
-    pub async fn read(self) -> Result<TlsPems> {
-        let reading = tokio::task::spawn_blocking(move || {
-            let ca = self.ca.map(|ca| read_pem("ca", ca, "CERTIFICATE"));
-            let identity = self.identity.map(|(cert, key)| {
+    /// Reads the files, if there are any, off the runtime.
+    pub async fn read(files: Option<Self>) -> Result<Option<TlsPems>> {
+        let Some(Self { ca, identity }) = files else {
+            return Ok(None);
+        };
+        off_runtime(move || {
+            let ca = ca.map(|ca| read_pem("ca", ca, "CERTIFICATE"));
+            let identity = identity.map(|(cert, key)| {
                 let cert = read_pem("cert", cert, "CERTIFICATE")?;
                 Ok::<_, Error>((cert, read_pem("key", key, "PRIVATE KEY")?))
             });
-            Ok(TlsPems {
+            Ok(Some(TlsPems {
                 ca: ca.transpose()?,
                 identity: identity.transpose()?,
-            })
-        });
-        let stopped = |_| Error::new(ErrorKind::Closed, "the runtime is shutting down");
-        reading.await.map_err(stopped)?
+            }))
+        })
+        .await
     }
 }
 

@@ -26,14 +26,15 @@ impl<T> std::fmt::Debug for Redial<T> {
 
 impl<T: Send + Sync + 'static> Redial<T> {
     /// The current one. If there is none and no attempt is under way, `dial` starts one.
-    pub async fn get<Dial>(&self, dial: impl FnOnce() -> Dial) -> Result<Arc<T>>
+    pub async fn get<Dial, Made>(&self, dial: impl FnOnce() -> Dial) -> Result<Arc<T>>
     where
-        Dial: Future<Output = Result<T>> + Send + 'static,
+        Dial: Future<Output = Result<Made>> + Send + 'static,
+        Made: Into<Arc<T>>,
     {
         let dialling = {
             let mut current = self.0.lock();
             current.take_if(|dialling| matches!(dialling.peek(), Some(Err(_))));
-            let start = || dial().map(|made| made.map(Arc::new)).boxed().shared();
+            let start = || dial().map(|made| made.map(Made::into)).boxed().shared();
             current.get_or_insert_with(start).clone()
         };
         dialling.await
