@@ -56,10 +56,11 @@ def connect(side: str, place: str) -> Any:
     return dist.FileStore(rest, -1) if scheme == "file" else dist.HashStore()
 
 
-def microseconds(side: str, place: str, method: str) -> float:
+def microseconds(side: str, place: str, method: str, measure: str) -> float:
+    clock = time.process_time if measure == "CPU" else time.perf_counter
     store, count = connect(side, place), 20_000
     store.set("k", b"v" * 128)
-    started = time.perf_counter()
+    started = clock()
     for number in range(1, count + 1):
         if method == "get":
             assert store.get("k") == b"v" * 128
@@ -68,7 +69,7 @@ def microseconds(side: str, place: str, method: str) -> float:
         else:
             store.set("k", str(number))
     assert method != "set" or store.get("k") == str(count).encode()
-    return (time.perf_counter() - started) / count * 1e6
+    return (clock() - started) / count * 1e6
 
 
 def threads_adding(place: str) -> float:

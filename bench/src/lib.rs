@@ -116,6 +116,16 @@ impl Watched {
             / 1024.0
     }
 
+    /// What it keeps in files in memory, which its resident size leaves out.
+    pub fn unmapped_mib(self) -> f64 {
+        let sizes = self.entries("fd").filter_map(|descriptor| {
+            let target = std::fs::read_link(descriptor.path()).ok()?;
+            let is_in_memory = target.to_str()?.starts_with("/memfd:");
+            Some(descriptor.path().metadata().ok()?.len()).filter(|_| is_in_memory)
+        });
+        sizes.sum::<u64>() as f64 / f64::from(1 << 20)
+    }
+
     /// Makes the peak start again from here.
     pub fn reset_peak(self) {
         std::fs::write(format!("/proc/{}/clear_refs", self.0), "5").unwrap();

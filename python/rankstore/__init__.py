@@ -49,3 +49,7 @@ __all__ = [
     "UnsupportedError",
     "open",
 ]
+
+# So that tracebacks and pickles name no private module.
+for _error in (StoreError, *StoreError.__subclasses__()):
+    _error.__module__ = __name__

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
-use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
+use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyInt, PyMemoryView, PyString};
 
 use crate::errors::invalid;
 
@@ -116,9 +117,16 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
     type Error = PyErr;
 
     fn extract(timeout: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let seconds: f64 = (timeout.extract::<f64>())
-            .or_else(|_| timeout.call_method0("total_seconds")?.extract())
-            .map_err(|_| PyTypeError::new_err("a timeout must be seconds or a timedelta"))?;
+        // By a look first, since an exception costs as much as the rest of a call.
+        let is_number = timeout.is_instance_of::<PyFloat>() || timeout.is_instance_of::<PyInt>();
+        let total_seconds = || timeout.call_method0(intern!(timeout.py(), "total_seconds"));
+        let seconds: f64 = match is_number {
+            true => timeout.extract(),
+            false => {
+                total_seconds().map_or_else(|_| timeout.extract(), |seconds| seconds.extract())
+            }
+        }
+        .map_err(|_| PyTypeError::new_err("a timeout must be seconds or a timedelta"))?;
         if seconds.is_nan() || seconds < 0.0 {
             let message = format!("a timeout cannot be {seconds}; for no deadline, give math.inf");
             return Err(invalid(timeout.py(), message));

@@ -4,10 +4,10 @@
 //! has called for a moment, a background thread takes over, to tend the connections.
 
 use std::collections::HashMap;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -18,15 +18,21 @@ use tokio::runtime::Runtime;
 use tokio::sync::Notify;
 
 use crate::errors::{OrRaise, raise};
+use crate::forks::this_process;
 
 /// How often a call that blocks looks for Ctrl-C.
 const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
+/// While calls end this quickly, a caller stays awake for its answer, since waking would take a
+/// quarter of the time. Over a real network few do, and it sleeps at once.
+const SPIN: Duration = Duration::from_micros(75);
 const QUIET: Duration = Duration::from_millis(10);
 
 pub(crate) struct Engine {
     process: u32,
     runtime: Runtime,
     was_called: AtomicBool,
+    /// Whether the last call ended within [`SPIN`].
+    was_quick: AtomicBool,
     is_wanted: Notify,
     /// The stores that are not yet closed. In a child they stay listed, and so are never dropped.
     open: Mutex<HashMap<u64, Arc<dyn Store>>>,
@@ -44,11 +50,12 @@ impl Engine {
         }
         rankstore::cli::log_to_stderr("warn");
         let engine: &Self = Box::leak(Box::new(Self {
-            process: std::process::id(),
+            process: this_process(),
             runtime: tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?,
             was_called: AtomicBool::new(false),
+            was_quick: AtomicBool::new(false),
             is_wanted: Notify::new(),
             open: Mutex::default(),
             last_id: AtomicU64::new(0),
@@ -67,7 +74,7 @@ impl Engine {
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process != this_process()
     }
 
     fn stand_in(&self) {
@@ -92,17 +99,7 @@ impl Engine {
         }
         let mut call = pin!(Some(call));
         loop {
-            let outcome = py.detach(|| {
-                if !self.was_called.swap(true, Ordering::SeqCst) {
-                    self.is_wanted.notify_waiters();
-                }
-                let slice = async {
-                    Deadline::after(SIGNAL_CHECKS)
-                        .run(call.as_mut().as_pin_mut()?)
-                        .await
-                };
-                self.runtime.block_on(slice)
-            });
+            let outcome = py.detach(|| self.run_a_while(call.as_mut().as_pin_mut()?));
             if let Some(outcome) = outcome {
                 return outcome.or_raise(py);
             }
@@ -112,6 +109,33 @@ impl Engine {
                 return Err(interruption);
             }
         }
+    }
+
+    /// Gives `None` when it is time to look for Ctrl-C.
+    fn run_a_while<Call: Future>(&self, call: Pin<&mut Call>) -> Option<Call::Output> {
+        if !self.was_called.swap(true, Ordering::SeqCst) {
+            self.is_wanted.notify_waiters();
+        }
+        let started = Instant::now();
+        let a_while = async {
+            while self.was_quick.load(Ordering::Relaxed) && started.elapsed() < SPIN {
+                tokio::task::yield_now().await;
+                // Whoever is to answer may need this very core.
+                std::thread::yield_now();
+            }
+            Deadline::after(SIGNAL_CHECKS)
+                .run(std::future::pending::<()>())
+                .await
+        };
+        let outcome = self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                outcome = call => Some(outcome),
+                _ = a_while => None,
+            }
+        });
+        (self.was_quick).store(started.elapsed() < SPIN, Ordering::Relaxed);
+        outcome
     }
 
     /// Lists a store, to be closed at exit.

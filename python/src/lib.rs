@@ -7,6 +7,7 @@ mod engine;
 mod errors;
 mod exit;
 mod fan_in;
+mod forks;
 mod group;
 mod ledger;
 mod store;

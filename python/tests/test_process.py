@@ -53,6 +53,12 @@ def test_a_forked_child_fails_clearly_where_it_cannot_reconnect(python, url_of, 
     assert python(FORK, url_of(scheme)).finish() == expected
 
 
+def test_a_fork_that_python_is_not_told_of_is_noticed(python, url_of):
+    code = "import ctypes" + FORK.replace("os.fork()", "ctypes.PyDLL(None).fork()")
+    code = code.replace("sys.exit()", "sys.stdout.flush(); os._exit(0)")
+    assert python(code, url_of("tcp")).finish() == ["11", "ClosedError True", "5", "111 [0]"]
+
+
 def test_a_child_that_lives_on_does_not_hold_up_a_hosts_close(python):
     code = """
 import os, sys, rankstore

@@ -137,3 +137,10 @@ def test_the_stubs_are_shipped_and_match_the_module(spawn, tmp_path, monkeypatch
     assert (resources.files("rankstore") / "py.typed").is_file()
     monkeypatch.chdir(tmp_path)
     spawn(sys.executable, "-m", "mypy.stubtest", "rankstore._native").finish()
+
+
+def test_what_is_public_is_listed_and_pickles_by_its_public_name():
+    public = {name for name in vars(rankstore) if not name.startswith("_")} - {"torch"}
+    assert public == set(rankstore.__all__)
+    classes = [getattr(rankstore, name) for name in public - {"open"}]
+    assert {kind.__module__ for kind in classes} == {"rankstore"}

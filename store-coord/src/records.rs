@@ -67,16 +67,20 @@ pub(crate) fn pack<F: AsRef<[u8]>>(fields: impl IntoIterator<Item = F>) -> Vec<u
     packed
 }
 
-pub(crate) fn unpack(mut packed: Bytes) -> Result<Vec<Bytes>> {
-    let mut fields = Vec::new();
-    while !packed.is_empty() {
-        let (len, rest) = packed.split_first_chunk().ok_or_else(corrupt)?;
-        let len = usize::try_from(u64::from_le_bytes(*len)).ok();
-        let len = len.filter(|len| *len <= rest.len()).ok_or_else(corrupt)?;
-        fields.push(packed.slice(8..8 + len));
-        packed = packed.slice(8 + len..);
+pub(crate) fn unpack(packed: Bytes) -> Result<Vec<Bytes>> {
+    // In two passes, because each slice is an atomic operation, behind which reading would stall.
+    let (mut fields, mut rest) = (Vec::new(), &packed[..]);
+    while !rest.is_empty() {
+        let (len, after_len) = rest.split_first_chunk().ok_or_else(corrupt)?;
+        let len = usize::try_from(u64::from_le_bytes(*len)).map_err(|_| corrupt())?;
+        rest = after_len.get(len..).ok_or_else(corrupt)?;
+        let start = packed.len() - after_len.len();
+        fields.push(start..start + len);
     }
-    Ok(fields)
+    Ok(fields
+        .into_iter()
+        .map(|field| packed.slice(field))
+        .collect())
 }
 
 fn part_key(key: &str, part: u32) -> String {

@@ -32,7 +32,7 @@ impl TcpStore {
         let departure = Departure::spawn(async move {
             leaving.life.closed().await;
             let pushed_back = holding.push_back(leaving.life.info()).await;
-            leaving.disconnect().await;
+            leaving.disconnect();
             pushed_back
         });
         Self {
@@ -77,12 +77,12 @@ impl TcpStore {
         self.client.hello().opcodes.contains(opcode)
     }
 
-    async fn read<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.client.life.call(Effect::Read, call).await
+    fn read<T>(&self, call: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+        self.client.life.call(Effect::Read, call)
     }
 
-    async fn write<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.client.life.call(Effect::Write, call).await
+    fn write<T>(&self, call: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+        self.client.life.call(Effect::Write, call)
     }
 
     fn begin_leaving(&self) {

@@ -15,6 +15,7 @@ cases! { "waits":
     no_wake_up_is_lost_in_a_race,
     a_dropped_wait_disturbs_no_other,
     a_call_may_be_dropped_at_any_point,
+    a_call_that_is_set_aside_holds_up_no_other,
 }
 
 async fn a_reader_may_come_first_to_an_empty_store(cx: &Context) -> Verdict {
@@ -153,5 +154,25 @@ async fn a_call_may_be_dropped_at_any_point(cx: &Context) -> Verdict {
     }
     let sum = store.add("n", 0).await?;
     ensure!((finished..40).contains(&sum), "39 adds made {sum}");
+    Ok(())
+}
+
+async fn a_call_that_is_set_aside_holds_up_no_other(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    let large = vec![7; 200_000];
+    store.set("large", &large).await?;
+    for polls in 1..8 {
+        let mut reading = pin!(store.try_get("large"));
+        let early = dropped_after(polls, &mut reading).await;
+        ensure_eq!(store.add("n", 1).await?, polls as i64);
+        let value = match early {
+            Some(value) => value,
+            None => reading.await,
+        };
+        ensure!(
+            value?.is_some_and(|value| value == large),
+            "the read that was set aside went wrong"
+        );
+    }
     Ok(())
 }

@@ -8,4 +8,5 @@ from ._store import Store
 
 __all__ = ["Store"]
 
+Store.__module__ = __name__
 _init_method.register()

@@ -62,7 +62,12 @@ impl Round {
         }
         let mut outcome = match rank {
             0 => self.conclude(meeting).await?,
-            _ => unpack(await_long(store, &meeting.key("outcome")).await?)?,
+            _ => {
+                let outcome = meeting.key("outcome");
+                // Waiting first spares a read, since rank 0 has only just seen this seat at best.
+                store.wait_for(&[&outcome], Duration::MAX).await?;
+                unpack(await_long(store, &outcome).await?)?
+            }
         };
         let complaint = outcome.pop().ok_or_else(corrupt)?;
         if !complaint.is_empty() {

@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::race::Race;
+
 /// A longer timeout counts as none, which keeps all arithmetic on instants in range.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 
@@ -66,11 +68,35 @@ impl Deadline {
 
     /// Runs `future` until the deadline, and gives `None` if it did not finish. It is polled at
     /// least once.
-    pub async fn run<F: Future>(self, future: F) -> Option<F::Output> {
-        if self.timeout >= FOREVER {
-            return Some(future.await);
+    pub fn run<F: Future>(self, future: F) -> impl Future<Output = Option<F::Output>> {
+        let passing = async move {
+            if self.timeout >= FOREVER {
+                return std::future::pending().await;
+            }
+            tokio::time::sleep_until(self.started + self.timeout).await;
+        };
+        Race {
+            work: future,
+            // Or a future that always uses up its task's budget would never time out.
+            limit: tokio::task::coop::unconstrained(passing),
         }
-        let end = self.started + self.timeout;
-        tokio::time::timeout_at(end, future).await.ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_future_that_is_never_idle_times_out() {
+        let busy = async {
+            loop {
+                tokio::task::coop::consume_budget().await;
+            }
+        };
+        assert_eq!(
+            Deadline::after(Duration::from_millis(1)).run(busy).await,
+            None::<()>
+        );
     }
 }

@@ -1,8 +1,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures_util::FutureExt;
 use tokio::sync::Notify;
 
 use super::Deadline;
+use super::race::Race;
 use crate::{Error, ErrorKind, Result, StoreInfo};
 
 /// Whether a call that is cut short may have changed the store.
@@ -62,38 +64,39 @@ impl Lifecycle {
     }
 
     /// Runs a call that keeps its own deadline.
-    pub async fn until_closed<T>(
+    pub fn until_closed<T>(
         &self,
         effect: Effect,
         call: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
+    ) -> impl Future<Output = Result<T>> {
         let closed = || Error::new(ErrorKind::Closed, "the handle is closed");
-        let outcome = if self.is_closed() {
-            Err(closed())
-        } else {
-            tokio::select! {
-                biased;
-                outcome = call => outcome,
-                () = self.closed() => Err(cut_short(closed(), effect)),
-            }
+        if self.is_closed() {
+            return std::future::ready(Err(closed().with_store(self.info.url()))).left_future();
+        }
+        let race = Race {
+            work: call,
+            limit: self.closed(),
         };
-        outcome.map_err(|error| error.with_store(self.info.url()))
+        race.map(move |outcome| {
+            let outcome = outcome.unwrap_or_else(|| Err(cut_short(closed(), effect)));
+            outcome.map_err(|error| error.with_store(self.info.url()))
+        })
+        .right_future()
     }
 
     /// Runs a call within the handle's timeout.
-    pub async fn call<T>(
+    pub fn call<T>(
         &self,
         effect: Effect,
         call: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
+    ) -> impl Future<Output = Result<T>> {
         let deadline = Deadline::for_call(self.info.timeout());
-        match deadline.run(self.until_closed(effect, call)).await {
-            Some(outcome) => outcome,
-            None => {
+        (deadline.run(self.until_closed(effect, call))).map(move |outcome| {
+            outcome.unwrap_or_else(|| {
                 let error = Error::timeout(deadline.elapsed()).with_store(self.info.url());
                 Err(cut_short(error, effect))
-            }
-        }
+            })
+        })
     }
 
     /// Runs [`Store::wait_for`](crate::Store::wait_for).

@@ -5,6 +5,7 @@ mod deadline;
 mod driven;
 mod driver;
 mod lifecycle;
+mod race;
 mod reading;
 mod values;
 mod wakeups;

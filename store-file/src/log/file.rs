@@ -1,7 +1,7 @@
 //! Locking, reading and extending the log, in step with PyTorch.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufReader, Seek, SeekFrom};
+use std::io::{self, BufReader, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -43,6 +43,17 @@ impl Drop for Locked {
     fn drop(&mut self) {
         // Closing is not enough while a child that was forked meanwhile has a copy.
         let _ = fs2::FileExt::unlock(&self.0);
+    }
+}
+
+/// Reads on from an offset, with no system call to seek.
+struct ReaderAt<'a>(&'a File, u64);
+
+impl Read for ReaderAt<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read_at(buffer, self.1)?;
+        self.1 += len as u64;
+        Ok(len)
     }
 }
 
@@ -113,12 +124,12 @@ impl LogFile {
         Ok(locked)
     }
 
-    fn read_new(&mut self, mut file: &File, unread: u64) -> io::Result<Tail> {
+    fn read_new(&mut self, file: &File, unread: u64) -> io::Result<Tail> {
         if unread == 0 {
             return Ok(Tail::None);
         }
-        file.seek(SeekFrom::Start(self.contents.len))?;
-        let log = BufReader::with_capacity(unread.min(256 << 10) as usize, file);
+        let log = ReaderAt(file, self.contents.len);
+        let log = BufReader::with_capacity(unread.min(256 << 10) as usize, log);
         let end = self.contents.len + unread;
         let tail = (self.contents).replay(log, unread, |key| self.wakeups.wake(key))?;
         if tail != Tail::Torn {
@@ -228,11 +239,11 @@ impl Engine for LogFile {
     }
 
     fn get(&self, key: &str) -> Attempt<Option<Bytes>> {
-        Ok(self.contents.values.get(key.as_bytes()).cloned())
+        Ok(self.contents.values.get(key.as_bytes()))
     }
 
     fn contains(&self, key: &str) -> Attempt<bool> {
-        Ok(self.contents.values.contains_key(key.as_bytes()))
+        Ok(self.contents.values.contains(key.as_bytes()))
     }
 
     fn put(&mut self, key: &str, value: &[u8]) -> Attempt<()> {
@@ -249,7 +260,7 @@ impl Engine for LogFile {
     }
 
     fn count(&self) -> Attempt<u64> {
-        Ok(self.contents.values.len() as u64)
+        Ok(self.contents.values.keys().len() as u64)
     }
 
     fn list(&self, prefix: &str) -> Attempt<Vec<String>> {

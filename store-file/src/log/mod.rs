@@ -4,6 +4,7 @@ mod file;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod records;
+mod values;
 
 use store_core::backend::Driven;
 use store_core::{Result, StoreUrl};

@@ -1,5 +1,7 @@
 //! What must hold of the log's reader for any bytes. Property tests and the fuzzer share it.
 
+use std::collections::BTreeMap;
+
 use super::records::{self, Contents, REFCOUNT, Tail};
 
 /// As a handle reads a file that had the length `split` when it first looked.
@@ -7,10 +9,17 @@ fn read(log: &[u8], split: usize) -> (Contents, Tail) {
     let (mut contents, mut tail) = (Contents::default(), Tail::None);
     for end in [split, log.len()] {
         let unread = &log[contents.len as usize..end];
-        tail = (contents.replay(unread, unread.len() as u64, |_| {}))
+        // So that records end inside the buffer and beyond it.
+        let buffered = std::io::BufReader::with_capacity(log.len() - split + 1, unread);
+        tail = (contents.replay(buffered, unread.len() as u64, |_| {}))
             .expect("it reads only what is there");
     }
     (contents, tail)
+}
+
+fn pairs(Contents { values, .. }: &Contents) -> BTreeMap<Vec<u8>, Vec<u8>> {
+    let pair = |key: &[u8]| Some((key.to_vec(), values.get(key)?.to_vec()));
+    values.keys().filter_map(pair).collect()
 }
 
 /// Reading in two steps gives what reading at once does, and mending a tail loses no whole record.
@@ -28,12 +37,12 @@ pub fn check(bytes: &[u8]) {
         );
         records::ends_in_record(rest);
         let (mended, mended_tail) = read(kept, 0);
-        assert_eq!((&mended.values, mended_tail), (&whole.values, Tail::None));
+        assert_eq!((pairs(&mended), mended_tail), (pairs(&whole), Tail::None));
         for split in 0..log.len() {
             let (stepwise, stepwise_tail) = read(log, split);
             assert_eq!(
-                (&stepwise.values, stepwise.len, &stepwise_tail),
-                (&whole.values, whole.len, &tail)
+                (pairs(&stepwise), stepwise.len, &stepwise_tail),
+                (pairs(&whole), whole.len, &tail)
             );
         }
     }
@@ -41,8 +50,6 @@ pub fn check(bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
@@ -78,8 +85,7 @@ mod tests {
                 encode(&mut log, write);
                 for cut in start..log.len() {
                     let (contents, tail) = read(&log[..cut], 0);
-                    let found = contents.values.iter().map(|(key, value)| (key.to_vec(), value.to_vec()));
-                    prop_assert_eq!(&BTreeMap::from_iter(found), &model);
+                    prop_assert_eq!(&pairs(&contents), &model);
                     prop_assert_eq!(tail, if cut == start { Tail::None } else { Tail::Torn });
                 }
                 match write.clone() {

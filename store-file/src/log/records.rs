@@ -2,11 +2,11 @@
 //!
 //! There is no header or checksum, so what is a store, and what is a torn tail, is judged by names.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
-use hashbrown::HashMap;
 use store_core::Bytes;
 
+use super::values::Values;
 use crate::disk::MAX_KEY_LEN;
 
 /// What a caller's key starts with.
@@ -45,7 +45,7 @@ pub(super) enum Tail {
 #[derive(Debug, Default)]
 pub(super) struct Contents {
     /// The caller's keys, without their slash.
-    pub(super) values: HashMap<Box<[u8]>, Bytes>,
+    pub(super) values: Values,
     pub(super) refcount: Option<Bytes>,
     pub(super) cleanup: Option<Bytes>,
     /// Where the last whole record ends.
@@ -56,7 +56,7 @@ impl Contents {
     /// Applies the whole records among the next `available` bytes, and reports each new key.
     pub(super) fn replay(
         &mut self,
-        log: impl Read,
+        log: impl BufRead,
         available: u64,
         mut on_new_key: impl FnMut(&[u8]),
     ) -> io::Result<Tail> {
@@ -73,20 +73,17 @@ impl Contents {
             if self.refcount.is_none() && !is_known(name) {
                 return Ok(Tail::Foreign);
             }
-            let mut value = vec![0; value_len];
-            log.read_exact(&mut value)?;
+            let key = name.strip_prefix(KEY).unwrap_or_default();
+            let bytes = read_behind(key, value_len, &mut log)?;
             self.len += (head.len() + value_len) as u64;
             match name {
-                REFCOUNT => self.refcount = Some(value.into()),
-                CLEANUP => self.cleanup = Some(value.into()),
-                [b'/', key @ ..] => match self.values.get_mut(key) {
-                    Some(stored) => *stored = value.into(),
-                    None => {
-                        self.values.insert(key.into(), value.into());
-                        on_new_key(key);
-                    }
-                },
-                [b'-', b'/', key @ ..] => drop(self.values.remove(key)),
+                REFCOUNT => self.refcount = Some(bytes.into()),
+                CLEANUP => self.cleanup = Some(bytes.into()),
+                [b'/', ..] => {
+                    let is_new = self.values.insert(key, bytes);
+                    is_new.then(|| on_new_key(key));
+                }
+                [b'-', b'/', key @ ..] => self.values.remove(key),
                 _ => {}
             }
         }
@@ -96,9 +93,20 @@ impl Contents {
     /// Gives the value's length if the whole record is there. No length is allocated unchecked.
     fn read_head(
         &self,
-        log: &mut io::Take<impl Read>,
+        log: &mut io::Take<impl BufRead>,
         head: &mut Vec<u8>,
     ) -> io::Result<Option<usize>> {
+        // Most records lie whole in the buffer.
+        let buffered = log.fill_buf()?;
+        if let Some((name, rest)) = split_field(buffered)
+            && let Some((value, _)) = split_field(rest)
+            && name.len() as u64 <= MAX_NAME_LEN
+        {
+            let value_len = value.len();
+            head.extend_from_slice(&buffered[..name.len() + 8]);
+            log.consume(head.len());
+            return Ok(Some(value_len));
+        }
         let mut read_through_length = |len: u64| -> io::Result<Option<(u64, u64)>> {
             let start = head.len();
             let is_whole = len <= log.limit();
@@ -136,6 +144,19 @@ impl Contents {
         };
         if is_torn { Tail::Torn } else { Tail::Foreign }
     }
+}
+
+/// Gives `start`, followed by the next `len` bytes of the log.
+fn read_behind(start: &[u8], len: usize, log: &mut impl BufRead) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(start.len() + len);
+    bytes.extend_from_slice(start);
+    if let Some(buffered) = log.fill_buf()?.get(..len) {
+        bytes.extend_from_slice(buffered);
+        log.consume(len);
+    } else if log.take(len as u64).read_to_end(&mut bytes)? < len {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(bytes)
 }
 
 /// Whether `fragment` ends in a whole record. Then it is no torn tail: a length was damaged, and

@@ -141,9 +141,9 @@ impl<W> Table<W> {
         names: impl Iterator<Item = &'a [u8]>,
         waiter: W,
     ) -> Option<WaiterId> {
-        let is_missing =
-            |name: &&[u8]| !self.values.contains_key(*name) && !self.queues.contains_key(*name);
-        self.waiters.add(names.filter(is_missing), waiter)
+        let is_present =
+            |name: &[u8]| self.values.contains_key(name) || self.queues.contains_key(name);
+        self.waiters.add(names, is_present, waiter)
     }
 
     /// Removes a waiter. It is false if the waiter was woken or removed before.
@@ -243,7 +243,7 @@ mod tests {
     fn a_write_looks_only_at_the_waiters_on_its_key() {
         let mut waiters = Waiters::default();
         for n in 0..1000_u32 {
-            waiters.add([&b"other"[..], &n.to_le_bytes()].into_iter(), n);
+            waiters.add([&b"other"[..], &n.to_le_bytes()].into_iter(), |_| false, n);
         }
         let looks = std::cell::Cell::new(0);
         waiters.key_created(&7_u32.to_le_bytes(), |_| {

@@ -76,10 +76,16 @@ impl<W> Waiters<W> {
 
     pub(super) fn add<'a>(
         &mut self,
-        missing: impl Iterator<Item = &'a [u8]>,
+        names: impl Iterator<Item = &'a [u8]>,
+        is_present: impl Fn(&[u8]) -> bool,
         token: W,
     ) -> Option<WaiterId> {
-        let mut lacks: Vec<_> = missing.map(|name| self.hold(name)).collect();
+        let mut lacks = Vec::new();
+        for name in names {
+            if !is_present(name) {
+                lacks.push(self.hold(name));
+            }
+        }
         lacks.shrink_to_fit();
         let first_stop = *lacks.last()?;
         self.bytes += lacks.capacity() * size_of::<NameId>();
@@ -140,11 +146,17 @@ impl<W> Waiters<W> {
         true
     }
 
+    #[inline]
     fn hold(&mut self, name: &[u8]) -> NameId {
-        if let Some(&id) = self.ids.get(name) {
-            self.awaited[id as usize].uses += 1;
-            return id;
-        }
+        let Some(&id) = self.ids.get(name) else {
+            return self.hold_new(name);
+        };
+        self.awaited[id as usize].uses += 1;
+        id
+    }
+
+    #[cold]
+    fn hold_new(&mut self, name: &[u8]) -> NameId {
         self.bytes += name.len() + NAME_OVERHEAD;
         let name = Arc::<[u8]>::from(name);
         // Memory runs out long before four billion names are awaited at once.
@@ -158,13 +170,20 @@ impl<W> Waiters<W> {
         id
     }
 
+    #[inline]
     fn release(&mut self, id: NameId) {
         let awaited = &mut self.awaited[id as usize];
         awaited.uses -= 1;
         if awaited.uses == 0 {
-            self.bytes -= awaited.name.len() + NAME_OVERHEAD;
-            self.ids.remove(&self.awaited.remove(id as usize).name);
+            self.forget(id);
         }
+    }
+
+    #[cold]
+    fn forget(&mut self, id: NameId) {
+        let name = self.awaited.remove(id as usize).name;
+        self.bytes -= name.len() + NAME_OVERHEAD;
+        self.ids.remove(&name);
     }
 
     #[cfg(test)]

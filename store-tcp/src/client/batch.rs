@@ -1,15 +1,9 @@
-//! Requests that leave together, and the replies that they get.
-
-use std::io;
+//! Requests that leave together.
 
 use store_core::internal::batches;
-use store_core::{Bytes, Error, ErrorKind, Result};
-use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::wire::{Dialect, Hello, KEY_PREFIX, MAGIC, Opcode, READY};
-
-/// The most that is allocated on the word of a length alone.
-const TRUSTED_LEN: u64 = 1 << 20;
+use super::replies::Shape;
+use crate::wire::{Dialect, Hello, KEY_PREFIX, MAGIC, Opcode};
 
 /// A key as it goes on the wire.
 pub(super) trait WireKey: Copy {
@@ -30,19 +24,6 @@ impl WireKey for &[u8] {
     }
 }
 
-/// The layout of one reply.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Shape {
-    Flag,
-    Integer,
-    Nonce,
-    Values(usize),
-    /// A length, then a value if that is above zero.
-    Popped,
-    /// A count, then that many values.
-    Listing,
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Batch {
     pub(super) bytes: Vec<u8>,
@@ -57,7 +38,7 @@ pub(super) struct Batch {
 impl Batch {
     pub(super) fn for_server(hello: &Hello) -> Self {
         Self {
-            bytes: Vec::with_capacity(64),
+            bytes: Vec::with_capacity(256),
             has_ping: hello.opcodes.contains(Opcode::Ping),
             ..Self::default()
         }
@@ -213,68 +194,4 @@ pub(super) fn request_sized<'a, T>(
     };
     let sizes = items.iter().map(|item| len(item) + FIELD_OVERHEAD);
     (batches(sizes, max_items, max_bytes).into_iter()).map(|run| &items[run])
-}
-
-/// The replies to a batch. Each list is in the order of the requests that added to it.
-#[derive(Debug, Default)]
-pub(super) struct Replies {
-    pub(super) flags: Vec<bool>,
-    pub(super) integers: Vec<i64>,
-    pub(super) values: Vec<Bytes>,
-}
-
-impl Replies {
-    pub(super) async fn read(
-        reader: &mut (impl AsyncRead + Unpin),
-        shapes: &[Shape],
-    ) -> io::Result<Self> {
-        let mut replies = Self::default();
-        for shape in shapes {
-            let mut values = 0;
-            match shape {
-                Shape::Flag => replies.flags.push(reader.read_u8().await? == READY),
-                Shape::Integer => replies.integers.push(reader.read_i64_le().await?),
-                Shape::Nonce => drop(reader.read_u32_le().await?),
-                Shape::Values(count) => values = *count as u64,
-                Shape::Popped => values = reader.read_u64_le().await?.min(1),
-                Shape::Listing => values = reader.read_u64_le().await?,
-            }
-            for _ in 0..values {
-                let len = reader.read_u64_le().await?;
-                replies.values.push(read_bytes(reader, len).await?);
-            }
-        }
-        Ok(replies)
-    }
-
-    pub(super) fn all_present(&self) -> bool {
-        self.flags.iter().all(|present| *present)
-    }
-
-    pub(super) fn integer(mut self) -> Result<i64> {
-        self.integers.pop().ok_or_else(no_reply)
-    }
-
-    pub(super) fn value(mut self) -> Result<Bytes> {
-        self.values.pop().ok_or_else(no_reply)
-    }
-}
-
-fn no_reply() -> Error {
-    Error::new(ErrorKind::CorruptData, "a reply is missing")
-}
-
-pub(super) async fn read_bytes(
-    reader: &mut (impl AsyncRead + Unpin),
-    len: u64,
-) -> io::Result<Bytes> {
-    let mut bytes = Vec::new();
-    while (bytes.len() as u64) < len {
-        let have = bytes.len();
-        let step = (len - have as u64).min(TRUSTED_LEN.max(have as u64)) as usize;
-        bytes.reserve_exact(step);
-        bytes.resize(have + step, 0);
-        reader.read_exact(&mut bytes[have..]).await?;
-    }
-    Ok(bytes.into())
 }

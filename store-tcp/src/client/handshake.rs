@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use tokio::io::AsyncReadExt;
 
-use super::batch::{Batch, Replies, read_bytes};
+use super::batch::Batch;
+use super::replies::{Replies, ReplyReader};
 use super::socket::Socket;
 use crate::tls::Tls;
 use crate::wire::{HELLO_KEY, Hello, TLS_REQUIRED};
@@ -42,7 +43,9 @@ async fn read_hello(stream: &mut Socket) -> io::Result<Option<Hello>> {
     if len > MAX_HELLO_LEN || stream.read_u32_le().await? != 0 {
         return Err(invalid("what answers there is not a TCPStore server"));
     }
-    match &read_bytes(stream, len.into()).await?[..] {
+    let mut hello = vec![0; len as usize];
+    stream.read_exact(&mut hello).await?;
+    match &hello[..] {
         NO_HELLO => Ok(None),
         value => parse_hello(value).map(Some),
     }
@@ -57,8 +60,16 @@ pub(super) fn parse_hello(value: &[u8]) -> io::Result<Hello> {
 /// One round trip on a connection that nobody else uses.
 pub(super) async fn exchange(stream: &mut Socket, batch: &Batch) -> io::Result<Replies> {
     stream.send(&batch.bytes).await?;
-    let replies = Replies::read(stream, &batch.shapes).await;
-    replies.map_err(name_hang_up)
+    let (mut reader, mut piece) = (ReplyReader::default(), Vec::with_capacity(256));
+    loop {
+        if let Some(replies) = reader.feed(&batch.shapes, &mut &piece[..]) {
+            return Ok(replies);
+        }
+        piece.clear();
+        if stream.read_buf(&mut piece).await.map_err(name_hang_up)? == 0 {
+            return Err(name_hang_up(io::ErrorKind::UnexpectedEof.into()));
+        }
+    }
 }
 
 /// Replaces the bare "early eof".

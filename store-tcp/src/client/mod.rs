@@ -4,6 +4,7 @@
 mod batch;
 mod dial;
 mod handshake;
+mod line;
 mod operations;
 mod parking;
 mod pipeline;
@@ -11,6 +12,7 @@ mod pool;
 mod probe;
 mod queues;
 mod reads;
+mod replies;
 mod socket;
 mod waits;
 
@@ -20,10 +22,11 @@ use store_core::backend::Lifecycle;
 use store_core::{Error, ErrorKind, Limits, Result, StoreInfo};
 use tokio::runtime::Handle;
 
-use batch::{Batch, Replies};
+use batch::Batch;
 pub(crate) use dial::{Target, discover};
 use pipeline::Pipeline;
 use pool::Pool;
+use replies::Replies;
 use socket::Socket;
 use waits::SharedWaits;
 
@@ -60,9 +63,9 @@ impl Client {
     }
 
     /// Closes all connections for good.
-    pub(crate) async fn disconnect(&self) {
+    pub(crate) fn disconnect(&self) {
         self.pool.close();
-        self.pipeline.stop().await;
+        self.pipeline.stop();
     }
 
     pub(crate) fn hello(&self) -> &Hello {

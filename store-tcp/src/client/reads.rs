@@ -44,9 +44,13 @@ impl Client {
         if self.dialect() != Dialect::Legacy {
             let mut batch = self.batch();
             batch.get(key);
-            let value = self.send(batch).await?.value()?;
-            if !value.is_empty() {
-                return Ok(Some(value));
+            // So that a missing key takes one round trip too.
+            batch.check(&[key]);
+            let replies = self.send(batch).await?;
+            let is_present = replies.all_present();
+            let value = replies.value()?;
+            if !value.is_empty() || !is_present {
+                return Ok(Some(value).filter(|value| !value.is_empty()));
             }
         }
         Ok(self.read_exactly(&[key]).await?.pop().flatten())
@@ -55,18 +59,18 @@ impl Client {
     /// The values of `keys`. If any key is missing, those with empty values may read as `None` too,
     /// which costs nothing to a caller who waits for the missing one anyway.
     pub(crate) async fn read_many(&self, keys: &[&str]) -> Result<Vec<Option<Bytes>>> {
+        if let [key] = keys {
+            return Ok(vec![self.read_one(*key).await?]);
+        }
         if self.dialect() == Dialect::Legacy {
-            return match keys.len() == 1 || self.check(keys).await? {
+            return match self.check(keys).await? {
                 true => self.read_exactly(keys).await,
                 false => Ok(vec![None; keys.len()]),
             };
         }
         let mut batch = self.batch();
         for run in request_sized(self.hello(), keys, |key| key.len()) {
-            match run {
-                [key] => batch.get(*key),
-                _ => batch.multi_get(run),
-            }
+            batch.multi_get(run);
         }
         let replies = self.send(batch).await?.values.into_iter();
         let mut values: Vec<_> = replies.map(|v| (!v.is_empty()).then_some(v)).collect();

@@ -1,4 +1,4 @@
-use std::io;
+use std::io::{self, Read};
 use std::net::{Shutdown, SocketAddr};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
@@ -62,6 +62,17 @@ impl Socket {
     pub(super) async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.write_all(bytes).await?;
         self.flush().await
+    }
+
+    /// Asks the system, although the runtime has not heard of new bytes yet. It sets no waker.
+    pub(super) fn read_now(&self, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let Self::Plain(stream) = self else {
+            return Poll::Pending;
+        };
+        match (&*SockRef::from(stream)).read(buffer) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            read => Poll::Ready(read),
+        }
     }
 
     pub(super) fn is_open_and_silent(&mut self) -> bool {

@@ -8,11 +8,11 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use store_core::backend::Deadline;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, ReadBuf};
 
 use super::Shared;
 use super::drops::Dropped;
-use super::output::Output;
+use super::output::{Outlet, Output};
 use super::state::{Holdings, SessionId};
 use crate::wire::{DecodeError, Decoder};
 
@@ -27,7 +27,7 @@ thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 << 10]);
 }
 
-pub(super) struct Connection<S: AsyncWrite + Unpin> {
+pub(super) struct Connection<S: Outlet> {
     stream: S,
     shared: Arc<Shared>,
     session: SessionId,
@@ -41,7 +41,7 @@ pub(super) struct Connection<S: AsyncWrite + Unpin> {
     has_left: bool,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
+impl<S: AsyncRead + Outlet> Connection<S> {
     pub(super) fn new(stream: S, peer: SocketAddr, shared: Arc<Shared>) -> Self {
         let session = shared.state.lock().open_session(peer);
         Self {
@@ -174,7 +174,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> Drop for Connection<S> {
+impl<S: Outlet> Drop for Connection<S> {
     fn drop(&mut self) {
         if !self.has_left {
             // Closing would not tell the client while a forked child has a copy.

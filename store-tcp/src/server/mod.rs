@@ -9,6 +9,7 @@ mod drops;
 mod linger;
 mod listener;
 mod output;
+mod pages;
 mod state;
 
 use std::io;
@@ -58,7 +59,11 @@ fn start(
     // Accepted sockets inherit it.
     crate::keepalive::enable(&listener, settings.keepalive)?;
     let shared = Arc::new(Shared {
-        state: Mutex::new(State::new(settings.limits, settings.max_memory)),
+        state: Mutex::new(State::new(
+            settings.limits,
+            settings.max_memory,
+            tls.is_none(),
+        )),
         settings,
         tls,
         drops: Arc::default(),

@@ -1,10 +1,16 @@
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use store_core::Bytes;
 use tokio::io::AsyncWrite;
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
+
+use super::pages::Paged;
 
 /// A shorter value is cheaper to copy than to give a slice of its own.
 pub(super) const SHARE_FROM: usize = 512;
@@ -12,11 +18,43 @@ pub(super) const SHARE_FROM: usize = 512;
 const FULL_AT: usize = 256 << 10;
 const SLICES_PER_WRITE: usize = 128;
 
+/// The largest buffer that is kept for the next connection.
+const LARGEST_SPARE: usize = 4 << 20;
+
+thread_local! {
+    /// Most replies leave at once, so connections build them in one buffer, which is warm and has grown.
+    static SPARE: Cell<Vec<u8>> = Cell::default();
+}
+
+/// Where replies go.
+pub(super) trait Outlet: AsyncWrite + Unpin {
+    /// The socket, if bytes reach it as they are.
+    fn plain(&self) -> Option<&TcpStream> {
+        None
+    }
+}
+
+impl Outlet for TcpStream {
+    fn plain(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
+}
+
+impl Outlet for Box<TlsStream<TcpStream>> {}
+
 #[derive(Debug)]
 struct Chunk {
     bytes: Bytes,
     /// The address of the stored value that it is part of.
     pins: Option<usize>,
+    /// What is sent in place of `bytes`.
+    copy: Option<Arc<Paged>>,
+}
+
+impl Chunk {
+    fn len(&self) -> usize {
+        self.copy.as_ref().map_or(self.bytes.len(), |copy| copy.len)
+    }
 }
 
 /// The replies that a connection has yet to send. Empty, it holds no memory.
@@ -24,6 +62,8 @@ struct Chunk {
 pub(super) struct Output {
     /// What goes before `tail`. Large values are here as references to the stored ones.
     chunks: VecDeque<Chunk>,
+    /// How much of the first chunk has left.
+    sent: usize,
     tail: Vec<u8>,
     len: usize,
     /// The part of `len` that is in such references.
@@ -55,7 +95,11 @@ impl Output {
         self.len >= FULL_AT
     }
 
+    #[inline]
     pub(super) fn put(&mut self, bytes: &[u8]) {
+        if self.tail.capacity() == 0 {
+            self.tail = SPARE.take();
+        }
         self.tail.extend_from_slice(bytes);
         self.len += bytes.len();
     }
@@ -64,57 +108,95 @@ impl Output {
         self.put(&(size as u64).to_le_bytes());
     }
 
+    #[inline]
     pub(super) fn put_field(&mut self, field: &[u8]) {
         self.put_size(field.len());
         self.put(field);
     }
 
+    #[inline]
     pub(super) fn put_value(&mut self, value: &Bytes) {
-        if value.len() < SHARE_FROM {
-            return self.put_field(value);
+        match value.len() < SHARE_FROM {
+            true => self.put_field(value),
+            false => self.put_shared(value, None),
         }
-        self.put_size(value.len());
-        self.seal_tail();
-        self.chunks.push_back(Chunk {
-            bytes: value.clone(),
-            pins: Some(value.as_ptr().addr()),
-        });
-        self.len += value.len();
-        self.shared_len += value.len();
-        self.pins_made += 1;
     }
 
-    fn seal_tail(&mut self) {
-        if !self.tail.is_empty() {
+    /// A `copy` needs a [plain](Outlet::plain) outlet.
+    pub(super) fn put_shared(&mut self, value: &Bytes, copy: Option<Arc<Paged>>) {
+        if copy.is_none() {
+            self.put_size(value.len());
+        }
+        self.seal_tail(0);
+        let chunk = Chunk {
+            bytes: value.clone(),
+            pins: Some(value.as_ptr().addr()),
+            copy,
+        };
+        self.len += chunk.len();
+        self.shared_len += chunk.len();
+        self.pins_made += 1;
+        self.chunks.push_back(chunk);
+    }
+
+    /// Keeps the tail from `start` on, in a chunk of its exact size.
+    fn seal_tail(&mut self, start: usize) {
+        if start < self.tail.len() {
             self.chunks.push_back(Chunk {
-                bytes: std::mem::take(&mut self.tail).into(),
+                bytes: Bytes::copy_from_slice(&self.tail[start..]),
                 pins: None,
+                copy: None,
             });
+        }
+        let mut spare = std::mem::take(&mut self.tail);
+        if (1..=LARGEST_SPARE).contains(&spare.capacity()) {
+            spare.clear();
+            SPARE.set(spare);
         }
     }
 
     pub(super) fn poll_flush(
         &mut self,
-        stream: &mut (impl AsyncWrite + Unpin),
+        stream: &mut impl Outlet,
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
+        if self.chunks.is_empty() && !self.is_empty() {
+            let polled = Pin::new(&mut *stream).poll_write(cx, &self.tail);
+            let written = match polled {
+                Poll::Ready(Ok(written)) => written,
+                _ => 0,
+            };
+            self.seal_tail(written);
+            self.len -= written;
+            ready!(polled)?;
+        }
+        self.seal_tail(0);
         while !self.is_empty() {
-            let stream = Pin::new(&mut *stream);
-            let written = ready!(if self.chunks.is_empty() {
-                stream.poll_write(cx, &self.tail)
-            } else {
-                self.seal_tail();
-                let chunks = self.chunks.iter().take(SLICES_PER_WRITE);
-                let slices: Vec<_> = chunks.map(|chunk| IoSlice::new(&chunk.bytes)).collect();
-                stream.poll_write_vectored(cx, &slices)
-            })?;
-            if written == 0 {
-                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            match ready!(self.poll_write_chunks(stream, cx))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.discard(written),
             }
-            self.discard(written);
         }
         // TLS buffers what it has taken.
         Pin::new(stream).poll_flush(cx)
+    }
+
+    fn poll_write_chunks(
+        &self,
+        stream: &mut impl Outlet,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<usize>> {
+        let first_copy = self.chunks.front().and_then(|chunk| chunk.copy.as_ref());
+        if let Some((copy, socket)) = first_copy.zip(stream.plain()) {
+            return copy.poll_send(self.sent, socket, cx);
+        }
+        let chunks = self.chunks.iter().take(SLICES_PER_WRITE);
+        let chunks = chunks.take_while(|chunk| chunk.copy.is_none());
+        let mut slices = Vec::from_iter(chunks.map(|chunk| IoSlice::new(&chunk.bytes)));
+        if let Some(first) = slices.first_mut() {
+            first.advance(self.sent);
+        }
+        Pin::new(stream).poll_write_vectored(cx, &slices)
     }
 
     fn discard(&mut self, mut written: usize) {
@@ -123,15 +205,14 @@ impl Output {
             *self = Self::default();
             return;
         }
-        self.seal_tail();
-        while let Some(mut chunk) = self.chunks.pop_front() {
-            let gone = written.min(chunk.bytes.len());
+        while let Some(chunk) = self.chunks.front().filter(|_| written > 0) {
+            let gone = written.min(chunk.len() - self.sent);
             self.shared_len -= if chunk.pins.is_some() { gone } else { 0 };
-            if written < chunk.bytes.len() {
-                chunk.bytes = chunk.bytes.slice(written..);
-                return self.chunks.push_front(chunk);
+            (self.sent, written) = (self.sent + gone, written - gone);
+            if self.sent == chunk.len() {
+                self.chunks.pop_front();
+                self.sent = 0;
             }
-            written -= gone;
         }
     }
 }
@@ -143,6 +224,8 @@ mod tests {
     use tokio::io::AsyncReadExt;
 
     use super::*;
+
+    impl Outlet for tokio::io::DuplexStream {}
 
     #[tokio::test]
     async fn large_values_are_shared_and_survive_short_writes() {

@@ -101,16 +101,26 @@ impl Decoder {
             },
             Opcode::Get => Request::Get(cursor.key()?),
             Opcode::Add => Request::Add(cursor.key()?, cursor.integer()?),
-            Opcode::Check => Request::Check(self.list(cursor, Cursor::key)?),
-            Opcode::Wait => Request::Wait(self.list(cursor, Cursor::key)?),
+            Opcode::Check => {
+                Request::Check(self.list(cursor, [cursor.limits.key_len], Cursor::key)?)
+            }
+            Opcode::Wait => {
+                Request::Wait(self.list(cursor, [cursor.limits.key_len], Cursor::key)?)
+            }
             Opcode::GetNumKeys => Request::GetNumKeys,
             Opcode::DeleteKey => Request::DeleteKey(cursor.key()?),
             Opcode::Append => Request::Append(cursor.key()?, cursor.value()?),
-            Opcode::MultiGet => Request::MultiGet(self.list(cursor, Cursor::key)?),
-            Opcode::MultiSet => Request::MultiSet(self.list(cursor, |pair| {
-                pair.key()?;
-                pair.value()
-            })?),
+            Opcode::MultiGet => {
+                Request::MultiGet(self.list(cursor, [cursor.limits.key_len], Cursor::key)?)
+            }
+            Opcode::MultiSet => Request::MultiSet(self.list(
+                cursor,
+                [cursor.limits.key_len, cursor.limits.value_len],
+                |pair| {
+                    pair.key()?;
+                    pair.value()
+                },
+            )?),
             Opcode::CancelWait => Request::CancelWait,
             Opcode::Ping => Request::Ping(cursor.array()?),
             Opcode::QueuePush => Request::QueuePush(cursor.key()?, cursor.value()?),
@@ -124,18 +134,22 @@ impl Decoder {
         })
     }
 
-    fn list<'a, 'l>(
+    /// `item` reads one item, whose fields may be as long as `max_lens`.
+    fn list<'a, 'l, const FIELDS: usize>(
         &mut self,
         cursor: &mut Cursor<'a, 'l>,
+        max_lens: [usize; FIELDS],
         item: impl Fn(&mut Cursor<'a, 'l>) -> Result<&'a [u8], Stop>,
     ) -> Result<Fields<'a>, Stop> {
         let count = cursor.size("keys in one request", cursor.limits.keys)?;
         let start = cursor.offset;
-        let mut first_unchecked = 0;
+        let mut items = 0;
         if let Some(checked) = self.checked.take() {
-            (first_unchecked, cursor.offset) = (checked.items, checked.offset);
+            (items, cursor.offset) = (checked.items, checked.offset);
         }
-        for items in first_unchecked..count {
+        items += cursor.skip_sound_items(count - items, max_lens);
+        // Only to learn what is wrong with the next one.
+        for items in items..count {
             let offset = cursor.offset;
             if let Err(stop) = item(cursor) {
                 self.checked = Some(Checkpoint { items, offset });
@@ -163,6 +177,23 @@ impl<'a> Cursor<'a, '_> {
         let taken = rest.get(..len).ok_or(Stop::Incomplete)?;
         self.offset += len;
         Ok(taken)
+    }
+
+    /// Passes up to `count` items that are whole and within the limits, and says how many.
+    fn skip_sound_items<const FIELDS: usize>(
+        &mut self,
+        count: usize,
+        max_lens: [usize; FIELDS],
+    ) -> usize {
+        let end = self.input.len().min(self.limits.request_len);
+        let mut rest = Fields(self.input.get(self.offset..end).unwrap_or_default());
+        let mut skipped = 0;
+        while skipped < count
+            && (max_lens.iter()).all(|max| rest.next().is_some_and(|field| field.len() <= *max))
+        {
+            (skipped, self.offset) = (skipped + 1, end - rest.0.len());
+        }
+        skipped
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N], Stop> {

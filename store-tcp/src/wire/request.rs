@@ -91,6 +91,7 @@ pub(crate) struct Fields<'a>(pub(super) &'a [u8]);
 impl<'a> Iterator for Fields<'a> {
     type Item = &'a [u8];
 
+    #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
         let (len, rest) = self.0.split_first_chunk()?;
         let len = usize::try_from(u64::from_le_bytes(*len)).ok()?;

@@ -11,7 +11,6 @@ use test_support::{Proxy, patiently, reserve_port};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 
-use crate::raw::request;
 use crate::{open, server, try_open};
 
 async fn watched(server: &Server) -> (Proxy, Arc<dyn Store>) {
@@ -21,13 +20,16 @@ async fn watched(server: &Server) -> (Proxy, Arc<dyn Store>) {
 }
 
 #[test]
-fn a_get_of_a_present_key_is_one_request() {
+fn a_read_is_one_round_trip_whether_or_not_the_key_exists() {
     patiently(async {
         let server = server();
         let (proxy, store) = watched(&server).await;
         store.set("k", b"v").await.unwrap();
-        let sent = proxy.record(async { store.get("k").await.unwrap() }).await;
-        assert_eq!(sent, [request(0x03, &[b"/k"])]);
+        let present = proxy.record(async { store.get("k").await.unwrap() }).await;
+        let missing = proxy
+            .record(async { store.try_get("m").await.unwrap() })
+            .await;
+        assert_eq!([present.len(), missing.len()], [1, 1]);
     });
 }
 

@@ -128,6 +128,45 @@ fn a_client_that_reads_late_gets_every_reply() {
     assert!(connection.receive(500 * 100_008) == field(&value).repeat(500));
 }
 
+// Such a value goes out from a copy in a file.
+#[test]
+fn a_value_that_many_read_is_always_the_one_of_the_moment() {
+    const APPEND: u8 = 0x09;
+    let server = server();
+    let mut value = Vec::from_iter((0..=250).cycle().take(3 << 20));
+    let mut writer = Raw::validated(&server);
+    writer.send(
+        &[
+            request(SET, &[b"/k", &value]),
+            request(SET, &[b"/small", b"s"]),
+        ]
+        .concat(),
+    );
+    let mut readers = Vec::new();
+    for round in 0..12 {
+        writer.let_server_catch_up();
+        for _ in 0..3 {
+            // More than the socket takes, so that the change comes while replies are under way.
+            let mut reader = Raw::validated(&server);
+            let keys = [field(b"/k"), field(b"/small")].concat().repeat(3);
+            reader.send(&[&[0x0a][..], &6_u64.to_le_bytes(), &keys].concat());
+            let expected = [field(&value), field(b"s")].concat().repeat(3);
+            assert_eq!(reader.receive(1), expected[..1]);
+            readers.extend((round % 4 == 0).then_some((reader, expected)));
+        }
+        if round % 2 == 0 {
+            value.push(round);
+            writer.send(&request(APPEND, &[b"/k", &[round]]));
+        } else {
+            value[usize::from(round)] ^= 0xff;
+            writer.send(&request(SET, &[b"/k", &value]));
+        }
+    }
+    for (mut reader, expected) in readers {
+        assert!(reader.receive(expected.len() - 1) == expected[1..]);
+    }
+}
+
 #[test]
 fn values_go_up_to_64_mib_by_default() {
     let server = server();

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
+use std::process::Command;
 
 use bench::Watched;
 use test_support::{Peer, Process, RedisService, Served, Torch};
@@ -30,6 +31,29 @@ impl Contenders {
         let mut python = self.python.borrow_mut();
         python.say(request);
         python.next_line()
+    }
+
+    /// The peers' versions, and the machine.
+    pub fn setting(&self) -> String {
+        let version = |peer: Peer, word| {
+            let mut command = Command::new(peer.locate().unwrap());
+            let lines = Process::spawn(command.arg("--version")).succeed();
+            let version = lines[0].split(' ').nth(word).unwrap();
+            version.trim_start_matches("v=").to_owned()
+        };
+        let read = |path| std::fs::read_to_string(path).unwrap();
+        let processors = read("/proc/cpuinfo");
+        let model =
+            (processors.lines()).find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        format!(
+            "PyTorch {}, Redis {}, etcd {}; {} cores of {}; Linux {}.",
+            self.ask("version"),
+            version(Peer::Redis, 2),
+            version(Peer::Etcd, 2),
+            std::thread::available_parallelism().unwrap(),
+            model.map_or(std::env::consts::ARCH, |(_, model)| model),
+            read("/proc/sys/kernel/osrelease").trim(),
+        )
     }
 
     /// Runs a function of `peer.py`, whose first argument is the side.

@@ -45,7 +45,7 @@ async fn costs(store: Arc<dyn Store>, scale: usize) -> [f64; 3] {
         together(keys.iter().cloned().map(|key| {
             let store = Arc::clone(&store);
             async move {
-                let waited = store.wait_for(&[&key], Duration::from_millis(5)).await;
+                let waited = store.wait_for(&[&key], Duration::from_millis(1)).await;
                 assert_eq!(waited.unwrap_err().missing_keys(), [key]);
             }
         }))

@@ -25,7 +25,7 @@ async fn measure(server: Watched, load: impl Future) -> Usage {
     Usage {
         wall: started.elapsed().as_secs_f64(),
         cpu: server.cpu_seconds() - cpu,
-        mib: server.mib("VmHWM") - resident,
+        mib: server.mib("VmHWM") - resident + server.unmapped_mib(),
     }
 }
 

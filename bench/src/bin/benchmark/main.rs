@@ -14,7 +14,7 @@ use load::Usage;
 use report::Target::{self, Ratio, Under};
 use report::{Report, median};
 
-const RUNS: usize = 3;
+const RUNS: usize = 5;
 
 fn run<T>(load: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -139,32 +139,34 @@ impl Benchmark {
     }
 
     fn clients(&mut self) {
-        for (method, target) in [
-            ("get", Ratio(1.5)),
-            ("add", Ratio(1.0)),
-            ("set", Target::None),
+        for (name, call, target) in [
+            ("`get` from Python over TCP", "get wall", Ratio(1.5)),
+            ("`add` from Python over TCP", "add wall", Ratio(1.0)),
+            (
+                "`add` from Python over TCP: the caller's CPU",
+                "add CPU",
+                Target::None,
+            ),
+            ("`set` from Python over TCP", "set wall", Target::None),
         ] {
-            self.client(
-                &format!("`{method}` from Python over TCP"),
-                "µs",
-                target,
-                |this, side| {
-                    let calls = |address, _| {
-                        this.clients.in_python(
-                            "microseconds",
-                            side,
-                            &format!("tcp://{address} {method}"),
-                        )
-                    };
-                    this.servers.with_server(side, calls)
-                },
-            );
+            self.client(name, "µs", target, |this, side| {
+                this.servers.with_server(side, |address, _| {
+                    (this.clients).in_python(
+                        "microseconds",
+                        side,
+                        &format!("tcp://{address} {call}"),
+                    )
+                })
+            });
         }
         self.client(
             "`get` from Python, `hash://` against HashStore",
             "µs",
             Target::None,
-            |this, side| this.clients.in_python("microseconds", side, "hash:// get"),
+            |this, side| {
+                this.clients
+                    .in_python("microseconds", side, "hash:// get wall")
+            },
         );
         self.client(
             "`add` by 64 tasks (or threads) on one handle",
@@ -232,10 +234,7 @@ impl Benchmark {
 fn main() {
     bench::allow_connections(load::CROWD as u64);
     let (servers, clients) = (Contenders::new(), Contenders::new());
-    println!(
-        "PyTorch {}, medians of {RUNS} runs\n",
-        clients.ask("version")
-    );
+    println!("Medians of {RUNS} runs. {}\n", clients.setting());
     let mut benchmark = Benchmark {
         servers,
         clients,

@@ -10,6 +10,7 @@ use store_hash::table::ENTRY_OVERHEAD;
 use super::{Session, SessionId, State};
 use crate::server::drops::Dropped;
 use crate::server::output::SHARE_FROM;
+use crate::server::pages::Pages;
 
 /// A connection's half-received requests and unsent replies.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -27,10 +28,11 @@ pub(super) struct Memory {
     next_sweep_at: usize,
     /// What the evicted will free as soon as their tasks run.
     doomed: usize,
+    pub(super) pages: Pages,
 }
 
 impl Memory {
-    pub(super) fn new(limit: usize) -> Self {
+    pub(super) fn new(limit: usize, is_plain: bool) -> Self {
         Self {
             limit,
             buffered: 0,
@@ -38,6 +40,8 @@ impl Memory {
             retired_bytes: 0,
             next_sweep_at: 0,
             doomed: 0,
+            // TLS must copy anyway.
+            pages: Pages::within(if is_plain { limit / 16 } else { 0 }),
         }
     }
 
@@ -50,7 +54,11 @@ impl Memory {
     }
 
     pub(super) fn retire(&mut self, value: Option<Bytes>) {
-        if let Some(value) = value.filter(|value| value.len() >= SHARE_FROM && !value.is_unique()) {
+        let Some(value) = value.filter(|value| value.len() >= SHARE_FROM) else {
+            return;
+        };
+        self.pages.forget(&value);
+        if !value.is_unique() {
             self.retired_bytes += value.len();
             self.retired.push(value);
         }

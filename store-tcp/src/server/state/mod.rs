@@ -19,6 +19,7 @@ use store_hash::table::{ENTRY_OVERHEAD, Table, WaiterId};
 use super::drops::Dropped;
 use super::linger::Attendance;
 use super::output::Output;
+use super::pages::PAGED_FROM;
 use crate::wire::{
     self, CANCELLED, Dialect, Fields, HELLO_KEY, Hello, JOIN_KEY, NOT_READY, OpcodeSet, READY,
     Request, WireLimits,
@@ -96,7 +97,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn new(limits: WireLimits, max_memory: usize) -> Self {
+    pub(super) fn new(limits: WireLimits, max_memory: usize, is_plain: bool) -> Self {
         let hello = Hello::with_new_epoch(Dialect::Rankstore, OpcodeSet::ALL, limits);
         let mut table = Table::default();
         table.set(HELLO_KEY, hello.to_string().into());
@@ -105,7 +106,7 @@ impl State {
             sessions: Slab::new(),
             attendance: Attendance::default(),
             barriers: HashMap::new(),
-            memory: Memory::new(max_memory),
+            memory: Memory::new(max_memory, is_plain),
             max_value_len: limits.value_len,
             requests: 0,
         }
@@ -325,8 +326,12 @@ impl State {
         self.table.keys().len() - 1 // Less the hello.
     }
 
-    fn put_stored(&self, key: &[u8], output: &mut Output) {
+    #[inline(always)] // An all-gather calls it for every pair of ranks.
+    fn put_stored(&mut self, key: &[u8], output: &mut Output) {
         match self.table.get(key) {
+            Some(value) if value.len() >= PAGED_FROM => {
+                output.put_shared(value, self.memory.pages.read(value))
+            }
             Some(value) => output.put_value(value),
             None => output.put_field(&[]),
         }
