@@ -58,7 +58,7 @@ def connect(side: str, place: str) -> Any:
 
 def microseconds(side: str, place: str, method: str, measure: str) -> float:
     clock = time.process_time if measure == "CPU" else time.perf_counter
-    store, count = connect(side, place), 20_000
+    store, count = connect(side, place), 5000
     store.set("k", b"v" * 128)
     started = clock()
     for number in range(1, count + 1):

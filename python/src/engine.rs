@@ -4,9 +4,11 @@
 //! has called for a moment, a background thread takes over, to tend the connections.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -25,6 +27,7 @@ const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
 /// While calls end this quickly, a caller stays awake for its answer, since waking would take a
 /// quarter of the time. Over a real network few do, and it sleeps at once.
 const SPIN: Duration = Duration::from_micros(75);
+const LOOKS_PER_TURN: u32 = 6;
 const QUIET: Duration = Duration::from_millis(10);
 
 pub(crate) struct Engine {
@@ -112,27 +115,28 @@ impl Engine {
     }
 
     /// Gives `None` when it is time to look for Ctrl-C.
-    fn run_a_while<Call: Future>(&self, call: Pin<&mut Call>) -> Option<Call::Output> {
+    fn run_a_while<Call: Future>(&self, mut call: Pin<&mut Call>) -> Option<Call::Output> {
         if !self.was_called.swap(true, Ordering::SeqCst) {
             self.is_wanted.notify_waiters();
         }
         let started = Instant::now();
-        let a_while = async {
-            while self.was_quick.load(Ordering::Relaxed) && started.elapsed() < SPIN {
-                tokio::task::yield_now().await;
-                // Whoever is to answer may need this very core.
-                std::thread::yield_now();
-            }
-            Deadline::after(SIGNAL_CHECKS)
-                .run(std::future::pending::<()>())
-                .await
-        };
         let outcome = self.runtime.block_on(async {
-            tokio::select! {
-                biased;
-                outcome = call => Some(outcome),
-                _ = a_while => None,
+            for look in 0_u32.. {
+                if let Poll::Ready(outcome) =
+                    poll_fn(|cx| Poll::Ready(call.as_mut().poll(cx))).await
+                {
+                    return Some(outcome);
+                }
+                if !self.was_quick.load(Ordering::Relaxed) || started.elapsed() > SPIN {
+                    break;
+                }
+                if look.is_multiple_of(LOOKS_PER_TURN) {
+                    // Whoever is to answer may be a task of ours, or need this very core.
+                    tokio::task::yield_now().await;
+                    std::thread::yield_now();
+                }
             }
+            Deadline::after(SIGNAL_CHECKS).run(call).await
         });
         (self.was_quick).store(started.elapsed() < SPIN, Ordering::Relaxed);
         outcome

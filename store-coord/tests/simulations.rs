@@ -68,7 +68,10 @@ async fn costs(size: u32) -> Vec<(&'static str, Cost)> {
 #[tokio::test(start_paused = true)]
 async fn twice_the_ranks_cost_twice_the_requests_and_keys() {
     for ((what, small), (_, large)) in costs(256).await.into_iter().zip(costs(512).await) {
-        let doubles = large.requests <= 2 * small.requests && large.keys <= 2 * small.keys;
+        // Rank 0 skips a few steps that the others take.
+        let at_most_twice = |small, large| large <= 2 * small + 4;
+        let doubles =
+            at_most_twice(small.requests, large.requests) && at_most_twice(small.keys, large.keys);
         assert!(doubles, "{what}: {small:?}, then {large:?}");
     }
 }

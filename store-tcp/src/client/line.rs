@@ -77,11 +77,15 @@ impl Line {
     }
 
     /// Reads and writes what it can. `cx` is woken when there is more to do, or the connection is lost.
-    pub(super) fn advance(&mut self, cx: &mut Context<'_>) {
+    ///
+    /// If it `is_eager` for a reply, it asks the system even before the runtime has heard of one.
+    pub(super) fn advance(&mut self, cx: &mut Context<'_>, is_eager: bool) {
         let Some(link) = &mut self.link else { return };
         // It reads first, and while idle too, so a lost connection is replaced before a write is risked.
-        let advanced = take_turn(cx, |cx| link.poll_read(cx, &mut self.was_answered))
-            .and_then(|()| take_turn(cx, |cx| link.poll_write(cx, &mut self.queued)));
+        let advanced = take_turn(cx, |cx| {
+            link.poll_read(cx, is_eager, &mut self.was_answered)
+        })
+        .and_then(|()| take_turn(cx, |cx| link.poll_write(cx, &mut self.queued)));
         if let Err(cause) = advanced {
             self.disconnect(name_hang_up(cause));
             cx.waker().wake_by_ref();
@@ -126,15 +130,19 @@ fn take_turn(
 }
 
 impl Link {
-    fn poll_read(&mut self, cx: &mut Context<'_>, was_answered: &mut bool) -> Poll<io::Result<()>> {
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        is_eager: bool,
+        was_answered: &mut bool,
+    ) -> Poll<io::Result<()>> {
+        // Reading makes room for more of a long value, which is best taken while its start is warm.
+        let is_eager = self.reader.is_within_value() || (is_eager && !self.in_flight.is_empty());
         SCRATCH.with_borrow_mut(|scratch| {
             let mut buffer = ReadBuf::new(scratch);
             let len = match Pin::new(&mut self.socket).poll_read(cx, &mut buffer)? {
                 Poll::Ready(()) => buffer.filled().len(),
-                // Reading made room for more of a long value, which is best taken while its start is warm.
-                Poll::Pending if self.reader.is_within_value() => {
-                    ready!(self.socket.read_now(scratch))?
-                }
+                Poll::Pending if is_eager => ready!(self.socket.read_now(scratch))?,
                 Poll::Pending => return Poll::Pending,
             };
             Poll::Ready(match len {

@@ -50,8 +50,8 @@ struct Shared {
 }
 
 impl Shared {
-    fn advance(&self, line: &mut Line) {
-        line.advance(&mut Context::from_waker(&self.wakes_sleepers));
+    fn advance(&self, line: &mut Line, is_eager: bool) {
+        line.advance(&mut Context::from_waker(&self.wakes_sleepers), is_eager);
     }
 
     fn stop(&self) {
@@ -113,7 +113,7 @@ impl Pipeline {
         let replied = poll_fn(|cx| {
             if is_alone && replied.is_empty() {
                 shared.sleepers.lone_caller.register(cx.waker());
-                shared.advance(&mut shared.line.lock());
+                shared.advance(&mut shared.line.lock(), true);
             }
             Pin::new(&mut replied).poll(cx)
         });
@@ -165,7 +165,7 @@ impl Tender {
         poll_fn(|cx| {
             self.0.sleepers.tender.register(cx.waker());
             let mut line = self.0.line.lock();
-            self.0.advance(&mut line);
+            self.0.advance(&mut line, false);
             match is_reached(&line) {
                 true => Poll::Ready(()),
                 false => Poll::Pending,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_core::backend::Deadline;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::Client;
@@ -26,6 +26,7 @@ pub(super) struct Pooled {
 pub(super) struct Pool {
     permits: Arc<Semaphore>,
     idle: Mutex<Idle>,
+    on_return: Notify,
 }
 
 #[derive(Default)]
@@ -40,6 +41,7 @@ impl Default for Pool {
         Self {
             permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             idle: Mutex::default(),
+            on_return: Notify::new(),
         }
     }
 }
@@ -47,6 +49,11 @@ impl Default for Pool {
 impl Pool {
     pub(super) fn has_idle(&self) -> bool {
         !self.idle.lock().connections.is_empty()
+    }
+
+    /// Ends when a connection has come free. Each tells one task, the one that has waited longest.
+    pub(super) async fn until_returned(&self) {
+        self.on_return.notified().await;
     }
 
     pub(super) fn close(&self) {
@@ -92,6 +99,7 @@ impl Client {
             return;
         }
         idle.connections.push_back((Instant::now(), pooled));
+        self.pool.on_return.notify_one();
         if !std::mem::replace(&mut idle.has_reaper, true) {
             let client = Arc::clone(self);
             self.spawn(async move {

@@ -100,15 +100,17 @@ impl Client {
                 // This server wakes nobody for a key that COMPARE_SET creates.
                 found = self.poll_for(keys), if self.dialect() == Dialect::Legacy => return found,
             };
-            match parked {
-                Parked::Woken(_) if self.dialect() == Dialect::Rankstore => return Ok(()),
-                // PyTorch's server also wakes for a failed COMPARE_SET, which creates nothing.
-                Parked::Woken(_) => {}
-                Parked::NotSent | Parked::Lost => pauses.pause().await,
-            }
-            // If the store is gone, this is what says so.
-            if self.check(keys).await? {
+            // PyTorch's server also wakes for a failed COMPARE_SET, which creates nothing. And if the
+            // store is gone, the check is what says so.
+            let was_woken = matches!(parked, Parked::Woken(_));
+            if (was_woken && self.dialect() == Dialect::Rankstore) || self.check(keys).await? {
                 return Ok(());
+            }
+            if !was_woken {
+                tokio::select! {
+                    () = pauses.pause() => {}
+                    () = self.pool.until_returned() => {}
+                }
             }
         }
     }

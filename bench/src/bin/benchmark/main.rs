@@ -15,6 +15,8 @@ use report::Target::{self, Ratio, Under};
 use report::{Report, median};
 
 const RUNS: usize = 5;
+/// For loads that are over in a moment, and that noise would otherwise decide.
+const SHORT_RUNS: usize = 25;
 
 fn run<T>(load: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -39,7 +41,12 @@ impl Benchmark {
         peer: Side,
         sample: impl Fn(&Self, Side) -> [f64; N],
     ) -> Option<[[f64; 2]; N]> {
-        let runs = name.contains(&self.word).then_some(0..RUNS)?;
+        let runs = if name.contains("from Python") {
+            SHORT_RUNS
+        } else {
+            RUNS
+        };
+        let runs = name.contains(&self.word).then_some(0..runs)?;
         let samples =
             Vec::from_iter(runs.map(|_| [Side::Ours, peer].map(|side| sample(self, side))));
         Some(std::array::from_fn(|figure| {
@@ -234,7 +241,10 @@ impl Benchmark {
 fn main() {
     bench::allow_connections(load::CROWD as u64);
     let (servers, clients) = (Contenders::new(), Contenders::new());
-    println!("Medians of {RUNS} runs. {}\n", clients.setting());
+    println!(
+        "Medians of {RUNS} runs, or {SHORT_RUNS} for calls from Python. {}\n",
+        clients.setting()
+    );
     let mut benchmark = Benchmark {
         servers,
         clients,
