@@ -3,6 +3,7 @@
 `open` chooses a backend by URL. For PyTorch, import `rankstore.torch`.
 """
 
+from . import _native
 from ._errors import (
     BadUrlError,
     ClosedError,
@@ -23,6 +24,8 @@ from ._errors import (
     UnsupportedError,
 )
 from ._native import FanIn, Group, Ledger, RoundResult, Store, open
+
+__version__: str = _native.VERSION
 
 __all__ = [
     "BadUrlError",

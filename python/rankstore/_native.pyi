@@ -4,6 +4,7 @@ from types import TracebackType
 from typing import Any, TypeAlias, final
 
 __all__ = [
+    "VERSION",
     "FanIn",
     "Group",
     "Ledger",
@@ -14,6 +15,8 @@ __all__ = [
     "run_command",
     "schemes",
 ]
+
+VERSION: str
 
 _Key: TypeAlias = str | bytes
 _Value: TypeAlias = str | bytes | bytearray | memoryview

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,8 @@ const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
 /// While calls end this quickly, a caller stays awake for its answer, since waking would take a
 /// quarter of the time. Over a real network few do, and it sleeps at once.
 const SPIN: Duration = Duration::from_micros(75);
+/// Staying awake in vain may have kept the server off this very core, so it is not soon tried again.
+const STREAK_TO_SPIN: u8 = 8;
 const LOOKS_PER_TURN: u32 = 6;
 const QUIET: Duration = Duration::from_millis(10);
 
@@ -34,8 +36,8 @@ pub(crate) struct Engine {
     process: u32,
     runtime: Runtime,
     was_called: AtomicBool,
-    /// Whether the last call ended within [`SPIN`].
-    was_quick: AtomicBool,
+    /// How many calls in a row have ended within [`SPIN`].
+    quick_streak: AtomicU8,
     is_wanted: Notify,
     /// The stores that are not yet closed. In a child they stay listed, and so are never dropped.
     open: Mutex<HashMap<u64, Arc<dyn Store>>>,
@@ -58,7 +60,7 @@ impl Engine {
                 .enable_all()
                 .build()?,
             was_called: AtomicBool::new(false),
-            was_quick: AtomicBool::new(false),
+            quick_streak: AtomicU8::new(0),
             is_wanted: Notify::new(),
             open: Mutex::default(),
             last_id: AtomicU64::new(0),
@@ -119,7 +121,7 @@ impl Engine {
         if !self.was_called.swap(true, Ordering::SeqCst) {
             self.is_wanted.notify_waiters();
         }
-        let started = Instant::now();
+        let (started, streak) = (Instant::now(), self.quick_streak.load(Ordering::Relaxed));
         let outcome = self.runtime.block_on(async {
             for look in 0_u32.. {
                 if let Poll::Ready(outcome) =
@@ -127,18 +129,21 @@ impl Engine {
                 {
                     return Some(outcome);
                 }
-                if !self.was_quick.load(Ordering::Relaxed) || started.elapsed() > SPIN {
+                if streak < STREAK_TO_SPIN || started.elapsed() > SPIN {
                     break;
                 }
                 if look.is_multiple_of(LOOKS_PER_TURN) {
-                    // Whoever is to answer may be a task of ours, or need this very core.
+                    // To our own tasks only. On a busy core, yielding the thread would lose a time slice.
                     tokio::task::yield_now().await;
-                    std::thread::yield_now();
                 }
             }
             Deadline::after(SIGNAL_CHECKS).run(call).await
         });
-        (self.was_quick).store(started.elapsed() < SPIN, Ordering::Relaxed);
+        let streak = match started.elapsed() < SPIN {
+            true => streak.saturating_add(1),
+            false => 0,
+        };
+        self.quick_streak.store(streak, Ordering::Relaxed);
         outcome
     }
 

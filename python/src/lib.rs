@@ -30,6 +30,9 @@ fn schemes() -> Vec<String> {
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
     use super::{
         exit::close_all,
         fan_in::{FanIn, RoundResult},

@@ -1,5 +1,6 @@
 """The package without PyTorch."""
 
+import importlib.metadata
 import json
 import math
 import pickle
@@ -144,3 +145,9 @@ def test_what_is_public_is_listed_and_pickles_by_its_public_name():
     assert public == set(rankstore.__all__)
     classes = [getattr(rankstore, name) for name in public - {"open"}]
     assert {kind.__module__ for kind in classes} == {"rankstore"}
+
+
+def test_the_wheel_has_its_version_and_licence():
+    wheel = importlib.metadata.distribution("rankstore")
+    assert rankstore.__version__ == wheel.version
+    assert "MIT" in wheel.read_text("licenses/LICENSE")

@@ -177,6 +177,21 @@ fn it_raises_its_limit_on_open_files() {
 }
 
 #[test]
+fn a_limit_on_file_size_does_not_stop_it_serving_a_much_read_value() {
+    let served = served_under("ulimit -f 512");
+    patiently(async {
+        let (store, value) = (
+            rankstore::open(&served.url).await.unwrap(),
+            vec![7; 1 << 20],
+        );
+        store.set("k", &value).await.unwrap();
+        for _ in 0..10 {
+            assert!(store.get("k").await.unwrap() == value);
+        }
+    });
+}
+
+#[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
 fn out_of_descriptors_it_says_so_idles_and_resumes() {
     let served = served_under("ulimit -n 256");

@@ -22,6 +22,8 @@ const KEYS_PER_LOOK: usize = 4096;
 
 /// A handle's description and whether it is closed. Calls run through it to get their deadline, to
 /// fail once the handle closes, and to have their errors name the store.
+///
+/// A call is admitted, and its time starts, when it is handed over. So await it at once.
 #[derive(Debug)]
 pub struct Lifecycle {
     info: StoreInfo,

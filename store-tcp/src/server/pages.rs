@@ -30,13 +30,11 @@ pub(super) struct Paged {
 
 impl Paged {
     fn of(value: &[u8]) -> io::Result<Self> {
-        let (mut file, size) = (
-            system::file_in_memory()?,
-            (value.len() as u64).to_le_bytes(),
-        );
+        let size = (value.len() as u64).to_le_bytes();
+        let len = size.len() + value.len();
+        let mut file = system::file_in_memory(len)?;
         file.write_all(&size)?;
         file.write_all(value)?;
-        let len = size.len() + value.len();
         Ok(Self { file, len })
     }
 
@@ -121,7 +119,11 @@ mod system {
 
     use super::{File, Range, TcpStream, io};
 
-    pub(super) fn file_in_memory() -> io::Result<File> {
+    pub(super) fn file_in_memory(len: usize) -> io::Result<File> {
+        // Writing past this limit would end the process.
+        if len as u64 > rlimit::Resource::FSIZE.get_soft()? {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         Ok(memfd_create("rankstore-value", MemfdFlags::CLOEXEC)?.into())
     }
 
@@ -139,7 +141,7 @@ mod system {
 mod system {
     use super::{File, Range, TcpStream, io};
 
-    pub(super) fn file_in_memory() -> io::Result<File> {
+    pub(super) fn file_in_memory(_: usize) -> io::Result<File> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

@@ -11,8 +11,8 @@ use crate::report::median;
 
 const FEW: [usize; 3] = [5000, 300, 300];
 
-/// The seconds that each of the three takes, at `scale` times its smaller size.
-async fn costs(store: Arc<dyn Store>, scale: usize) -> [f64; 3] {
+/// The seconds that each load takes, at `scale` times its smaller size.
+async fn costs(store: Arc<dyn Store>, scale: usize) -> [f64; 5] {
     let [keys, awaited, never] = [0, 1, 2]
         .map(|load| Vec::from_iter((0..FEW[load] * scale).map(|key| format!("{load}/{key}"))));
     let set_all = async |keys: &[String]| {
@@ -39,24 +39,40 @@ async fn costs(store: Arc<dyn Store>, scale: usize) -> [f64; 3] {
     tokio::join!(biased; waiters, setting);
     let of_waiters = started.elapsed();
 
-    // A hundred at a time, so that what earlier ones left behind would slow the later.
     let started = Instant::now();
-    for keys in never.chunks(100) {
-        together(keys.iter().cloned().map(|key| {
-            let store = Arc::clone(&store);
-            async move {
-                let waited = store.wait_for(&[&key], Duration::from_millis(1)).await;
-                assert_eq!(waited.unwrap_err().missing_keys(), [key]);
-            }
-        }))
-        .await;
-    }
-    [of_keys, of_waiters, started.elapsed()].map(|time| time.as_secs_f64())
+    let crowd = together(awaited.iter().map(|_| {
+        let store = Arc::clone(&store);
+        async move { assert_eq!(store.get("one").await.unwrap(), "one") }
+    }));
+    let setting = async {
+        tokio::task::yield_now().await;
+        store.set("one", b"one").await.unwrap();
+    };
+    tokio::join!(biased; crowd, setting);
+    let of_crowd = started.elapsed();
+
+    let time_out = async |at_once| {
+        let started = Instant::now();
+        for keys in never.chunks(at_once) {
+            together(keys.iter().cloned().map(|key| {
+                let store = Arc::clone(&store);
+                async move {
+                    let waited = store.wait_for(&[&key], Duration::from_millis(1)).await;
+                    assert_eq!(waited.unwrap_err().missing_keys(), [key]);
+                }
+            }))
+            .await;
+        }
+        started.elapsed()
+    };
+    // In turns, what earlier ones left behind would slow the later. At once, a scan of all would show.
+    let (in_turns, at_once) = (time_out(100).await, time_out(never.len()).await);
+    [of_keys, of_waiters, of_crowd, in_turns, at_once].map(|time| time.as_secs_f64())
 }
 
 pub fn report(runs: usize) {
     println!(
-        "\n| Cost of ten times the | {} keys | {} waiters | {} timed-out waiters |\n|---|---|---|---|",
+        "\n| Cost of ten times the | {0} keys | {1} waiters | {1} on one key | {2} timed-out waiters | {2} that time out at once |\n|---|---|---|---|---|---|",
         FEW[0], FEW[1], FEW[2]
     );
     let (folder, served) = (tempfile::tempdir().unwrap(), Served::by(bench::rankstore()));
@@ -74,7 +90,7 @@ pub fn report(runs: usize) {
             crate::run(async { costs(rankstore::open(&fresh_url()).await.unwrap(), scale).await })
         };
         let pairs = Vec::from_iter((0..runs).map(|_| (at(1), at(10))));
-        let factors = [0, 1, 2].map(|load| {
+        let factors = [0, 1, 2, 3, 4].map(|load| {
             format!(
                 "{:.0}x",
                 median(pairs.iter().map(|(few, many)| many[load] / few[load]))
