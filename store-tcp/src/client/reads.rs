@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use store_core::internal::nonce;
+use store_core::internal::unique_number;
 use store_core::{Bytes, Result};
 
 use super::Client;
@@ -11,7 +11,11 @@ use super::batch::{WireKey, request_sized};
 use crate::wire::{Dialect, JOIN_KEY, KEY_PREFIX, parse_counter};
 
 /// Bytes that no stored value equals, short of guessing 128 random bits.
-static MISSING: LazyLock<Vec<u8>> = LazyLock::new(|| nonce().into());
+static MISSING: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    [unique_number(), unique_number()]
+        .map(u64::to_le_bytes)
+        .concat()
+});
 
 impl Client {
     pub(crate) async fn check(&self, keys: &[&str]) -> Result<bool> {
