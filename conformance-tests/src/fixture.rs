@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use store_core::{Registry, Result, Store, StoreUrl, async_trait};
+use store_core::{Error, ErrorKind, Registry, Result, Store, StoreUrl, async_trait};
 
 type Opener = Box<dyn Fn(Duration) -> BoxFuture<'static, Result<Arc<dyn Store>>> + Send + Sync>;
 
@@ -64,9 +64,9 @@ impl fmt::Debug for Fixture {
 /// What can go wrong between handles and a store across a network. Each hook returns once it has
 /// taken effect.
 ///
-/// A backend that is not networked may answer a hook with
-/// [`Unsupported`](store_core::ErrorKind::Unsupported), which skips the cases that need it. A hook that is
-/// added later will do so by default.
+/// A backend that is not networked may answer a hook with [`Unsupported`](ErrorKind::Unsupported),
+/// which skips the cases that need it. Any backend may leave out a hook that has a default, to the
+/// same effect.
 #[async_trait]
 pub trait Faults: Send + Sync + 'static {
     /// Breaks every open connection. New ones are accepted as before.
@@ -80,6 +80,14 @@ pub trait Faults: Send + Sync + 'static {
 
     /// Replaces the store with an empty one at the same address, which breaks every connection.
     async fn restart_empty(&self) -> Result<()>;
+
+    /// Lets `len` more bytes reach the handles, and breaks the connection that would carry the next.
+    /// It counts from its first poll, and breaks nothing once it is dropped.
+    async fn cut_replies_after(&self, len: usize) -> Result<()> {
+        let _ = len;
+        let message = "the fixture cannot cut a reply short";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
 }
 
 /// A name that no other call gives, for a fresh table or prefix.

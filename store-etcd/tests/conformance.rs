@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use conformance_tests::{Faults, Fixture, Suite, unique_name};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use store_core::{Result, async_trait};
 use test_support::{ALL_CAPABILITIES, EtcdCluster, Peer, Proxy};
 
@@ -42,6 +42,12 @@ impl Faults for Proxies {
         }
         *self.replacement.lock().unwrap() = Some(cluster);
         self.cut_connections().await
+    }
+
+    async fn cut_replies_after(&self, len: usize) -> Result<()> {
+        let cuts = self.proxies.iter();
+        select_all(cuts.map(|proxy| Box::pin(proxy.cut_replies_after(len)))).await;
+        Ok(())
     }
 }
 

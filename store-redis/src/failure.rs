@@ -51,9 +51,11 @@ pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
         _ if says(&["DB index", "switch database"]) => {
             failed(ErrorKind::BadUrl, "no such database")
         }
-        None if cause.kind() == redis::ErrorKind::Parse => {
-            failed(ErrorKind::CorruptData, "this is not Redis")
-        }
+        // Only by its text does the crate tell a reply that was cut short from a malformed one.
+        None if cause.kind() == redis::ErrorKind::Parse => match says(&["end of input"]) {
+            true => outage(address, "the connection closed in the middle of a reply"),
+            false => failed(ErrorKind::CorruptData, "this is not Redis"),
+        },
         None => outage(address, text),
         Some(_) => failed(ErrorKind::Io, "Redis refused the request"),
     }

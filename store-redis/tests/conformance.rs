@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use conformance_tests::{Fixture, Suite};
-use test_support::{ALL_CAPABILITIES, Peer, RedisService};
+use test_support::{ALL_CAPABILITIES, Peer, ProxiedServer, RedisService};
 
 /// Services take seconds to form, so a case that is over leaves its own to the next.
 type Idle = Arc<Mutex<Vec<Arc<RedisService>>>>;
@@ -35,10 +35,29 @@ fn suite(name: &str, start: fn(&Path) -> RedisService, program: PathBuf) -> Suit
     suite.networked().expecting(&ALL_CAPABILITIES)
 }
 
+/// Only a single server can stand behind a proxy, since the others tell clients where to connect.
+fn proxied_suite(program: PathBuf) -> Suite {
+    let start = move || {
+        let service = RedisService::single(&program);
+        let address = service.masters[0].daemon.address();
+        (service, address)
+    };
+    let suite = Suite::new("single", move || {
+        let starting = ProxiedServer::start(start.clone());
+        async move {
+            let server = starting.await;
+            let registry = test_support::registry(&[store_redis::register]);
+            let url = format!("redis://{}", server.address());
+            Ok(Fixture::from_url(registry, &url)?.with_faults(server))
+        }
+    });
+    suite.networked().expecting(&ALL_CAPABILITIES)
+}
+
 fn main() -> std::process::ExitCode {
     let suite = |name, start| Peer::Redis.suite(|program| suite(name, start, program));
     conformance_tests::main([
-        suite("single", RedisService::single),
+        Peer::Redis.suite(proxied_suite),
         suite("tls", RedisService::with_tls),
         suite("sentinel", |program| {
             RedisService::with_sentinels(program, 60_000)

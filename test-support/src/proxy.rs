@@ -7,7 +7,7 @@ use store_core::{Result, async_trait};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
 /// A loopback port that refuses connections, and that the system gives to nobody else while the
@@ -35,6 +35,7 @@ struct Shared {
     open_links: watch::Sender<usize>,
     is_stalled: watch::Sender<bool>,
     gate: watch::Sender<Gate>,
+    fuse: Mutex<Option<Fuse>>,
     roughness: Mutex<Option<fastrand::Rng>>,
     rough_cuts: Mutex<usize>,
     recording: Mutex<Option<Vec<Vec<u8>>>>,
@@ -48,6 +49,27 @@ enum Gate {
     Holding,
 }
 
+/// For cutting a connection at a chosen byte of the replies.
+#[derive(Debug)]
+struct Fuse {
+    left: usize,
+    blown: oneshot::Sender<()>,
+}
+
+impl Shared {
+    /// If the fuse blows within the next `len` bytes of replies, how many of them still pass.
+    fn burn_fuse(&self, len: usize) -> Option<usize> {
+        let mut slot = self.fuse.lock();
+        let Fuse { left, blown } = slot.take()?;
+        if left < len {
+            return blown.send(()).is_ok().then_some(left);
+        }
+        let left = left - len;
+        *slot = Some(Fuse { left, blown });
+        None
+    }
+}
+
 impl Proxy {
     /// Starts on a free port, on the current runtime.
     pub async fn start(upstream: SocketAddr) -> Self {
@@ -59,6 +81,7 @@ impl Proxy {
             open_links: watch::Sender::new(0),
             is_stalled: watch::Sender::new(false),
             gate: watch::Sender::new(Gate::Open),
+            fuse: Mutex::default(),
             roughness: Mutex::default(),
             rough_cuts: Mutex::default(),
             recording: Mutex::default(),
@@ -80,6 +103,13 @@ impl Proxy {
     pub async fn cut(&self) {
         let mut links = std::mem::take(&mut *self.shared.links.lock());
         links.shutdown().await;
+    }
+
+    /// Passes on `len` more bytes of replies, and closes the connection that has the next.
+    pub async fn cut_replies_after(&self, len: usize) {
+        let (blown, has_blown) = oneshot::channel();
+        *self.shared.fuse.lock() = Some(Fuse { left: len, blown });
+        has_blown.await.unwrap();
     }
 
     /// Passes on any reply that is held, and holds the next. It ends once there is one.
@@ -196,6 +226,9 @@ impl Link {
                 drop(gate.wait_for(|gate| *gate != Gate::Holding).await);
             }
             drop(is_stalled.wait_for(|is_stalled| !is_stalled).await);
+            if !is_request && let Some(passing) = self.0.burn_fuse(len) {
+                return to.write_all(&buffer[..passing]).await;
+            }
             let roll = |rng: &mut fastrand::Rng| (rng.usize(..len), rng.u8(..100));
             let Some((split, luck)) = self.0.roughness.lock().as_mut().map(roll) else {
                 to.write_all(&buffer[..len]).await?;
@@ -275,6 +308,11 @@ impl<S: Send + 'static> Faults for ProxiedServer<S> {
         self.proxy.redirect(address);
         self.proxy.cut().await;
         *self.server.lock() = server;
+        Ok(())
+    }
+
+    async fn cut_replies_after(&self, len: usize) -> Result<()> {
+        self.proxy.cut_replies_after(len).await;
         Ok(())
     }
 }

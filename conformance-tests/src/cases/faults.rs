@@ -1,18 +1,23 @@
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use store_core::Result;
 use store_core::backend::add_to_counter;
 
 use super::calls::every_call;
 use super::deadlines::times_out;
 use super::prelude::*;
+use crate::verdict::Stop;
 
 cases! { "faults":
     reads_and_waits_outlast_a_cut,
     a_waiting_pop_outlasts_a_cut,
     no_write_is_applied_twice,
+    opening_outlasts_a_cut_inside_any_reply,
+    calls_outlast_a_cut_inside_any_reply,
     a_stalled_store_meets_every_deadline_and_recovers,
     a_store_that_came_back_empty_is_a_lasting_error,
 }
@@ -120,6 +125,66 @@ async fn no_write_is_applied_twice(cx: &Context) -> Verdict {
     };
     let writers: Vec<_> = handles.iter().cycle().take(12).cloned().collect();
     tokio::try_join!(race(&writers, writer), cutting).map(drop)
+}
+
+/// Runs `exchange` again and again, cut ever later in its replies, until it ends before the cut.
+async fn cut_ever_later<Exchange>(cx: &Context, exchange: impl Fn() -> Exchange) -> Verdict
+where
+    Exchange: Future<Output = Verdict>,
+{
+    let faults = cx.faults()?;
+    let mut len = 0;
+    loop {
+        let mut exchanging = pin!(exchange());
+        tokio::select! {
+            biased;
+            cut = faults.cut_replies_after(len) => match cut {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    return Err(Stop::Skipped(error.to_string()));
+                }
+                cut => cut?,
+            },
+            verdict = &mut exchanging => {
+                verdict?;
+                ensure!(len > 0, "the hook cut nothing");
+                return Ok(());
+            }
+        }
+        exchanging.await?;
+        // Byte by byte at first, then in strides, since a TLS handshake has thousands.
+        len += 1 + len / 128;
+    }
+}
+
+async fn opening_outlasts_a_cut_inside_any_reply(cx: &Context) -> Verdict {
+    let first = cx.open().await?;
+    first.set("k", b"kept").await?;
+    cut_ever_later(cx, || async {
+        let store = cx.open_unshared().await?;
+        ensure_eq!(store.try_get("k").await?, some("kept"));
+        Ok(())
+    })
+    .await
+}
+
+async fn calls_outlast_a_cut_inside_any_reply(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    store.set("k", b"kept").await?;
+    let tally = Mutex::new(Tally::default());
+    cut_ever_later(cx, || async {
+        let added = store.add("n", 1).await;
+        tally.lock().count(added)?;
+        ensure_eq!(store.try_get("missing").await?, None);
+        ensure_eq!(store.multi_get(&["k", "k"]).await?, ["kept", "kept"]);
+        ensure!(store.check(&["k"]).await?, "a key went missing");
+        if let Some(store) = store.as_key_listing() {
+            ensure_eq!(store.list_keys("k").await?, ["k"]);
+        }
+        Ok(())
+    })
+    .await?;
+    let applied = add_to_counter("n", store.try_get("n").await?.as_deref(), 0)?;
+    tally.into_inner().allows(applied.unsigned_abs(), "adds")
 }
 
 async fn a_stalled_store_meets_every_deadline_and_recovers(cx: &Context) -> Verdict {

@@ -34,6 +34,7 @@ pub enum Flaw {
     IgnoresClose,
     IgnoresLimit,
     ResendsAdd,
+    HalfReplyIsCorruption,
     IgnoresRestart,
 }
 
@@ -78,6 +79,8 @@ async fn open(
 #[derive(Clone, Debug, Default)]
 struct Network {
     was_cut: Arc<AtomicBool>,
+    /// Whether the next read gets only a part of its reply.
+    cuts_reply: watch::Sender<bool>,
     life: watch::Sender<u32>,
 }
 
@@ -101,6 +104,16 @@ impl Faults for Network {
 
     async fn restart_empty(&self) -> Result<()> {
         self.life.send_modify(|life| *life += 1);
+        Ok(())
+    }
+
+    async fn cut_replies_after(&self, len: usize) -> Result<()> {
+        const REPLY_LEN: usize = 4;
+        if len >= REPLY_LEN {
+            return std::future::pending().await;
+        }
+        self.cuts_reply.send_replace(true);
+        drop(self.cuts_reply.subscribe().wait_for(|cuts| !cuts).await);
         Ok(())
     }
 }
@@ -149,6 +162,12 @@ impl Store for Flawed {
     }
 
     async fn try_get(&self, key: &str) -> Result<Option<Bytes>> {
+        if self.network.cuts_reply.send_replace(false) {
+            yield_now().await;
+            if self.flaw == Flaw::HalfReplyIsCorruption {
+                return Err(Error::new(ErrorKind::CorruptData, "half a reply"));
+            }
+        }
         let value = self.store(b"")?.try_get(&self.key(key)).await?;
         Ok(value.filter(|value| !value.is_empty() || self.flaw != Flaw::EmptyIsMissing))
     }

@@ -3,6 +3,8 @@ use std::path::Path;
 use store_core::ErrorKind::{self, BadUrl, CredentialsRefused, Unreachable};
 use store_core::StoreExt;
 use test_support::{Certificates, RedisService, assert_fails, reserve_port};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
 
 use crate::{open, registry};
 
@@ -148,6 +150,21 @@ pub async fn the_wrong_kind_of_server(program: &Path) {
         "a replica",
     )
     .await;
+}
+
+pub async fn a_web_server_is_not_taken_for_an_outage(_: &Path) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    let serving = async {
+        let (mut client, _) = listener.accept().await.unwrap();
+        client.read_u8().await.unwrap();
+        let refusal = b"HTTP/1.1 400 Bad Request\r\n\r\n";
+        client.write_all(refusal).await.unwrap();
+        client.shutdown().await.unwrap();
+        client
+    };
+    let opening = refuses(&url, ErrorKind::CorruptData, "this is not Redis");
+    tokio::join!(serving, opening);
 }
 
 pub async fn a_full_server_refuses_writes_and_keeps_its_data(program: &Path) {

@@ -35,6 +35,7 @@ fn main() -> std::process::ExitCode {
         errors::tls,
         errors::a_server_that_is_down,
         errors::the_wrong_kind_of_server,
+        errors::a_web_server_is_not_taken_for_an_outage,
         errors::a_full_server_refuses_writes_and_keeps_its_data,
         errors::bad_urls,
         sharing::all_data_is_in_the_namespace_and_strangers_are_not_seen,
