@@ -1,6 +1,8 @@
 """Signals, forks, the interpreter's exit and the command."""
 
 import signal
+import socket
+import struct
 import sys
 
 import pytest
@@ -105,6 +107,27 @@ def test_a_host_that_dies_of_an_exception_waits_for_nobody(python, port, ending)
     host = python(HOST + ending, port)
     host.finish(status=1)
     assert "ZeroDivisionError" in host.errors()
+
+
+@pytest.mark.parametrize("size", [1000, 1 << 20])
+def test_a_host_that_heeds_sigpipe_outlives_readers_that_hang_up(python, port, size):
+    code = """
+import signal, sys, rankstore
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+store = rankstore.open(f"tcp://127.0.0.1:{sys.argv[1]}?serve=true")
+store.set("k", bytes(int(sys.argv[2])))
+print("serving", flush=True)
+sys.stdin.read()
+"""
+    host = python(code, port, size)
+    assert host.line() == "serving"
+    validate, get = struct.pack("<BI", 0, 0x3C85F7CE), struct.pack("<BQ2s", 3, 2, b"/k")
+    with rankstore.open(f"tcp://127.0.0.1:{port}?reconnect=0") as peer:
+        for _ in range(20):
+            with socket.create_connection(("127.0.0.1", port)) as reader:
+                reader.sendall(validate + get * 2000)
+            assert len(peer.get("k")) == size
+    host.finish()
 
 
 CHILD = """

@@ -89,6 +89,8 @@ fn start(
     let (running, stopped) = watch::channel(());
     let thread = std::thread::Builder::new().name("rankstore-server".into());
     thread.spawn(move || {
+        #[cfg(unix)]
+        block_sigpipe();
         runtime.run_last(async {
             tokio::select! {
                 () = accept::accept_all(&listener, &shared, admin_address.is_some()) => {}
@@ -108,6 +110,15 @@ fn start(
         halt,
         stopped,
     })
+}
+
+/// `writev` and `sendfile` raise it when a reader has hung up, and the host may not ignore it.
+#[cfg(unix)]
+fn block_sigpipe() {
+    use nix::sys::signal::{SigSet, Signal};
+    if let Err(cause) = SigSet::from(Signal::SIGPIPE).thread_block() {
+        tracing::warn!("cannot block SIGPIPE: {cause}");
+    }
 }
 
 /// A running TCPStore server, for stock PyTorch clients and for ours.
