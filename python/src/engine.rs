@@ -4,14 +4,12 @@
 //! has called for a moment, a background thread takes over, to tend the connections.
 
 use std::collections::HashMap;
-use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, poll_immediate};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rankstore::backend::Deadline;
@@ -124,9 +122,7 @@ impl Engine {
         let (started, streak) = (Instant::now(), self.quick_streak.load(Ordering::Relaxed));
         let outcome = self.runtime.block_on(async {
             for look in 0_u32.. {
-                if let Poll::Ready(outcome) =
-                    poll_fn(|cx| Poll::Ready(call.as_mut().poll(cx))).await
-                {
+                if let Some(outcome) = poll_immediate(call.as_mut()).await {
                     return Some(outcome);
                 }
                 if streak < STREAK_TO_SPIN || started.elapsed() > SPIN {

@@ -24,6 +24,7 @@ mod host;
 pub mod internal;
 mod keepalive;
 mod open;
+mod scratch;
 mod server;
 mod store;
 mod tls;

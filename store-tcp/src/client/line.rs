@@ -1,7 +1,6 @@
 //! The calls on the shared connection, and the bytes that they are waiting for. Nothing here awaits, so
 //! any task can move it on.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::pin::Pin;
@@ -15,17 +14,12 @@ use super::batch::Batch;
 use super::handshake::name_hang_up;
 use super::replies::{Replies, ReplyReader};
 use super::socket::Socket;
+use crate::scratch::with_scratch;
 
 /// Calls are gathered into one write until it is this long.
 const WRITE_LEN: usize = 64 << 10;
-const READ_LEN: usize = 64 << 10;
 /// Bounds the time for which one task holds the line.
 const STEPS_PER_TURN: usize = 16;
-
-thread_local! {
-    /// All handles read into this in turn.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_LEN]);
-}
 
 pub(super) struct Call {
     pub(super) batch: Batch,
@@ -138,7 +132,7 @@ impl Link {
     ) -> Poll<io::Result<()>> {
         // Reading makes room for more of a long value, which is best taken while its start is warm.
         let is_eager = self.reader.is_within_value() || (is_eager && !self.in_flight.is_empty());
-        SCRATCH.with_borrow_mut(|scratch| {
+        with_scratch(|scratch| {
             let mut buffer = ReadBuf::new(scratch);
             let len = match Pin::new(&mut self.socket).poll_read(cx, &mut buffer)? {
                 Poll::Ready(()) => buffer.filled().len(),

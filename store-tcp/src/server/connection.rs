@@ -1,4 +1,3 @@
-use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
@@ -14,6 +13,7 @@ use super::Shared;
 use super::drops::Dropped;
 use super::output::{Outlet, Output};
 use super::state::{Holdings, SessionId};
+use crate::scratch::with_scratch;
 use crate::wire::{DecodeError, Decoder};
 
 /// A fatal `protocol_version` alert, from which PyTorch's TLS client learns that the server is plain.
@@ -21,11 +21,6 @@ const TLS_ALERT: &[u8] = &[0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x46];
 
 /// How long a connection that is ending may take to accept the replies that it is still owed.
 const FAREWELL: Duration = Duration::from_secs(5);
-
-thread_local! {
-    /// All connections read into this in turn, so an idle one holds no buffer.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; 64 << 10]);
-}
 
 pub(super) struct Connection<S: Outlet> {
     stream: S,
@@ -106,7 +101,7 @@ impl<S: AsyncRead + Outlet> Connection<S> {
             }
             if self.has_put_off {
                 self.receive(&[])?;
-            } else if !ready!(SCRATCH.with_borrow_mut(|scratch| self.poll_read(scratch, cx)))? {
+            } else if !ready!(with_scratch(|scratch| self.poll_read(scratch, cx)))? {
                 return Poll::Ready(Ok(()));
             }
         }
