@@ -35,7 +35,7 @@ fn suite(name: &str, start: fn(&Path) -> RedisService, program: PathBuf) -> Suit
     suite.networked().expecting(&ALL_CAPABILITIES)
 }
 
-/// Only a single server can stand behind a proxy, since the others tell clients where to connect.
+/// Behind a proxy, which can cut a reply short. Sentinel and Cluster would steer clients round it.
 fn proxied_suite(program: PathBuf) -> Suite {
     let start = move || {
         let service = RedisService::single(&program);

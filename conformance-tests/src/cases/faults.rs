@@ -172,8 +172,10 @@ async fn calls_outlast_a_cut_inside_any_reply(cx: &Context) -> Verdict {
     store.set("k", b"kept").await?;
     let tally = Mutex::new(Tally::default());
     cut_ever_later(cx, || async {
-        let added = store.add("n", 1).await;
-        tally.lock().count(added)?;
+        match store.add("n", 1).await {
+            Err(error) if error.kind() != ErrorKind::ConnectionLost => return Err(error.into()),
+            added => tally.lock().count(added)?,
+        }
         ensure_eq!(store.try_get("missing").await?, None);
         ensure_eq!(store.multi_get(&["k", "k"]).await?, ["kept", "kept"]);
         ensure!(store.check(&["k"]).await?, "a key went missing");

@@ -35,6 +35,7 @@ pub enum Flaw {
     IgnoresLimit,
     ResendsAdd,
     HalfReplyIsCorruption,
+    HalfSumIsCorruption,
     IgnoresRestart,
 }
 
@@ -184,6 +185,10 @@ impl Store for Flawed {
             Flaw::AddInDoubles => store.add(key, delta as f64 as i64).await,
             Flaw::ResendsAdd if self.network.was_cut.swap(false, Ordering::SeqCst) => {
                 store.add(key, delta * 2).await
+            }
+            Flaw::HalfSumIsCorruption if self.network.cuts_reply.send_replace(false) => {
+                yield_now().await;
+                Err(Error::new(ErrorKind::CorruptData, "half a sum").with_unknown_outcome())
             }
             _ => store.add(key, delta).await,
         }

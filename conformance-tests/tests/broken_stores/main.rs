@@ -64,6 +64,7 @@ caught! {
     a_limit_that_is_not_kept: IgnoresLimit, "limits::a_value_past_the_limit_fails_alone", "TooLarge";
     a_write_resent_after_a_cut: ResendsAdd, "faults::no_write_is_applied_twice", "writes to";
     a_cut_taken_for_corruption: HalfReplyIsCorruption, "faults::calls_outlast_a_cut_inside_any_reply", "half a reply";
+    a_cut_write_taken_for_corruption: HalfSumIsCorruption, "faults::calls_outlast_a_cut_inside_any_reply", "half a sum";
     a_restart_that_goes_unnoticed: IgnoresRestart, "faults::a_store_that_came_back_empty_is_a_lasting_error", "hung";
 }
 
