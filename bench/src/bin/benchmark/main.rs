@@ -242,7 +242,7 @@ fn main() {
     bench::allow_connections(load::CROWD as u64);
     let (servers, clients) = (Contenders::new(), Contenders::new());
     println!(
-        "Medians of {RUNS} runs, or {SHORT_RUNS} for calls from Python. {}\n",
+        "Medians of {RUNS} runs, or {SHORT_RUNS} in rows that say \"from Python\". {}\n",
         clients.setting()
     );
     let mut benchmark = Benchmark {
