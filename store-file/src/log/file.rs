@@ -57,6 +57,16 @@ impl Read for ReaderAt<'_> {
     }
 }
 
+/// Spares each new key a lock while nobody listens. Whoever starts to listen meanwhile looks next.
+fn waker(wakeups: &Wakeups) -> impl Fn(&[u8]) {
+    let has_listeners = !wakeups.is_empty();
+    move |key| {
+        if has_listeners {
+            wakeups.wake(key);
+        }
+    }
+}
+
 impl LogFile {
     pub(super) fn open(path: &Path, role: Role, wakeups: Wakeups) -> Attempt<Self> {
         let is_new = disk::inspect(path)?.is_none();
@@ -131,7 +141,7 @@ impl LogFile {
         let log = ReaderAt(file, self.contents.len);
         let log = BufReader::with_capacity(unread.min(256 << 10) as usize, log);
         let end = self.contents.len + unread;
-        let tail = (self.contents).replay(log, unread, |key| self.wakeups.wake(key))?;
+        let tail = (self.contents).replay(log, unread, waker(&self.wakeups))?;
         if tail != Tail::Torn {
             return Ok(tail);
         }
@@ -161,7 +171,7 @@ impl LogFile {
                 Err(_) => error.with_unknown_outcome(),
             });
         }
-        let wake = |key: &[u8]| self.wakeups.wake(key);
+        let wake = waker(&self.wakeups);
         let replayed = self
             .contents
             .replay(&records[..], records.len() as u64, wake);
