@@ -1,5 +1,6 @@
 //! Keys, queues and the waiters on them, with no I/O, locks or clock.
 
+mod name;
 mod waiters;
 
 use std::collections::VecDeque;
@@ -8,6 +9,7 @@ use hashbrown::HashMap;
 use store_core::Bytes;
 use store_core::backend::compare_matches;
 
+use name::Name;
 pub use waiters::WaiterId;
 use waiters::Waiters;
 
@@ -42,12 +44,12 @@ impl<W> Default for Table<W> {
 impl<W> Table<W> {
     /// The value of `key`.
     pub fn get(&self, key: &[u8]) -> Option<&Bytes> {
-        self.values.get(key)
+        self.values.get(&Name(key))
     }
 
     /// Whether `name` is a key, or a queue with an item.
     pub fn is_present(&self, name: &[u8]) -> bool {
-        self.values.contains_key(name) || self.queues.contains_key(name)
+        self.values.contains_key(&Name(name)) || self.queues.contains_key(name)
     }
 
     /// All keys, in no order.
@@ -142,7 +144,7 @@ impl<W> Table<W> {
         waiter: W,
     ) -> Option<WaiterId> {
         let is_present =
-            |name: &[u8]| self.values.contains_key(name) || self.queues.contains_key(name);
+            |name: &[u8]| self.values.contains_key(&Name(name)) || self.queues.contains_key(name);
         self.waiters.add(names, is_present, waiter)
     }
 

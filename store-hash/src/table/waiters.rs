@@ -10,6 +10,8 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::name::Name;
+
 /// Identifies a waiter. Later waiters have larger ids, and none is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WaiterId(u64);
@@ -148,7 +150,7 @@ impl<W> Waiters<W> {
 
     #[inline]
     fn hold(&mut self, name: &[u8]) -> NameId {
-        let Some(&id) = self.ids.get(name) else {
+        let Some(&id) = self.ids.get(&Name(name)) else {
             return self.hold_new(name);
         };
         self.awaited[id as usize].uses += 1;
