@@ -2,6 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::internal::escaped;
+
 /// The result of a store call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -41,12 +43,14 @@ pub enum ErrorKind {
     Superseded,
     /// The round is so old that its result has been removed.
     Expired,
+    /// The generation of a membership has ended. The text has the first cause.
+    Aborted,
 }
 
 /// Why a store call failed.
 ///
-/// The text is meant for people and is complete in itself: it has the cause and the store's URL,
-/// without its password. Programs look at [`kind`](Self::kind),
+/// The text is meant for people and is complete in itself: it has all the causes and the store's URL,
+/// without its password, on one line and with control characters escaped. Programs look at [`kind`](Self::kind),
 /// [`missing_keys`](Self::missing_keys) and [`outcome_unknown`](Self::outcome_unknown).
 ///
 /// ```
@@ -68,6 +72,7 @@ struct Details {
     missing_keys: Arc<[String]>,
     missing_ranks: Arc<[u32]>,
     outcome_unknown: bool,
+    is_unanswered: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -81,14 +86,32 @@ impl Error {
             missing_keys: Arc::default(),
             missing_ranks: Arc::default(),
             outcome_unknown: false,
+            is_unanswered: false,
             source: None,
         }))
     }
 
     /// A timeout that states the time waited.
     pub fn timeout(waited: Duration) -> Self {
-        let message = format!("timed out after {:.3}s", waited.as_secs_f64());
-        Self::new(ErrorKind::Timeout, message)
+        Self::new(ErrorKind::Timeout, "").after(waited)
+    }
+
+    /// Restates the time that a timeout waited.
+    pub(crate) fn after(mut self, waited: Duration) -> Self {
+        self.0.message = format!("timed out after {:.3}s", waited.as_secs_f64());
+        self
+    }
+
+    /// Marks a deadline of our own that passed while the store owed an answer.
+    pub(crate) fn unanswered(mut self) -> Self {
+        self.0.is_unanswered = true;
+        self
+    }
+
+    /// Names the store, unless one is named.
+    pub(crate) fn or_store(mut self, url: &impl fmt::Display) -> Self {
+        self.0.store.get_or_insert_with(|| url.to_string());
+        self
     }
 
     /// Attaches the underlying cause.
@@ -147,9 +170,16 @@ impl Error {
         &self.0.missing_keys
     }
 
-    /// For a group's call that timed out, the ranks that did not come, in order.
+    /// For a group's call that timed out, the ranks that did not come, in order. For a generation that
+    /// has ended, those that were lost.
     pub fn missing_ranks(&self) -> &[u32] {
         &self.0.missing_ranks
+    }
+
+    /// Whether the deadline passed while the store owed an answer. The
+    /// [`missing_keys`](Self::missing_keys) may then exist after all.
+    pub fn is_unanswered(&self) -> bool {
+        self.0.is_unanswered
     }
 
     /// Whether the failed call was a write that may have been applied, or may still be. It is
@@ -159,12 +189,17 @@ impl Error {
     }
 }
 
+/// An error of the kind [`BadUrl`](ErrorKind::BadUrl).
+pub fn bad_url(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::BadUrl, message)
+}
+
 /// How many missing keys the text spells out.
 const KEYS_SHOWN: usize = 10;
 
 impl fmt::Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
+        f.write_str(&escaped(&self.message))?;
         for (index, key) in self.missing_keys.iter().take(KEYS_SHOWN).enumerate() {
             let lead = if index == 0 { " waiting for" } else { "," };
             write!(f, "{lead} {key:?}")?;
@@ -172,17 +207,32 @@ impl fmt::Display for Details {
         if self.missing_keys.len() > KEYS_SHOWN {
             write!(f, " and {} more", self.missing_keys.len() - KEYS_SHOWN)?;
         }
-        if let Some(source) = &self.source {
-            write!(f, ": {source}")?;
+        match &self.source {
+            Some(source) => write!(f, ": {}", escaped(&chain_of_causes(&**source)))?,
+            None if self.is_unanswered => f.write_str(": the store does not answer")?,
+            None => {}
         }
         if self.outcome_unknown {
             f.write_str("; the write may or may not have been applied")?;
         }
         match &self.store {
-            Some(store) => write!(f, " (store {store})"),
+            Some(store) => write!(f, " (store {})", escaped(store)),
             None => Ok(()),
         }
     }
+}
+
+/// Some errors spell out their cause and others do not, so one that is already there is left out.
+fn chain_of_causes(first: &(dyn std::error::Error + 'static)) -> String {
+    let mut chain = first.to_string();
+    // Bounded, in case an error is its own cause.
+    for cause in std::iter::successors(first.source(), |cause| cause.source()).take(32) {
+        let text = cause.to_string();
+        if !chain.contains(&text) && !chain.contains(&escaped(&text)) {
+            chain = format!("{chain}: {text}");
+        }
+    }
+    chain
 }
 
 impl std::error::Error for Details {
@@ -227,6 +277,23 @@ mod tests {
         let error = Error::timeout(Duration::ZERO).with_missing_keys(&keys);
         assert!(error.to_string().ends_with(r#""9" and 15 more"#), "{error}");
         assert_eq!(error.missing_keys(), keys);
+    }
+
+    #[test]
+    fn every_cause_is_shown_once() {
+        #[derive(Debug, thiserror::Error)]
+        #[error("{0}")]
+        struct Terse(&'static str, #[source] Option<Box<Terse>>);
+
+        let root = Terse("no route", None);
+        let middle = Terse("cannot dial: no route", Some(root.into()));
+        let inner = Error::new(ErrorKind::Io, "no store")
+            .with_source(Terse("db error", Some(middle.into())));
+        let error = Error::new(ErrorKind::Io, "cannot open").with_source(inner);
+        assert_eq!(
+            error.to_string(),
+            "cannot open: no store: db error: cannot dial: no route"
+        );
     }
 
     #[test]

@@ -1,8 +1,10 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::{Capability, Error, ErrorKind, Result, Store, capability};
+use crate::capability::{self, Extension, ExtensionRequest};
+use crate::{Capability, Error, ErrorKind, Result, Store, StoreInfo};
 
 /// Conveniences for callers, implemented for every [`Store`].
 ///
@@ -89,13 +91,29 @@ pub trait StoreExt: Store {
     /// # Ok(()) }
     /// ```
     fn capability<C: Capability + ?Sized>(&self) -> Result<&C> {
-        C::of(self).ok_or_else(|| {
-            let message = format!("this store lacks the {} capability", C::NAME);
-            Error::new(ErrorKind::Unsupported, message).with_store(self.info().url())
-        })
+        C::of(self).ok_or_else(|| lacks(C::NAME, self.info()))
     }
 
-    /// The trait names of the capabilities that this store has.
+    /// A handle for the capability `E`, which any crate can define, or an
+    /// [`Unsupported`](ErrorKind::Unsupported) error that names it and the store.
+    ///
+    /// The handle works within this store's prefix, until the store is closed or dropped.
+    ///
+    /// ```
+    /// # use store_core::*;
+    /// trait Expiry: Send + Sync {}
+    ///
+    /// let store = store_hash::HashStore::new();
+    /// let error = store.extension::<dyn Expiry>().err().unwrap();
+    /// assert_eq!(error.kind(), ErrorKind::Unsupported);
+    /// ```
+    fn extension<E: ?Sized + Send + Sync + 'static>(&self) -> Result<Arc<E>> {
+        let found = self.find_extension(&ExtensionRequest::new::<E>(self.info()));
+        let name = std::any::type_name::<E>().trim_start_matches("dyn ");
+        (found.and_then(Extension::downcast)).ok_or_else(|| lacks(name, self.info()))
+    }
+
+    /// The trait names of the capabilities that this store has, without its extensions.
     ///
     /// ```
     /// # use store_core::*;
@@ -110,6 +128,11 @@ pub trait StoreExt: Store {
 }
 
 impl<S: Store + ?Sized> StoreExt for S {}
+
+pub(crate) fn lacks(capability: &str, info: &StoreInfo) -> Error {
+    let message = format!("this store lacks the {capability} capability");
+    Error::new(ErrorKind::Unsupported, message).with_store(info.url())
+}
 
 /// A list of keys, as the methods of [`Store`] take it.
 pub fn borrowed<K: AsRef<str>>(keys: &[K]) -> Vec<&str> {

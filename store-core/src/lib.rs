@@ -10,21 +10,29 @@ pub mod backend;
 mod capability;
 mod error;
 mod ext;
+mod handle;
 mod info;
 #[doc(hidden)]
 pub mod internal;
+mod lease;
 mod prefix;
 mod registry;
+mod remote;
 mod store;
 mod url;
+mod waiting;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
 
-pub use capability::{Appending, Capability, KeyCounting, KeyDeletion, KeyListing, Queues};
+pub use capability::{
+    Appending, Capability, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion, Queues,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use ext::StoreExt;
-pub use info::{Limits, StoreInfo};
+pub use handle::Limits;
+pub use info::StoreInfo;
+pub use lease::{Lease, Leases};
 pub use prefix::PrefixStore;
 pub use registry::Registry;
 pub use store::Store;

@@ -4,16 +4,18 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use crate::backend::{Effect, Lifecycle};
+use crate::capability::{Extension, ExtensionRequest};
 use crate::ext::borrowed;
+use crate::handle::{Effect, Lifecycle};
+use crate::lease::{HeldLeases, Lease, Leases};
 use crate::{
-    Appending, Error, KeyCounting, KeyDeletion, KeyListing, Queues, Result, Store, StoreExt,
-    StoreInfo, StoreUrl,
+    Appending, Error, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion, Queues,
+    Result, Store, StoreExt, StoreInfo, StoreUrl,
 };
 
 /// A namespace within another store: key `k` becomes `prefix/k`, as under PyTorch's `PrefixStore`.
 ///
-/// It has the capabilities of the inner store, except that counting needs a store that can list.
+/// It has the capabilities and extensions of the inner store, except that counting needs a store that can list.
 ///
 /// ```
 /// # use std::sync::Arc;
@@ -33,6 +35,7 @@ pub struct PrefixStore {
     inner: Arc<dyn Store>,
     closes_inner: bool,
     life: Lifecycle,
+    leases: HeldLeases,
 }
 
 impl PrefixStore {
@@ -52,6 +55,7 @@ impl PrefixStore {
             prefix,
             inner,
             closes_inner: false,
+            leases: HeldLeases::default(),
             life: Lifecycle::new(info.with_url(url).with_limits(limits)),
         }
     }
@@ -62,6 +66,13 @@ impl PrefixStore {
             closes_inner: true,
             ..Self::new(prefix, inner)
         }
+    }
+
+    /// Makes pending and later calls fail with `cause`, and ends its leases. It is no part of the API.
+    #[doc(hidden)]
+    pub fn abort(&self, cause: Error) {
+        self.life.abort(cause);
+        drop(self.leases.release_all());
     }
 
     /// Checks the length here, so that an error has the sizes that the caller knows.
@@ -78,6 +89,10 @@ impl PrefixStore {
         full_keys
             .iter()
             .filter_map(|key| key.strip_prefix(&self.prefix))
+    }
+
+    fn own_leases(&self, leases: &Leases) -> Leases {
+        leases.renamed(|name| name.strip_prefix(&self.prefix).unwrap_or(name).to_owned())
     }
 
     fn with_own_keys(&self, error: Error) -> Error {
@@ -136,9 +151,11 @@ impl Store for PrefixStore {
 
     async fn close(&self) -> Result<()> {
         self.life.close();
+        // The inner store has the same leases, and so keeps to one deadline.
         if self.closes_inner {
-            self.inner.close().await?;
+            return self.inner.close().await;
         }
+        self.leases.release_all().await;
         Ok(())
     }
 
@@ -189,6 +206,19 @@ impl Store for PrefixStore {
         self.inner.as_queues().and(Some(self))
     }
 
+    fn as_prefix_deletion(&self) -> Option<&dyn PrefixDeletion> {
+        self.inner.as_prefix_deletion().and(Some(self))
+    }
+
+    fn as_leasing(&self) -> Option<&dyn Leasing> {
+        self.inner.as_leasing().and(Some(self))
+    }
+
+    fn find_extension(&self, request: &ExtensionRequest) -> Option<Extension> {
+        let request = request.with_prefix(&self.prefix).with_lifecycle(&self.life);
+        self.inner.find_extension(&request)
+    }
+
     fn inner(&self) -> Option<&dyn Store> {
         Some(&*self.inner)
     }
@@ -197,7 +227,7 @@ impl Store for PrefixStore {
 #[async_trait]
 impl KeyCounting for PrefixStore {
     async fn num_keys(&self) -> Result<u64> {
-        Ok(self.list_keys("").await?.len() as u64)
+        self.count_keys("").await
     }
 }
 
@@ -217,6 +247,21 @@ impl KeyListing for PrefixStore {
         let prefix = [&self.prefix, prefix].concat();
         let keys = self.read(inner.list_keys(&prefix)).await?;
         Ok(self.own_keys(&keys).map(str::to_owned).collect())
+    }
+
+    async fn count_keys(&self, prefix: &str) -> Result<u64> {
+        let inner = self.inner.capability::<dyn KeyListing>()?;
+        self.read(inner.count_keys(&[&self.prefix, prefix].concat()))
+            .await
+    }
+}
+
+#[async_trait]
+impl PrefixDeletion for PrefixStore {
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        let inner = self.inner.capability::<dyn PrefixDeletion>()?;
+        self.write(async { inner.delete_prefix(&self.full_key(prefix)?).await })
+            .await
     }
 }
 
@@ -254,5 +299,39 @@ impl Queues for PrefixStore {
         let inner = self.inner.capability::<dyn Queues>()?;
         self.read(async { inner.queue_len(&self.full_key(queue)?).await })
             .await
+    }
+}
+
+#[async_trait]
+impl Leasing for PrefixStore {
+    async fn acquire_lease(
+        &self,
+        name: &str,
+        value: &[u8],
+        ttl: Duration,
+    ) -> Result<Option<Lease>> {
+        let inner = self.inner.capability::<dyn Leasing>()?;
+        let lease = self
+            .read(async { inner.acquire_lease(&self.full_key(name)?, value, ttl).await })
+            .await?;
+        Ok(lease.inspect(|lease| self.leases.add(lease)))
+    }
+
+    async fn leases(&self, prefix: &str) -> Result<Leases> {
+        let inner = self.inner.capability::<dyn Leasing>()?;
+        let leases = self
+            .read(async { inner.leases(&self.full_key(prefix)?).await })
+            .await?;
+        Ok(self.own_leases(&leases))
+    }
+
+    async fn leases_changed(&self, seen: &Leases, timeout: Duration) -> Result<Leases> {
+        let inner = self.inner.capability::<dyn Leasing>()?;
+        let watching = async {
+            self.info().limits().check_key(seen.prefix())?;
+            let seen = seen.renamed(|name| [&self.prefix, name].concat());
+            inner.leases_changed(&seen, timeout).await
+        };
+        Ok(self.own_leases(&self.read(watching).await?))
     }
 }

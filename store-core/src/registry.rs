@@ -3,14 +3,17 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use crate::url::bad_url;
-use crate::{PrefixStore, Result, Store, StoreUrl};
+use crate::error::bad_url;
+use crate::handle::{Deadline, Effect, overdue};
+use crate::info::DEFAULT_TIMEOUT;
+use crate::{ErrorKind, PrefixStore, Result, Store, StoreUrl};
 
 type Opening = Pin<Box<dyn Future<Output = Result<Arc<dyn Store>>> + Send>>;
+type Factory = dyn Fn(StoreUrl) -> Opening + Send + Sync;
 
 #[derive(Clone)]
 enum Scheme {
-    Backend(Arc<dyn Fn(StoreUrl) -> Opening + Send + Sync>),
+    Backend(Arc<Factory>),
     Alias(Arc<dyn Fn(StoreUrl) -> Result<StoreUrl> + Send + Sync>),
 }
 
@@ -43,7 +46,8 @@ impl Registry {
     /// Adds a scheme, or replaces it.
     ///
     /// The factory reads its options from the URL and calls [`StoreUrl::finish`] before any I/O.
-    /// The registry itself applies `prefix`.
+    /// The registry itself applies `prefix`, drops a factory that outlasts the URL's `timeout`, and
+    /// names the store in its errors.
     pub fn register<F, Fut, S>(&mut self, scheme: &str, factory: F) -> &mut Self
     where
         F: Fn(StoreUrl) -> Fut + Send + Sync + 'static,
@@ -85,12 +89,17 @@ impl Registry {
 
     /// Opens the store at a URL that is already parsed.
     pub async fn open_url(&self, url: StoreUrl) -> Result<Arc<dyn Store>> {
+        let (url, factory) = self.resolve(url)?;
+        open_backend(factory, url).await
+    }
+
+    fn resolve(&self, url: StoreUrl) -> Result<(StoreUrl, &Factory)> {
         let mut url = url.unread();
         // A chain of aliases that is longer than the list of schemes is a loop.
         for _ in 0..=self.schemes.len() {
             match self.scheme(url.scheme())? {
                 Scheme::Alias(resolve) => url = resolve(url.clone())?.standing_for(&url),
-                Scheme::Backend(factory) => return open_backend(&**factory, url).await,
+                Scheme::Backend(factory) => return Ok((url, &**factory)),
             }
         }
         Err(bad_url(format!("{}:// leads back to itself", url.scheme())))
@@ -104,12 +113,24 @@ impl Registry {
     }
 }
 
-async fn open_backend(
-    factory: &(dyn Fn(StoreUrl) -> Opening + Send + Sync),
-    mut url: StoreUrl,
-) -> Result<Arc<dyn Store>> {
+/// The URL that `url` stands for now, which is itself unless it is an alias such as `env://`.
+pub fn without_aliases(registry: &Registry, url: StoreUrl) -> Result<StoreUrl> {
+    Ok(registry.resolve(url)?.0)
+}
+
+async fn open_backend(factory: &Factory, mut url: StoreUrl) -> Result<Arc<dyn Store>> {
+    let name = url.to_string();
     let prefix = url.take_prefix()?;
-    let store = factory(url.clone()).await?;
+    let timeout = url.duration_option("timeout")?.unwrap_or(DEFAULT_TIMEOUT);
+    // With grace, so that a factory which keeps the deadline gets to tell the cause.
+    let deadline = Deadline::after(timeout).with_grace();
+    let opened = deadline.run(factory(url.clone())).await;
+    let opened = opened.unwrap_or_else(|| Err(overdue(&deadline, Effect::Read)));
+    let store = opened.map_err(|error| match error.kind() {
+        // Any part of a mistyped URL may be a password.
+        ErrorKind::BadUrl => error,
+        _ => error.or_store(&name),
+    })?;
     // For a factory that did not call `finish` itself.
     url.finish()?;
     Ok(match prefix {

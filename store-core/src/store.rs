@@ -5,8 +5,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use crate::backend::{self, Deadline};
-use crate::{Appending, Error, KeyCounting, KeyDeletion, KeyListing, Queues, Result, StoreInfo};
+use crate::capability::{Extension, ExtensionRequest};
+use crate::handle::{Deadline, Effect, overdue, read_when_present};
+use crate::{
+    Appending, KeyCounting, KeyDeletion, KeyListing, PrefixDeletion, Queues, Result, StoreInfo,
+};
 
 /// A handle on a key-value store that the processes of a job share.
 ///
@@ -21,13 +24,14 @@ use crate::{Appending, Error, KeyCounting, KeyDeletion, KeyListing, Queues, Resu
 /// - A call ends by its deadline, plus at most one second to cancel and diagnose. The deadline is
 ///   [`StoreInfo::timeout`] unless the method takes one.
 /// - Nothing is applied twice. A write whose fate the handle cannot tell fails with
-///   [`Error::outcome_unknown`].
+///   [`Error::outcome_unknown`](crate::Error::outcome_unknown).
 /// - Tasks share a handle freely, and one that waits holds up no other. No call blocks the runtime.
 ///
 /// # Cancel safety
 ///
 /// Any future may be dropped at any point. The handle stays usable and no waiter is left behind. A
-/// dropped read or wait has no effect. A dropped write is applied at most once, possibly later.
+/// dropped read or wait has no effect. A dropped write is applied at most once, possibly later. A
+/// future that is kept but no longer polled holds up no other call.
 #[async_trait]
 pub trait Store: Any + Debug + Send + Sync {
     /// Stores `value` under `key` and wakes those who wait for it. Once this returns `Ok`, every
@@ -110,7 +114,7 @@ pub trait Store: Any + Debug + Send + Sync {
     /// The wait ends once they all exist and stay. It may end if each existed at some moment, and
     /// never ends for a key that never existed. A `timeout` of zero looks once, and
     /// [`Duration::MAX`] means no deadline. A timeout has the keys not confirmed present in
-    /// [`Error::missing_keys`].
+    /// [`Error::missing_keys`](crate::Error::missing_keys).
     ///
     /// Cancel safety: if dropped, it has no effect and its waiter is removed.
     ///
@@ -171,7 +175,8 @@ pub trait Store: Any + Debug + Send + Sync {
             Ok(true)
         });
         let checked = checked.await;
-        checked.unwrap_or_else(|| Err(timed_out(self.info(), &deadline)))
+        checked
+            .unwrap_or_else(|| Err(overdue(&deadline, Effect::Read).with_store(self.info().url())))
     }
 
     /// Waits for all of `keys` as [`wait_for`](Self::wait_for) does, and returns their values in
@@ -189,7 +194,7 @@ pub trait Store: Any + Debug + Send + Sync {
     /// # Ok(()) }
     /// ```
     async fn multi_get_for(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Bytes>> {
-        backend::read_when_present(self, keys, timeout, |keys| async move {
+        read_when_present(self, keys, timeout, |keys| async move {
             let mut values = Vec::with_capacity(keys.len());
             for key in keys {
                 values.push(self.try_get(key).await?);
@@ -225,7 +230,8 @@ pub trait Store: Any + Debug + Send + Sync {
             Ok(())
         });
         let written = written.await;
-        written.unwrap_or_else(|| Err(timed_out(self.info(), &deadline).with_unknown_outcome()))
+        written
+            .unwrap_or_else(|| Err(overdue(&deadline, Effect::Write).with_store(self.info().url())))
     }
 
     /// This store as [`KeyCounting`], if it can count.
@@ -253,14 +259,29 @@ pub trait Store: Any + Debug + Send + Sync {
         None
     }
 
+    /// This store as [`PrefixDeletion`], if it can delete by prefix.
+    fn as_prefix_deletion(&self) -> Option<&dyn PrefixDeletion> {
+        None
+    }
+
+    /// This store as [`Leasing`](crate::Leasing), if it has leases.
+    fn as_leasing(&self) -> Option<&dyn crate::Leasing> {
+        None
+    }
+
+    /// Answers [`StoreExt::extension`](crate::StoreExt::extension). A backend uses
+    /// [`ExtensionRequest::offer`], and a wrapper passes the request on to its inner store.
+    ///
+    /// By default there are none, so a wrapper that does not know of extensions hides them.
+    fn find_extension(&self, request: &ExtensionRequest) -> Option<Extension> {
+        let _ = request;
+        None
+    }
+
     /// The store that this one wraps, if it is a wrapper.
     fn inner(&self) -> Option<&dyn Store> {
         None
     }
-}
-
-fn timed_out(info: &StoreInfo, deadline: &Deadline) -> Error {
-    Error::timeout(deadline.elapsed()).with_store(info.url())
 }
 
 impl dyn Store {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::{ErrorKind, PrefixStore, Registry, Store, StoreExt};
+use store_core::{Error, ErrorKind, PrefixStore, Registry, Result, Store, StoreExt};
 use store_hash::HashStore;
 
 fn registry() -> Registry {
@@ -69,4 +69,22 @@ async fn only_a_prefix_from_the_url_closes_its_inner_store() {
         inner.get("p/k").await.unwrap_err().kind(),
         ErrorKind::Closed
     );
+}
+
+#[tokio::test]
+async fn a_factory_gets_a_deadline_and_its_errors_name_the_store() {
+    let mut registry = Registry::new();
+    registry.register("hangs", |_| std::future::pending::<Result<HashStore>>());
+    registry.register("fails", |_| async {
+        Err::<HashStore, _>(Error::new(ErrorKind::Io, "no luck"))
+    });
+    for (scheme, kind) in [("hangs", ErrorKind::Timeout), ("fails", ErrorKind::Io)] {
+        let url = format!("{scheme}://me:hunter2@host?timeout=0&prefix=job");
+        let error = registry.open(&url).await.unwrap_err();
+        let name = format!("(store {scheme}://me:***@host?timeout=0&prefix=job)");
+        assert!(
+            error.kind() == kind && error.to_string().ends_with(&name),
+            "{error:?}"
+        );
+    }
 }

@@ -63,6 +63,8 @@ fn file_paths_are_taken_as_typed() {
         ("file:/tmp/a", "/tmp/a"),
         ("file://localhost/tmp/a/", "/tmp/a"),
         ("file:///tmp/my jobs/été #1@x", "/tmp/my jobs/été #1@x"),
+        ("file:///tmp/a,token=1/b", "/tmp/a,token=1/b"),
+        ("file://localhost/tmp/a,passes=3", "/tmp/a,passes=3"),
         ("file:///tmp/a%20b%3F+100%?timeout=1", "/tmp/a b?+100%"),
     ] {
         assert_eq!(url(text).file_path().unwrap(), Path::new(path));
@@ -122,6 +124,8 @@ fn credentials_are_decoded() {
     assert_eq!(url.password(), Some("p@ss:/+"));
     assert_eq!(url.authority(), "host:1");
     assert_eq!(url.option("prefix"), Some("a@b"));
+    let names = self::url("redis://host?namespace=a,token=1&prefix=b,token=2");
+    assert_eq!(names.option("namespace"), Some("a,token=1"));
 }
 
 #[test]
@@ -144,6 +148,25 @@ fn a_password_is_never_shown() {
         "redis:///user:hunter2/x@host:1",
         "redis://host:1?password=hunter2",
         "redis://host:1?password=a&hunter2",
+        "redis://host:1?password=a&hunter2=b&hunter2=c",
+        "redis://host:6380,password=hunter2,ssl=True",
+        "redis://host:6380, Password = hunter2",
+        "redis://host:6380,pwd=hunter2",
+        "redis://host:6380,auth=hunter2",
+        "redis://host:6380/0,password=hunter2",
+        "redis://host:1/0%3Fpassword%3Dhunter2",
+        "redis://host:1?timeout=1,password=hunter2",
+        "redis://host:1?timeout=1 password=hunter2",
+        "unix:///redis.sock,password=hunter2",
+        "redis://host:1?sentinel_password%3Dhunter2",
+        "redis://host:1?sentinel_password%3Dhunter2==",
+        "redis://host:1?sentinel_password:hunter2",
+        "redis://host:1?sentinel_passwordhunter2",
+        "redis://user%3Ahunter2%40host:1",
+        "redis://[::1]:1 auth=hunter2,[",
+        "host:6380,password=hunter2,ssl=True",
+        "host,password=hunter2",
+        "user:hunter2",
     ] {
         let shown = match text.parse::<StoreUrl>() {
             Ok(url) if url.authority().is_empty() => url.to_string(),
@@ -155,6 +178,31 @@ fn a_password_is_never_shown() {
         };
         assert!(!shown.contains("hunter2"), "{text}: {shown}");
     }
+    let split_at_ampersand = url("redis://host:1?password=a&hunter2=b");
+    assert_eq!(split_at_ampersand.option("password"), Some("a"));
+    let shown = complaint(split_at_ampersand.finish());
+    assert!(
+        shown.contains("%26") && !shown.contains("hunter2"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn nothing_that_is_shown_can_steer_a_terminal() {
+    let odd = "a%1B%0A%C2%9B%E2%80%AE%E2%80%8Fb";
+    let with_host = url(&format!("x://{odd}/{odd}?timeout={odd}&{odd}=1"));
+    let shown = [
+        with_host.to_string(),
+        complaint(with_host.file_path()),
+        complaint(with_host.reject_path()),
+        complaint(with_host.finish()),
+        complaint("\u{1b}[2J\u{202e}:1".parse::<StoreUrl>()),
+        complaint(format!("x://?{odd}=1&{odd}=2").parse::<StoreUrl>()),
+    ];
+    for text in shown {
+        assert!(text.chars().all(|c| matches!(c, ' '..='~')), "{text:?}");
+    }
+    assert_eq!(url(&with_host.to_string()).path(), with_host.path());
 }
 
 #[test]

@@ -1,23 +1,19 @@
 //! What rankstore's own crates share. It is no part of the API, and changes in any release.
 
-mod batches;
-mod departure;
-mod nonce;
-mod reconnection;
-mod redial;
+mod forward;
+mod host;
+mod lookups;
 mod runtime;
-mod takers;
-mod tls;
+mod text;
 
-pub use batches::{batches, written_in_parts};
-pub use departure::Departure;
-pub use nonce::{nonce, unique_number};
-pub use reconnection::{Reconnection, outage, reconnect_window};
-pub use redial::Redial;
+pub use host::host_name;
+pub use lookups::{KEYS_PER_LOOKUP, from_first_absent, read_present};
 pub use runtime::{OwnedRuntime, off_runtime};
-pub use takers::Takers;
-pub use tls::{TlsFiles, TlsPems};
+pub(crate) use text::is_unsafe_to_show;
+pub use text::{escaped, escaped_json};
 
 pub use crate::ext::borrowed;
-pub use crate::info::size_limits;
-pub use crate::url::{bad_url, endpoint};
+pub use crate::lease::renew_on_this_runtime;
+pub use crate::registry::without_aliases;
+pub use crate::remote::unique_number;
+pub use crate::url::{shown_address, with_secrets};

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use super::bad_url;
 use crate::Result;
+use crate::error::bad_url;
 
 /// Reads a duration as URLs and the command line write it: `30s`, `500ms`, `5m`, `1h 30m`, plain
 /// seconds, or `none`, which gives [`Duration::MAX`].

@@ -1,8 +1,9 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use super::bad_url;
+use super::secrets::shown_address;
 use crate::Result;
+use crate::error::bad_url;
 
 /// One host and port of a URL. It displays as `host:port`, with an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -11,13 +12,14 @@ pub struct Endpoint {
     port: u16,
 }
 
-/// For a host that a server names, and so is in no URL.
-pub fn endpoint(host: impl Into<String>, port: u16) -> Endpoint {
-    let host = host.into();
-    Endpoint { host, port }
-}
-
 impl Endpoint {
+    /// For a host that a server names, and so is in no URL. It is no part of the API.
+    #[doc(hidden)]
+    pub fn new(host: impl Into<String>, port: u16) -> Self {
+        let host = host.into();
+        Self { host, port }
+    }
+
     /// A name or an IP address, without brackets.
     pub fn host(&self) -> &str {
         &self.host
@@ -62,7 +64,8 @@ fn split<'a>(text: &'a str, scheme: &str) -> Result<(&'a str, Option<&'a str>)> 
                 Ok((host, Some(&tail[1..])))
             }
             _ => Err(bad_url(format!(
-                "{text:?} is no IPv6 address and port; write one as {scheme}://[::1]:PORT"
+                "{:?} is no IPv6 address and port; write one as {scheme}://[::1]:PORT",
+                shown_address(text)
             ))),
         };
     }
@@ -81,7 +84,10 @@ fn split<'a>(text: &'a str, scheme: &str) -> Result<(&'a str, Option<&'a str>)> 
         )));
     }
     if !(host.chars()).all(|c| c.is_alphanumeric() || "-._".contains(c)) {
-        return Err(bad_url(format!("{host:?} is not a host name or address")));
+        return Err(bad_url(format!(
+            "{:?} is not a host name or address; write {scheme}://HOST:PORT?OPTION=VALUE",
+            shown_address(host)
+        )));
     }
     Ok((host, port))
 }

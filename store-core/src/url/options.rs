@@ -3,10 +3,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use percent_encoding::{AsciiSet, CONTROLS};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC};
 
-use super::{HIDDEN, bad_url, decode, escape};
+use super::percent::{decode, escape};
+use super::secrets::{Secrets, is_secret, shown_value};
 use crate::Result;
+use crate::error::bad_url;
 
 /// A URL's query, and the names that were asked for.
 #[derive(Clone, Default)]
@@ -20,21 +22,40 @@ impl Options {
     pub(super) fn parse(query: &str) -> Result<Self> {
         let mut options = Self::default();
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            let Some((name, value)) = pair.split_once('=') else {
-                // After a password, this may be its tail.
-                let after_secret = options.pairs.iter().any(|(name, _)| is_secret(name));
-                let name = if after_secret { "NAME" } else { pair };
+            let (name, value) = pair.split_once('=').unzip();
+            let name = decode(name.unwrap_or(pair))?.trim().to_ascii_lowercase();
+            // Such a name has probably swallowed its value.
+            let is_run_on = name.contains(['=', ':']) || value.is_none();
+            let Some(value) = value.filter(|_| !(is_run_on && is_secret(&name))) else {
+                let name = match is_secret(&name) || name.contains(['=', ':']) {
+                    true => "NAME",
+                    false => options.shown_name(&name),
+                };
                 return Err(bad_url(format!(
-                    "an option has no value; write {name}=VALUE, and an & within a value as %26"
+                    "an option has no value; write {name}=VALUE with a plain =, and an & within a \
+                     value as %26"
                 )));
             };
-            let name = decode(name)?.trim().to_ascii_lowercase();
             if options.peek(&name).is_some() {
+                let name = options.shown_name(&name);
                 return Err(bad_url(format!("the option {name} is given twice")));
             }
             options.pairs.push((name, decode(value)?));
         }
         Ok(options)
+    }
+
+    /// After a password, what looks like an option may be its tail.
+    fn shown_name<'a>(&self, name: &'a str) -> &'a str {
+        let mut earlier = self.pairs.iter().take_while(|(given, _)| given != name);
+        match earlier.any(|(given, _)| is_secret(given)) {
+            true => "NAME",
+            false => name,
+        }
+    }
+
+    pub(super) fn pairs(&self) -> &[(String, String)] {
+        &self.pairs
     }
 
     pub(super) fn peek(&self, name: &str) -> Option<&str> {
@@ -75,14 +96,18 @@ impl Options {
             return Ok(());
         };
         let known = Vec::from_iter(self.known.lock().iter().cloned()).join(", ");
+        let which = match self.shown_name(name) == name {
+            true => format!("{name:?}"),
+            false => "after a password, in which an & is written %26".to_owned(),
+        };
         Err(bad_url(format!(
-            "unknown option {name:?}; {scheme}:// takes {known}"
+            "unknown option {which}; {scheme}:// takes {known}"
         )))
     }
 }
 
-impl fmt::Display for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Options {
+    pub(super) fn write(&self, f: &mut impl fmt::Write, secrets: Secrets) -> fmt::Result {
         const IN_VALUE: &AsciiSet = &CONTROLS
             .add(b'%')
             .add(b'&')
@@ -93,19 +118,12 @@ impl fmt::Display for Options {
         const IN_NAME: &AsciiSet = &IN_VALUE.add(b'=');
         for (index, (name, value)) in self.pairs.iter().enumerate() {
             let separator = if index == 0 { '?' } else { '&' };
-            let value = escape(shown_value(name, value), IN_VALUE);
+            let value = match secrets {
+                Secrets::Hidden => escape(shown_value(name, value), IN_VALUE),
+                Secrets::Shown => escape(value, NON_ALPHANUMERIC),
+            };
             write!(f, "{separator}{}={value}", escape(name, IN_NAME))?;
         }
         Ok(())
     }
-}
-
-pub(super) fn shown_value<'a>(name: &str, value: &'a str) -> &'a str {
-    if is_secret(name) { HIDDEN } else { value }
-}
-
-pub(super) fn is_secret(name: &str) -> bool {
-    ["pass", "secret", "token", "psk"]
-        .iter()
-        .any(|word| name.contains(word))
 }

@@ -3,11 +3,23 @@
 
 use std::net::Ipv6Addr;
 
-use super::options::is_secret;
-use super::{Endpoint, HIDDEN, Options, StoreUrl, bad_url, decode};
+use super::endpoint::Endpoint;
+use super::options::Options;
+use super::percent::decode;
+use super::secrets::{HIDDEN, has_secret_option, is_secret, shown_address};
+use super::store_url::StoreUrl;
+use crate::error::bad_url;
 use crate::{Error, Result};
 
-pub(super) fn parse(text: &str) -> Result<StoreUrl> {
+impl std::str::FromStr for StoreUrl {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse(text)
+    }
+}
+
+fn parse(text: &str) -> Result<StoreUrl> {
     let text = text.trim();
     let (scheme, rest) = text
         .split_once(':')
@@ -25,22 +37,9 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
              %2F and ? as %3F, and elsewhere @ as %40",
         ));
     }
-    let values = query
-        .split('&')
-        .filter_map(|pair| Some(pair.split_once('=')?.1));
-    if [hosts, path]
-        .into_iter()
-        .chain(values)
-        .any(has_secret_option)
-    {
-        return Err(bad_url(
-            "an option with a secret is out of place; write ? before the first option, and & before \
-             each other",
-        ));
-    }
     let (username, password) = credentials.split_once(':').unwrap_or((credentials, ""));
     let optional = |part: &str| (!part.is_empty()).then(|| decode(part)).transpose();
-    Ok(StoreUrl {
+    let url = StoreUrl {
         scheme: scheme.to_ascii_lowercase(),
         username: optional(username)?,
         password: optional(password)?,
@@ -49,16 +48,31 @@ pub(super) fn parse(text: &str) -> Result<StoreUrl> {
         options: Options::parse(query)?,
         visitor: false,
         taken_prefix: None,
-    })
+    };
+    if has_misplaced_secret(&url, path, query) {
+        return Err(bad_url(
+            "an option with a secret is out of place; write SCHEME://USER:PASSWORD@HOST, with ? \
+             before the first option and & before each other",
+        ));
+    }
+    Ok(url)
 }
 
-/// After a mistyped `?` or `&`, such an option would be shown as part of something else.
-fn has_secret_option(text: &str) -> bool {
-    let mut options = text
-        .split(['?', '&', ';'])
-        .skip(1)
-        .filter_map(|pair| pair.split_once('='));
-    options.any(|(name, _)| is_secret(&name.to_ascii_lowercase()))
+/// Finds a secret that would be shown as part of a host, a path or another option's value.
+fn has_misplaced_secret(url: &StoreUrl, typed_path: &str, typed_query: &str) -> bool {
+    let typed_values = (typed_query.split('&')).filter_map(|pair| Some(pair.split_once('=')?.1));
+    let mut typed = typed_values.chain([typed_path]);
+    // A file's name, a namespace and a password may hold a comma or an escape with good reason.
+    let values = (url.options.pairs().iter())
+        .filter(|(name, _)| name != "prefix" && name != "namespace" && !is_secret(name))
+        .map(|(_, value)| &**value);
+    let location = [&*url.authority, &url.path].into_iter();
+    let mut strict = location
+        .filter(|_| !matches!(&*url.scheme, "file" | "sqlite" | "hash"))
+        .chain(values);
+    typed.any(|part| has_secret_option(part, &['?', '&', ';']))
+        || strict.any(|part| has_secret_option(part, &['?', '&', ';', ',', ' ']))
+        || (url.authority.contains('@') && url.authority.contains(':'))
 }
 
 fn is_scheme(text: &str) -> bool {
@@ -98,14 +112,21 @@ fn no_scheme(text: &str) -> Error {
     if text.is_empty() {
         return bad_url("the URL is empty; write one such as tcp://HOST:PORT");
     }
-    let text = match text.rsplit_once('@') {
+    // Options may hold a secret, and the fix does not need them.
+    let location = text.split('?').next().unwrap_or_default();
+    let is_file = ["/", "file:", "sqlite:"]
+        .iter()
+        .any(|start| text.starts_with(start));
+    let shown = match text.rsplit_once('@') {
         // Either side of it may be part of a secret.
         Some((head, _)) if head.contains('?') => HIDDEN.to_owned(),
-        Some((_, tail)) => format!("{HIDDEN}@{tail}"),
-        None => text.to_owned(),
+        Some((_, tail)) => {
+            let hosts = tail.split('?').next().unwrap_or_default();
+            format!("{HIDDEN}@{}", shown_address(hosts))
+        }
+        None if is_file => location.to_owned(),
+        None => shown_address(location).to_owned(),
     };
-    // Options may hold a secret, and the fix does not need them.
-    let shown = text.split('?').next().unwrap_or_default();
     let fix = match shown.split_once(':') {
         _ if shown.starts_with('/') => format!("file://{shown}"),
         _ if shown.parse::<Ipv6Addr>().is_ok() => format!("tcp://[{shown}]:PORT"),

@@ -2,7 +2,7 @@
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::StoreUrl;
+use super::{StoreUrl, with_secrets};
 
 /// Any use of a URL, and all that it shows.
 fn exercise(text: &str) -> (Option<StoreUrl>, String) {
@@ -33,6 +33,12 @@ pub fn check(text: &str) {
             "{shown:?}"
         );
         assert_eq!(again.to_string(), shown);
+        let whole: StoreUrl = with_secrets(&url).parse().unwrap();
+        assert_eq!(
+            (whole.username(), whole.password(), whole.option("pass")),
+            (url.username(), url.password(), url.option("pass"))
+        );
+        assert_eq!(whole.to_string(), shown);
     }
     let password = format!("hunter2{text}hunter2");
     let escaped = utf8_percent_encode(&password, NON_ALPHANUMERIC);

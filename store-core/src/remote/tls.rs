@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
-use super::{bad_url, off_runtime};
+use crate::error::bad_url;
+use crate::internal::off_runtime;
 use crate::{Error, Result, StoreUrl};
 
 /// What the URL options `tls`, `ca`, `cert` and `key` ask of a client.
@@ -12,6 +13,7 @@ pub struct TlsFiles {
 
 /// The contents of [`TlsFiles`].
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct TlsPems {
     /// The authorities to trust. `None` means the system's.
     pub ca: Option<Vec<u8>>,

@@ -1,10 +1,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
 use tokio::sync::Notify;
 
 use super::Deadline;
-use super::race::Race;
+use super::race::{Race, Unless};
 use crate::{Error, ErrorKind, Result, StoreInfo};
 
 /// Whether a call that is cut short may have changed the store.
@@ -27,7 +28,14 @@ const KEYS_PER_LOOK: usize = 4096;
 #[derive(Debug)]
 pub struct Lifecycle {
     info: StoreInfo,
-    closed: AtomicBool,
+    closing: Arc<Closing>,
+}
+
+#[derive(Debug, Default)]
+struct Closing {
+    is_closed: AtomicBool,
+    /// What calls fail with, if not as closed.
+    cause: OnceLock<Error>,
     on_close: Notify,
 }
 
@@ -36,8 +44,15 @@ impl Lifecycle {
     pub fn new(info: StoreInfo) -> Self {
         Self {
             info,
-            closed: AtomicBool::new(false),
-            on_close: Notify::new(),
+            closing: Arc::default(),
+        }
+    }
+
+    /// One that closes with this one, for work that outlives a borrow of the handle.
+    pub(crate) fn share(&self) -> Self {
+        Self {
+            info: self.info.clone(),
+            closing: Arc::clone(&self.closing),
         }
     }
 
@@ -48,35 +63,52 @@ impl Lifecycle {
 
     /// Makes pending and later calls fail as closed.
     pub fn close(&self) {
-        self.closed.store(true, Ordering::SeqCst);
-        self.on_close.notify_waiters();
+        self.closing.is_closed.store(true, Ordering::SeqCst);
+        self.closing.on_close.notify_waiters();
+    }
+
+    /// As [`close`](Self::close), but calls fail with `cause`, unless it is closed already.
+    pub(crate) fn abort(&self, cause: Error) {
+        if !self.is_closed() {
+            let _ = self.closing.cause.set(cause);
+        }
+        self.close();
     }
 
     /// Whether [`close`](Self::close) was called.
     pub fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::SeqCst)
+        self.closing.is_closed.load(Ordering::SeqCst)
     }
 
     /// Ends once [`close`](Self::close) was called.
     pub async fn closed(&self) {
-        let notified = self.on_close.notified();
+        let notified = self.closing.on_close.notified();
         if !self.is_closed() {
             notified.await;
         }
     }
 
-    /// Runs a call that keeps its own deadline.
+    /// Runs a call that keeps its own deadline. It is not polled again once the handle is closed.
     pub fn until_closed<T>(
         &self,
         effect: Effect,
         call: impl Future<Output = Result<T>>,
     ) -> impl Future<Output = Result<T>> {
-        let closed = || Error::new(ErrorKind::Closed, "the handle is closed");
+        let closed = || match self.closing.cause.get() {
+            Some(cause) => cause.clone(),
+            None => Error::new(ErrorKind::Closed, "the handle is closed"),
+        };
         if self.is_closed() {
             return std::future::ready(Err(closed().with_store(self.info.url()))).left_future();
         }
-        let race = Race {
+        // One more step could send a request after closing has tidied up, such as a write whose receipt
+        // is gone.
+        let work = Unless {
+            is_stopped: &self.closing.is_closed,
             work: call,
+        };
+        let race = Race {
+            work,
             limit: self.closed(),
         };
         race.map(move |outcome| {
@@ -94,10 +126,7 @@ impl Lifecycle {
     ) -> impl Future<Output = Result<T>> {
         let deadline = Deadline::for_call(self.info.timeout());
         (deadline.run(self.until_closed(effect, call))).map(move |outcome| {
-            outcome.unwrap_or_else(|| {
-                let error = Error::timeout(deadline.elapsed()).with_store(self.info.url());
-                Err(cut_short(error, effect))
-            })
+            outcome.unwrap_or_else(|| Err(overdue(&deadline, effect).with_store(self.info.url())))
         })
     }
 
@@ -140,14 +169,32 @@ impl Lifecycle {
                 Some(Err(error)) => Err(error),
                 _ if missing.is_empty() => Ok(()),
                 Some(Ok(())) => Err(timeout),
-                None => Err(timeout.with_source(NO_ANSWER)),
+                None => Err(timeout.unanswered()),
             }
         })
         .await
     }
 }
 
-pub(crate) const NO_ANSWER: &str = "the store does not answer";
+/// Closes a handle when it is dropped. The handle shares it with its leases.
+pub(crate) struct OpenHandle(pub(super) Lifecycle);
+
+impl OpenHandle {
+    pub(crate) fn info(&self) -> &StoreInfo {
+        self.0.info()
+    }
+}
+
+impl Drop for OpenHandle {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// The error of a call that its deadline cut short.
+pub(crate) fn overdue(deadline: &Deadline, effect: Effect) -> Error {
+    cut_short(Error::timeout(deadline.elapsed()).unanswered(), effect)
+}
 
 fn cut_short(error: Error, effect: Effect) -> Error {
     match effect {

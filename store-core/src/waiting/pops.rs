@@ -1,10 +1,11 @@
 //! Taking from queues without losing an item to a dropped future.
 //!
-//! A task makes each pop and puts the item in the queue's [`Lane`]. The caller takes it from there;
+//! A task makes each pop and puts the item in the queue's [`QueueState`]. The caller takes it from there;
 //! only if the caller is gone does the next pop, since a swap would break the order. No caller holds a
 //! lock or a turn across an await, so one that is no longer polled holds up no other.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -15,30 +16,32 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
-use crate::backend::{Backoff, Deadline, NO_ANSWER, QueueSource, Wake};
+use super::{QueueSource, Wake};
+use crate::handle::Deadline;
+use crate::remote::Backoff;
 use crate::{Error, ErrorKind, Result, StoreInfo};
 
 /// A wait at the store, which the tasks of a handle share. The first to see it end takes the wake-up.
 type Waiting = BoxFuture<'static, Result<Arc<Mutex<Option<Wake>>>>>;
 
 /// What a handle keeps for one queue.
-struct Lane {
-    slot: Mutex<Slot>,
-    on_landing: Notify,
+struct QueueState {
+    buffer: Mutex<Buffer>,
+    on_change: Notify,
     waiting: Mutex<Option<WeakShared<Waiting>>>,
 }
 
 #[derive(Default)]
-struct Slot {
+struct Buffer {
     /// One pop is in flight at a time, which keeps the items in order.
     is_in_flight: bool,
     /// Each with the caller that it was popped for.
-    landed: VecDeque<(Weak<()>, Bytes)>,
+    fetched: VecDeque<(Weak<()>, Bytes)>,
 }
 
-impl Slot {
-    fn orphans(&self) -> usize {
-        self.landed
+impl Buffer {
+    fn unclaimed(&self) -> usize {
+        self.fetched
             .iter()
             .filter(|(caller, _)| caller.strong_count() == 0)
             .count()
@@ -46,170 +49,192 @@ impl Slot {
 
     fn take(&mut self, is_taken: impl Fn(&Weak<()>) -> bool) -> Option<Bytes> {
         let index = self
-            .landed
+            .fetched
             .iter()
             .position(|(caller, _)| is_taken(caller))?;
-        self.landed.remove(index).map(|(_, item)| item)
+        self.fetched.remove(index).map(|(_, item)| item)
     }
 }
 
 /// A caller's claim on the item that is popped for it. Dropping it leaves that to the others.
 struct Claim<'a> {
     token: Option<Arc<()>>,
-    on_landing: &'a Notify,
+    on_change: &'a Notify,
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         self.token = None;
-        self.on_landing.notify_waiters();
+        self.on_change.notify_waiters();
     }
 }
 
-impl Lane {
-    /// Waits until `look` finds what it wants in the slot.
-    async fn until<T>(&self, look: impl Fn(&mut Slot) -> Option<T>) -> T {
+impl QueueState {
+    /// Waits until `look` finds what it wants in the buffer.
+    async fn until<T>(&self, look: impl Fn(&mut Buffer) -> Option<T>) -> T {
         loop {
-            let landing = self.on_landing.notified();
-            if let Some(found) = look(&mut self.slot.lock()) {
+            let change = self.on_change.notified();
+            if let Some(found) = look(&mut self.buffer.lock()) {
                 return found;
             }
-            landing.await;
+            change.await;
         }
     }
 
     /// Waits for any pop in flight, and then does `action`.
-    async fn once_settled<T>(&self, action: impl Fn(&mut Slot) -> T) -> T {
-        self.until(|slot| (!slot.is_in_flight).then(|| action(slot)))
+    async fn once_settled<T>(&self, action: impl Fn(&mut Buffer) -> T) -> T {
+        self.until(|buffer| (!buffer.is_in_flight).then(|| action(buffer)))
             .await
     }
 }
 
-/// Each lane, and the number of its users.
-type Lanes = Arc<Mutex<HashMap<String, (usize, Arc<Lane>)>>>;
+/// Each state, and the number of its users.
+type QueueStates = Arc<Mutex<HashMap<String, (usize, Arc<QueueState>)>>>;
 
-/// Keeps a lane listed. The last one to go unlists it, unless an item has landed.
-struct LaneUse {
-    lanes: Lanes,
+/// Keeps a state listed. The last one to go unlists it, unless an item is buffered.
+struct QueueRef {
+    states: QueueStates,
     queue: String,
-    lane: Arc<Lane>,
+    state: Arc<QueueState>,
 }
 
-impl Drop for LaneUse {
+impl Drop for QueueRef {
     fn drop(&mut self) {
-        let mut lanes = self.lanes.lock();
-        if let Some((users, lane)) = lanes.get_mut(&self.queue) {
+        let mut states = self.states.lock();
+        if let Some((users, state)) = states.get_mut(&self.queue) {
             *users -= 1;
-            if *users == 0 && lane.slot.lock().landed.is_empty() {
-                lanes.remove(&self.queue);
+            if *users == 0 && state.buffer.lock().fetched.is_empty() {
+                states.remove(&self.queue);
             }
         }
     }
 }
 
 /// The pops of one handle, made cancel safe for a store where a pop cannot be called back.
-pub struct Takers<S> {
+pub(crate) struct Pops<S> {
     source: Arc<S>,
-    lanes: Lanes,
-    runtime: Handle,
+    states: QueueStates,
+    /// Set before the items are pushed back, since nobody would return one that came later.
+    is_closed: Arc<AtomicBool>,
+    /// A store in memory may be made without one.
+    runtime: Option<Handle>,
 }
 
-impl<S> std::fmt::Debug for Takers<S> {
+impl<S> std::fmt::Debug for Pops<S> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Takers").finish_non_exhaustive()
+        f.debug_struct("Pops").finish_non_exhaustive()
     }
 }
 
-impl<S> Clone for Takers<S> {
+impl<S> Clone for Pops<S> {
     fn clone(&self) -> Self {
         Self {
             source: Arc::clone(&self.source),
-            lanes: Arc::clone(&self.lanes),
+            states: Arc::clone(&self.states),
+            is_closed: Arc::clone(&self.is_closed),
             runtime: self.runtime.clone(),
         }
     }
 }
 
-impl<S> Takers<S> {
+impl<S> Pops<S> {
     /// Pops run on the current runtime.
-    pub fn new(source: Arc<S>) -> Self {
+    pub(crate) fn new(source: Arc<S>) -> Self {
         Self {
             source,
-            lanes: Lanes::default(),
-            runtime: Handle::current(),
+            states: QueueStates::default(),
+            is_closed: Arc::default(),
+            runtime: Handle::try_current().ok(),
+        }
+    }
+
+    fn state(&self, queue: &str) -> QueueRef {
+        let mut states = self.states.lock();
+        let (users, state) = states.entry(queue.to_owned()).or_insert_with(|| {
+            let state = QueueState {
+                buffer: Mutex::default(),
+                on_change: Notify::new(),
+                waiting: Mutex::default(),
+            };
+            (0, Arc::new(state))
+        });
+        *users += 1;
+        QueueRef {
+            states: Arc::clone(&self.states),
+            queue: queue.to_owned(),
+            state: Arc::clone(state),
+        }
+    }
+
+    /// The items of dropped pops belong to their queues still, and so are deleted with them.
+    pub(crate) async fn discard_unclaimed(&self, prefix: &str) {
+        let queues = Vec::from_iter(self.states.lock().keys().cloned());
+        for queue in queues.iter().filter(|queue| queue.starts_with(prefix)) {
+            let keep_claimed = |buffer: &mut Buffer| {
+                (buffer.fetched).retain(|(caller, _)| caller.strong_count() > 0);
+            };
+            self.state(queue).state.once_settled(keep_claimed).await;
         }
     }
 }
 
-impl<S: QueueSource> Takers<S> {
-    fn lane(&self, queue: &str) -> LaneUse {
-        let mut lanes = self.lanes.lock();
-        let (users, lane) = lanes.entry(queue.to_owned()).or_insert_with(|| {
-            let lane = Lane {
-                slot: Mutex::default(),
-                on_landing: Notify::new(),
-                waiting: Mutex::default(),
-            };
-            (0, Arc::new(lane))
-        });
-        *users += 1;
-        LaneUse {
-            lanes: Arc::clone(&self.lanes),
-            queue: queue.to_owned(),
-            lane: Arc::clone(lane),
-        }
-    }
-
+impl<S: QueueSource> Pops<S> {
     /// For [`Queues::queue_try_pop`](crate::Queues::queue_try_pop). It has no deadline.
-    pub async fn try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        let used = self.lane(queue);
-        let orphan_or_turn = used.lane.once_settled(|slot| {
-            let orphan = slot.take(|caller| caller.strong_count() == 0);
-            slot.is_in_flight = orphan.is_none();
-            orphan
+    pub(crate) async fn try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
+        let used = self.state(queue);
+        let closed = || Error::new(ErrorKind::Closed, "the handle is closed");
+        let unclaimed_or_turn = used.state.once_settled(|buffer| {
+            if self.is_closed.load(Ordering::SeqCst) {
+                return Err(closed());
+            }
+            let unclaimed = buffer.take(|caller| caller.strong_count() == 0);
+            buffer.is_in_flight = unclaimed.is_none();
+            Ok(unclaimed)
         });
-        if let Some(item) = orphan_or_turn.await {
+        if let Some(item) = unclaimed_or_turn.await? {
             return Ok(Some(item));
         }
         let token = Arc::new(());
         let claimant = Arc::downgrade(&token);
         let _claim = Claim {
             token: Some(token),
-            on_landing: &used.lane.on_landing,
+            on_change: &used.state.on_change,
         };
         if !self.fetch(queue, claimant.clone()).await? {
             return Ok(None);
         }
         let item = used
-            .lane
-            .slot
+            .state
+            .buffer
             .lock()
             .take(|caller| caller.ptr_eq(&claimant));
         // Otherwise closing has pushed it back.
-        item.map(Some)
-            .ok_or_else(|| Error::new(ErrorKind::Closed, "the handle is closed"))
+        item.map(Some).ok_or_else(closed)
     }
 
-    /// Pops into the lane, and says whether the queue had an item.
+    /// Pops into the buffer, and says whether the queue had an item.
     async fn fetch(&self, queue: &str, claimant: Weak<()>) -> Result<bool> {
         let (caller, popped) = oneshot::channel();
-        let (source, used) = (Arc::clone(&self.source), self.lane(queue));
-        self.runtime.spawn(async move {
+        let (source, used) = (Arc::clone(&self.source), self.state(queue));
+        let is_closed = Arc::clone(&self.is_closed);
+        let runtime = self.runtime.clone().unwrap_or_else(Handle::current);
+        runtime.spawn(async move {
+            let is_wanted = || !caller.is_closed() && !is_closed.load(Ordering::SeqCst);
             let gave_up =
                 |error: &Error| error.kind() == ErrorKind::Timeout && !error.outcome_unknown();
             let mut popped = source.pop(&used.queue).await;
-            while popped.as_ref().is_err_and(gave_up) && !caller.is_closed() {
+            while popped.as_ref().is_err_and(gave_up) && is_wanted() {
                 popped = source.pop(&used.queue).await;
             }
             let outcome = {
-                let mut slot = used.lane.slot.lock();
-                slot.is_in_flight = false;
+                let mut buffer = used.state.buffer.lock();
+                buffer.is_in_flight = false;
                 popped.map(|item| {
-                    item.map(|item| slot.landed.push_back((claimant, item)))
+                    item.map(|item| buffer.fetched.push_back((claimant, item)))
                         .is_some()
                 })
             };
-            used.lane.on_landing.notify_waiters();
+            used.state.on_change.notify_waiters();
             if let Err(Err(error)) = caller.send(outcome)
                 && error.outcome_unknown()
             {
@@ -221,7 +246,7 @@ impl<S: QueueSource> Takers<S> {
     }
 
     /// For [`Queues::queue_pop_for`](crate::Queues::queue_pop_for).
-    pub async fn pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
+    pub(crate) async fn pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
         let deadline = Deadline::after(timeout);
         if !timeout.is_zero()
             && let Some(outcome) = deadline.run(self.pop_when_ready(queue)).await
@@ -232,7 +257,7 @@ impl<S: QueueSource> Takers<S> {
         let timeout = Error::timeout(deadline.elapsed()).with_missing_keys(&[queue]);
         match last_try {
             Some(item) => item?.ok_or(timeout),
-            None => Err(timeout.with_source(NO_ANSWER)),
+            None => Err(timeout.unanswered()),
         }
     }
 
@@ -240,13 +265,13 @@ impl<S: QueueSource> Takers<S> {
         if let Some(item) = self.try_pop(queue).await? {
             return Ok(item);
         }
-        let used = self.lane(queue);
-        let has_landed = |slot: &mut Slot| (slot.orphans() > 0).then_some(());
+        let used = self.state(queue);
+        let has_unclaimed = |buffer: &mut Buffer| (buffer.unclaimed() > 0).then_some(());
         let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
         loop {
             let wake = tokio::select! {
                 biased;
-                () = used.lane.until(has_landed) => None,
+                () = used.state.until(has_unclaimed) => None,
                 woken = self.shared_wait(&used) => match woken?.lock().take() {
                     Some(wake) => Some(wake),
                     None => continue,
@@ -262,8 +287,8 @@ impl<S: QueueSource> Takers<S> {
         }
     }
 
-    fn shared_wait(&self, used: &LaneUse) -> Shared<Waiting> {
-        let mut waiting = used.lane.waiting.lock();
+    fn shared_wait(&self, used: &QueueRef) -> Shared<Waiting> {
+        let mut waiting = used.state.waiting.lock();
         let ongoing = waiting.as_ref().and_then(WeakShared::upgrade);
         ongoing
             .filter(|wait| wait.peek().is_none())
@@ -279,29 +304,30 @@ impl<S: QueueSource> Takers<S> {
 
     /// For [`Queues::queue_len`](crate::Queues::queue_len). It includes the items of dropped pops,
     /// since this handle's next pops get them.
-    pub async fn len(&self, queue: &str) -> Result<u64> {
-        let used = self.lane(queue);
-        let orphans = used.lane.once_settled(|slot| slot.orphans()).await;
-        Ok(self.source.len(queue).await? + orphans as u64)
+    pub(crate) async fn len(&self, queue: &str) -> Result<u64> {
+        let used = self.state(queue);
+        let unclaimed = used.state.once_settled(|buffer| buffer.unclaimed()).await;
+        Ok(self.source.len(queue).await? + unclaimed as u64)
     }
 
     /// Returns the items that no caller took, within the handle's timeout. It is part of closing.
-    pub async fn push_back(&self, info: &StoreInfo) -> Result<()> {
-        let queues: Vec<_> = self.lanes.lock().keys().cloned().collect();
+    pub(crate) async fn push_back(&self, info: &StoreInfo) -> Result<()> {
+        self.is_closed.store(true, Ordering::SeqCst);
+        let queues: Vec<_> = self.states.lock().keys().cloned().collect();
         let deadline = Deadline::for_call(info.timeout());
         let timed_out = || Error::timeout(deadline.elapsed()).with_unknown_outcome();
         let mut outcome = Ok(());
         for queue in queues {
-            let used = self.lane(&queue);
+            let used = self.state(&queue);
             let returning = async {
-                let landed = deadline
+                let fetched = deadline
                     .run(
-                        used.lane
-                            .once_settled(|slot| std::mem::take(&mut slot.landed)),
+                        used.state
+                            .once_settled(|buffer| std::mem::take(&mut buffer.fetched)),
                     )
                     .await;
                 for (_, item) in
-                    landed.ok_or_else(|| ("no answer came to a pop from", timed_out()))?
+                    fetched.ok_or_else(|| ("no answer came to a pop from", timed_out()))?
                 {
                     let pushed = deadline.run(self.source.push(&queue, &item)).await;
                     pushed

@@ -1,21 +1,22 @@
-//! Parts for writing a backend: the rules of the contract that are the same everywhere.
+//! What every handle does: closing, deadlines, limits, and a whole store from a driver.
 
-mod backoff;
+mod close_task;
 mod deadline;
 mod driven;
 mod driver;
 mod lifecycle;
+mod limits;
 mod race;
 mod reading;
 mod values;
-mod wakeups;
 
-pub use backoff::Backoff;
+pub(crate) use close_task::CloseTask;
 pub use deadline::Deadline;
 pub use driven::Driven;
-pub use driver::{Driver, QueueSource, Wake};
-pub(crate) use lifecycle::NO_ANSWER;
+pub use driver::Driver;
+pub(crate) use lifecycle::OpenHandle;
+pub(crate) use lifecycle::overdue;
 pub use lifecycle::{Effect, Lifecycle};
+pub use limits::Limits;
 pub use reading::read_when_present;
 pub use values::{add_to_counter, compare_matches, not_an_integer};
-pub use wakeups::{Listener, Wakeups, until_present};

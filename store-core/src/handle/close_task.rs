@@ -5,19 +5,19 @@ use crate::Result;
 /// The work of leaving a store, in a task of its own. That way it is done once, whether the handle
 /// is closed, closed twice or dropped, and also if `close` is cancelled.
 #[derive(Debug)]
-pub struct Departure(watch::Receiver<Option<Result<()>>>);
+pub(crate) struct CloseTask(watch::Receiver<Option<Result<()>>>);
 
-impl Departure {
+impl CloseTask {
     /// Spawns `leaving`, which should begin by awaiting
     /// [`Lifecycle::closed`](crate::backend::Lifecycle::closed).
-    pub fn spawn(leaving: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+    pub(crate) fn spawn(leaving: impl Future<Output = Result<()>> + Send + 'static) -> Self {
         let (report, outcome) = watch::channel(None);
         tokio::spawn(async move { report.send_replace(Some(leaving.await)) });
         Self(outcome)
     }
 
     /// What [`Store::close`](crate::Store::close) returns.
-    pub async fn finished(&self) -> Result<()> {
+    pub(crate) async fn finished(&self) -> Result<()> {
         match self.0.clone().wait_for(Option::is_some).await {
             Ok(outcome) => outcome.clone().unwrap_or(Ok(())),
             // The runtime is gone, and with it all that the task held.

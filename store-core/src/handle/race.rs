@@ -1,4 +1,5 @@
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 pin_project_lite::pin_project! {
@@ -23,6 +24,26 @@ impl<Work: Future, Limit: Future<Output = ()>> Future for Race<Work, Limit> {
         match this.work.poll(cx) {
             Poll::Ready(output) => Poll::Ready(Some(output)),
             Poll::Pending => this.limit.poll(cx).map(|()| None),
+        }
+    }
+}
+
+pin_project_lite::pin_project! {
+    /// Stays pending, and leaves `work` alone, once the flag is set.
+    pub(super) struct Unless<'a, Work> {
+        pub(super) is_stopped: &'a AtomicBool,
+        #[pin]
+        pub(super) work: Work,
+    }
+}
+
+impl<Work: Future> Future for Unless<'_, Work> {
+    type Output = Work::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.is_stopped.load(Ordering::SeqCst) {
+            true => Poll::Pending,
+            false => self.project().work.poll(cx),
         }
     }
 }

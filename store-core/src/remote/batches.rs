@@ -6,7 +6,7 @@ use crate::Result;
 /// `max_bytes`. A larger item goes alone.
 ///
 /// ```
-/// let requests = store_core::internal::batches([1, 1, 1, 9, 1], 2, 5);
+/// let requests = store_core::backend::batches([1, 1, 1, 9, 1], 2, 5);
 /// assert_eq!(requests, [0..2, 2..3, 3..4, 4..5]);
 /// ```
 pub fn batches(

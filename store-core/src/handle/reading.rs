@@ -1,10 +1,9 @@
-use std::error::Error as _;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::lifecycle::NO_ANSWER;
-use super::{Backoff, Deadline};
+use super::Deadline;
+use crate::remote::Backoff;
 use crate::{Error, ErrorKind, Result, Store};
 
 /// Runs [`Store::multi_get_for`] for a backend that can read many keys at once.
@@ -49,11 +48,7 @@ where
             match store.wait_for(&missing, deadline.remaining()).await {
                 Err(error) if error.kind() == ErrorKind::Timeout => {
                     // Restated, because the wait knows only its own share of the time.
-                    let restated = timed_out().with_missing_keys(error.missing_keys());
-                    return Err(match error.source() {
-                        Some(cause) => restated.with_source(cause.to_string()),
-                        None => restated,
-                    });
+                    return Err(error.after(deadline.elapsed()));
                 }
                 outcome => outcome?,
             }
@@ -62,10 +57,7 @@ where
     };
     let outcome = deadline.with_grace().run(reading).await;
     outcome
-        .unwrap_or_else(|| {
-            let error = timed_out().with_missing_keys(&unread(&values));
-            Err(error.with_source(NO_ANSWER))
-        })
+        .unwrap_or_else(|| Err(timed_out().with_missing_keys(&unread(&values)).unanswered()))
         .map_err(|error| error.with_store(store.info().url()))?;
     Ok(values.into_iter().flatten().collect())
 }

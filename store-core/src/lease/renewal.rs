@@ -1,0 +1,130 @@
+//! The task that acquires a lease, renews it and releases it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::connections::Connections;
+use super::holding::{Holding, Status};
+use super::source::{LeaseClaim, LeaseSource};
+use crate::handle::{Deadline, Effect, OpenHandle, overdue};
+use crate::{ErrorKind, Result};
+
+/// A lease is renewed so many times in its `ttl`, and each renewal has that long to be answered.
+const RENEWALS: u32 = 4;
+/// The holder gives up this part of the `ttl` early, for clocks that drift and timers that are late.
+const MARGIN: u32 = 20;
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+pub(super) struct Renewal {
+    pub(super) connections: Arc<Connections>,
+    pub(super) claim: LeaseClaim,
+    pub(super) holding: Arc<Holding>,
+    pub(super) handle: Arc<OpenHandle>,
+}
+
+impl Renewal {
+    pub(super) async fn run(self, granted: oneshot::Sender<Result<Option<u64>>>) {
+        let holding = async {
+            let acquired = self.acquire().await;
+            let (is_held, is_refused) = (
+                matches!(acquired, Ok(Some(_))),
+                matches!(acquired, Ok(None)),
+            );
+            let _ = granted.send(acquired);
+            if is_held {
+                self.keep().await;
+            }
+            is_refused
+        };
+        let is_refused = tokio::select! {
+            biased;
+            _ = self.holding.until(|status| matches!(status, Status::Releasing)) => false,
+            is_refused = holding => is_refused,
+        };
+        self.holding.begin_release();
+        let released = if is_refused {
+            Ok(())
+        } else {
+            self.release().await
+        };
+        self.holding.0.send_replace(Status::Ended(released));
+    }
+
+    fn interval(&self) -> Duration {
+        self.claim.ttl / RENEWALS
+    }
+
+    /// Counts from when the request was `sent`. A lease that its holder may have seen lost stays so.
+    fn extend(&self, sent: Instant) {
+        self.holding.0.send_if_modified(|status| {
+            if !status.is_lost() {
+                *status = Status::HeldUntil(sent + self.claim.ttl - self.claim.ttl / MARGIN);
+            }
+            false
+        });
+    }
+
+    async fn acquire(&self) -> Result<Option<u64>> {
+        loop {
+            let source = self.connections.get().await?;
+            let sent = Instant::now();
+            let token = source.acquire(&self.claim).await?;
+            // A grant that was long on its way has little time left, so it is asked for again.
+            if token.is_none() || sent.elapsed() < self.claim.ttl / 2 {
+                self.extend(sent);
+                return Ok(token);
+            }
+        }
+    }
+
+    /// Ends when the lease is lost.
+    async fn keep(&self) {
+        loop {
+            let Status::HeldUntil(end) = self.holding.0.borrow().clone() else {
+                return;
+            };
+            sleep_until(end - (self.claim.ttl - self.interval() - self.claim.ttl / MARGIN)).await;
+            let renewing = Deadline::after(end.saturating_duration_since(Instant::now()));
+            match renewing.run(self.renew()).await.flatten() {
+                Some(sent) if Instant::now() < end => self.extend(sent),
+                _ => return,
+            }
+        }
+    }
+
+    /// Tries until the store answers, and gives the time at which the renewal was sent.
+    async fn renew(&self) -> Option<Instant> {
+        let send = |source: Arc<dyn LeaseSource>| async move {
+            let sent = Instant::now();
+            Ok(source.renew(&self.claim).await?.then_some(sent))
+        };
+        loop {
+            match self.connections.attempt(self.interval(), send).await {
+                Ok(sent) => return sent,
+                Err(error) if error.kind() == ErrorKind::StoreReset => return None,
+                Err(error) => {
+                    tracing::debug!("cannot renew the lease {:?}: {error}", self.claim.name)
+                }
+            }
+            sleep(LONGEST_PAUSE.min(self.interval() / 4)).await;
+        }
+    }
+
+    async fn release(&self) -> Result<()> {
+        // After its `ttl`, there is nothing left to release.
+        let deadline = Deadline::for_call(self.handle.info().timeout().min(self.claim.ttl));
+        let send = |source: Arc<dyn LeaseSource>| async move { source.release(&self.claim).await };
+        let releasing = async {
+            loop {
+                match self.connections.attempt(self.interval(), send).await {
+                    Err(error) if error.is_unanswered() => {}
+                    outcome => return outcome,
+                }
+            }
+        };
+        (deadline.run(releasing).await).unwrap_or_else(|| Err(overdue(&deadline, Effect::Write)))
+    }
+}

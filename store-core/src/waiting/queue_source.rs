@@ -1,0 +1,45 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::Result;
+
+/// The plain queue operations of a [`Driver`](crate::backend::Driver) that has queues. None needs a deadline.
+pub trait QueueSource: Send + Sync + 'static {
+    /// Adds an item at the back.
+    fn push(&self, queue: &str, item: &[u8]) -> impl Future<Output = Result<()>> + Send;
+
+    /// Takes the front item. The future is never dropped early, so one that may be held up for
+    /// long should give up with a timeout of known outcome. It is then repeated if a caller is left.
+    fn pop(&self, queue: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
+
+    /// The number of items in the store.
+    fn len(&self, queue: &str) -> impl Future<Output = Result<u64>> + Send;
+
+    /// Ends when the queue probably has an item, at once if it has one now. It takes nothing.
+    fn until_item(self: &Arc<Self>, queue: &str) -> impl Future<Output = Result<Wake>> + Send;
+}
+
+/// What ends [`QueueSource::until_item`]. The default suits a store that wakes all of a queue's takers.
+#[derive(Default)]
+pub struct Wake(Option<Box<dyn FnOnce() + Send>>);
+
+impl Wake {
+    /// For a store that wakes one taker for each item. `on_use` is called once a pop has followed. If it
+    /// is dropped instead, the store should wake another.
+    pub fn exclusive(on_use: impl FnOnce() + Send + 'static) -> Self {
+        Self(Some(Box::new(on_use)))
+    }
+
+    pub(crate) fn used(self) {
+        if let Some(on_use) = self.0 {
+            on_use();
+        }
+    }
+}
+
+impl std::fmt::Debug for Wake {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Wake").finish_non_exhaustive()
+    }
+}
