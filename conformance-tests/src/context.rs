@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use store_core::{Capability, ErrorKind, PrefixStore, Store};
+use store_core::{Capability, ErrorKind, PrefixStore, Queues, Result, Store};
+use tokio::task::JoinError;
 
-use crate::cases::Body;
+use crate::progress::{Call, Progress};
+use crate::tracked::{QueueBalances, Tracked};
 use crate::verdict::{Stop, Verdict};
 use crate::{Deviation, Faults, Fixture, Suite};
 
@@ -22,46 +24,103 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 const PREFIX: &str = "job[*]_%";
 /// Keys just outside the prefix, which would spoil a case that saw them.
 const NEIGHBOURS: [&str; 4] = ["k", PREFIX, "job[*]_%k", "job*xx/k"];
+const NEIGHBOURS_VALUE: &[u8] = b"outside";
 
 pub(crate) struct Context {
     fixture: Fixture,
     pub(crate) suite: Arc<Suite>,
     pub(crate) is_prefixed: bool,
+    pub(crate) progress: Arc<Progress>,
+    balances: QueueBalances,
     opened: Mutex<Vec<Handle>>,
 }
 
 impl Context {
-    pub(crate) async fn run(
-        fixture: Fixture,
+    pub(crate) async fn new(
         suite: Arc<Suite>,
         is_prefixed: bool,
-        body: Body,
-    ) -> Verdict {
+        progress: Arc<Progress>,
+    ) -> Verdict<Self> {
+        let making = progress.begin(Call::setup("fresh_store"));
+        let fixture = (suite.fresh_store)().await?;
+        drop(making);
         let context = Self {
             fixture,
             suite,
             is_prefixed,
+            progress,
+            balances: QueueBalances::default(),
             opened: Mutex::default(),
         };
         if is_prefixed {
             let outside = context.open_bare(LONG_TIMEOUT).await?;
-            let neighbours = NEIGHBOURS.map(|key| (key, &b"outside"[..]));
+            let neighbours = NEIGHBOURS.map(|key| (key, NEIGHBOURS_VALUE));
             outside.multi_set(&neighbours).await?;
         }
-        body(&context).await?;
-        let opened = std::mem::take(&mut *context.opened.lock());
+        Ok(context)
+    }
+
+    pub(crate) async fn close_all(&self) -> Verdict {
+        let opened = std::mem::take(&mut *self.opened.lock());
         let closed = join_all(opened.iter().map(|handle| handle.close())).await;
         closed.into_iter().try_for_each(|closed| Ok(closed?))
     }
 
+    /// Queues cannot be listed, so nobody else could clear them from a live store. A store with fault
+    /// hooks is not one.
+    pub(crate) async fn empty_the_queues(&self) -> Verdict {
+        let mut balances = std::mem::take(&mut *self.balances.lock());
+        balances.retain(|_, items| *items > 0);
+        if balances.is_empty() || self.fixture.faults.is_some() {
+            return Ok(());
+        }
+        let store = self.open_bare(LONG_TIMEOUT).await?;
+        let queues = need::<dyn Queues>(&store)?;
+        for queue in balances.keys() {
+            while queues.queue_try_pop(queue).await?.is_some() {}
+        }
+        self.close_all().await
+    }
+
+    pub(crate) async fn nothing_changed_outside_the_prefix(&self) -> Verdict {
+        if !self.is_prefixed {
+            return Ok(());
+        }
+        let outside = self.open_bare(LONG_TIMEOUT).await?;
+        for key in NEIGHBOURS {
+            let value = outside.try_get(key).await?;
+            ensure!(
+                value.as_deref() == Some(NEIGHBOURS_VALUE),
+                "{key:?}, which is outside the prefix, was changed to {value:?}"
+            );
+        }
+        if let Some(listing) = outside.as_key_listing() {
+            let inside = format!("{PREFIX}/");
+            let mut added = listing.list_keys("").await?;
+            added.retain(|key| !key.starts_with(&inside) && !NEIGHBOURS.contains(&key.as_str()));
+            ensure!(added.is_empty(), "{added:?} appeared outside the prefix");
+        }
+        Ok(())
+    }
+
+    /// A handle that is not under the prefix of a prefixed case, and that the case must close itself.
+    pub(crate) async fn open_backend(&self, timeout: Duration) -> Result<Handle> {
+        let _pending = self.progress.begin(Call::new("open", []));
+        Ok(Arc::new(Tracked {
+            backend: (self.fixture.open)(timeout).await?,
+            progress: Arc::clone(&self.progress),
+            balances: Arc::clone(&self.balances),
+        }))
+    }
+
     /// A handle that is not under the prefix of a prefixed case.
-    pub(crate) async fn open_bare(&self, timeout: Duration) -> Verdict<Handle> {
-        let handle = (self.fixture.open)(timeout).await?;
+    pub(crate) async fn open_bare(&self, timeout: Duration) -> Result<Handle> {
+        let handle = self.open_backend(timeout).await?;
         self.opened.lock().push(Arc::clone(&handle));
         Ok(handle)
     }
 
-    pub(crate) async fn open_with(&self, timeout: Duration) -> Verdict<Handle> {
+    pub(crate) async fn open_with(&self, timeout: Duration) -> Result<Handle> {
         let handle = self.open_bare(timeout).await?;
         Ok(match self.is_prefixed {
             true => Arc::new(PrefixStore::new(PREFIX, handle)),
@@ -69,7 +128,7 @@ impl Context {
         })
     }
 
-    pub(crate) async fn open(&self) -> Verdict<Handle> {
+    pub(crate) async fn open(&self) -> Result<Handle> {
         self.open_with(LONG_TIMEOUT).await
     }
 
@@ -79,7 +138,7 @@ impl Context {
 
     pub(crate) async fn handles(&self, count: usize) -> Verdict<Vec<Handle>> {
         let opened = join_all((0..count).map(|_| self.open())).await;
-        opened.into_iter().collect()
+        Ok(opened.into_iter().collect::<Result<_>>()?)
     }
 
     /// A handle that the context keeps no reference to, so that a case can drop it.
@@ -103,7 +162,7 @@ impl Context {
     }
 
     /// Judges what a fault hook returned.
-    pub(crate) fn hooked(&self, outcome: store_core::Result<()>) -> Verdict {
+    pub(crate) fn hooked(&self, outcome: Result<()>) -> Verdict {
         match outcome {
             Err(error) if error.kind() == ErrorKind::Unsupported && !self.suite.is_networked => {
                 Err(Stop::Skipped(error.to_string()))
@@ -120,6 +179,16 @@ impl Context {
                 Stop::Skipped("the fixture has no fault hooks".into())
             }
         })
+    }
+}
+
+/// Judges what a fault hook that has a default returned. Any backend may leave those out.
+pub(crate) fn optional_hook(outcome: Result<()>) -> Verdict {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            Err(Stop::Skipped(error.to_string()))
+        }
+        outcome => Ok(outcome?),
     }
 }
 
@@ -153,7 +222,12 @@ where
     let tasks: Vec<_> = racers.map(|(n, h)| tokio::spawn(racer(n, h))).collect();
     let mut results = Vec::new();
     for task in tasks {
-        results.push(task.await.map_err(|e| Stop::failed(e.to_string()))??);
+        results.push(joined(task.await)?);
     }
     Ok(results)
+}
+
+/// The verdict of a task, which fails if it panicked.
+pub(crate) fn joined<T>(task: std::result::Result<Verdict<T>, JoinError>) -> Verdict<T> {
+    task.map_err(|cause| Stop::failed(cause.to_string()))?
 }

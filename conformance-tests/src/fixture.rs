@@ -85,12 +85,21 @@ pub trait Faults: Send + Sync + 'static {
     /// It counts from its first poll, and breaks nothing once it is dropped.
     async fn cut_replies_after(&self, len: usize) -> Result<()> {
         let _ = len;
-        let message = "the fixture cannot cut a reply short";
-        Err(Error::new(ErrorKind::Unsupported, message))
+        Err(cannot("cut a reply short"))
     }
+
+    /// Makes every open connection pass nothing more, without closing it, as a firewall does that has
+    /// forgotten it. New ones work as before.
+    async fn silence_connections(&self) -> Result<()> {
+        Err(cannot("silence a connection"))
+    }
+}
+
+fn cannot(what: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("the fixture cannot {what}"))
 }
 
 /// A name that no other call gives, for a fresh table or prefix.
 pub fn unique_name() -> String {
-    store_core::internal::nonce()
+    store_core::backend::nonce()
 }

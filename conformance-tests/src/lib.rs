@@ -21,12 +21,28 @@
 #[macro_use]
 mod verdict;
 
+mod case;
 mod cases;
 mod context;
+mod extension;
 mod fixture;
 mod harness;
+mod progress;
+mod proxied_server;
+mod proxy;
+mod rule;
 mod suite;
+mod tracked;
 
+pub use case::{Case, Outcome};
+pub use extension::Handles;
 pub use fixture::{Faults, Fixture, unique_name};
 pub use harness::main;
-pub use suite::{Case, Deviation, Outcome, Suite};
+pub use proxied_server::ProxiedServer;
+pub use suite::{Deviation, Suite};
+
+/// What rankstore's own tests share. It is no part of the API, and changes in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::proxy::Proxy;
+}

@@ -1,15 +1,13 @@
 use std::fmt;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use store_core::Result;
 
-use crate::Fixture;
-use crate::cases::{self, Body};
-use crate::context::Context;
-use crate::verdict::Stop;
+use crate::extension::ExtensionCase;
+use crate::{Fixture, Handles};
 
 /// A departure from the contract that a protocol forces on a backend. The suite then asserts the
 /// deviant behaviour, and skips nothing.
@@ -21,18 +19,22 @@ pub enum Deviation {
     LenientIntegers,
     /// `add` wraps round at the ends of `i64`.
     WrappingAdd,
+    /// `delete_prefix` leaves queues as they are.
+    PrefixDeletionKeepsQueues,
 }
 
 /// The whole contract, applied to one backend.
 #[derive(Clone)]
 pub struct Suite {
-    name: String,
-    fresh_store: Arc<dyn Fn() -> BoxFuture<'static, Result<Fixture>> + Send + Sync>,
+    pub(crate) name: String,
+    pub(crate) fresh_store: Arc<dyn Fn() -> BoxFuture<'static, Result<Fixture>> + Send + Sync>,
     pub(crate) capabilities: Vec<String>,
     pub(crate) deviations: Vec<Deviation>,
+    pub(crate) extension_cases: Vec<ExtensionCase>,
     pub(crate) is_networked: bool,
-    skip_reason: Option<String>,
-    patience: Duration,
+    pub(crate) repeats_under_prefix: bool,
+    pub(crate) skip_reason: Option<String>,
+    pub(crate) patience: Duration,
 }
 
 impl Suite {
@@ -47,17 +49,60 @@ impl Suite {
             fresh_store: Arc::new(move || fresh_store().boxed()),
             capabilities: Vec::new(),
             deviations: Vec::new(),
+            extension_cases: Vec::new(),
             is_networked: false,
+            repeats_under_prefix: true,
             skip_reason: None,
-            patience: Duration::from_secs(120),
+            patience: Duration::from_secs(28),
         }
     }
 
-    /// The trait names of exactly the capabilities that the backend has. Discovery chooses the
-    /// cases; this list makes sure that none is lost unnoticed.
+    /// The trait names of the capabilities that the backend has. Discovery chooses the cases; this
+    /// list makes sure that none is lost unnoticed.
+    ///
+    /// It must be exact about `KeyCounting`, `KeyDeletion`, `KeyListing`, `Appending` and `Queues`.
+    /// Any other capability is checked only if it is named, and so is what `PrefixDeletion` does to
+    /// queues. To name an extension, give it a [case](Self::with_extension_case).
     #[must_use]
     pub fn expecting(mut self, capabilities: &[&str]) -> Self {
         self.capabilities = capabilities.iter().map(|&name| name.to_owned()).collect();
+        self
+    }
+
+    /// Adds a case for the [extension](store_core::StoreExt::extension) `E`, a `dyn` trait. It is
+    /// named `SUITE::TRAIT::NAME`, and `rule` says in a few words what it stands for.
+    ///
+    /// The case fails if `body` returns an error or panics. It runs under a prefix too, and must then
+    /// change no key outside it. A store that lacks the extension skips the case, unless
+    /// [`expecting`](Self::expecting) names the trait.
+    ///
+    /// ```
+    /// # use store_core::{Result, StoreExt, async_trait};
+    /// # #[async_trait]
+    /// # trait Expiry: Send + Sync { async fn expire(&self, key: &str) -> Result<()>; }
+    /// # fn add_to(suite: conformance_tests::Suite) -> conformance_tests::Suite {
+    /// suite.with_extension_case::<dyn Expiry, _, _>(
+    ///     "it_removes_the_key",
+    ///     "an expired key is missing",
+    ///     |handles| async move {
+    ///         let store = handles.open().await?;
+    ///         store.set("k", b"v").await?;
+    ///         store.extension::<dyn Expiry>()?.expire("k").await?;
+    ///         assert_eq!(store.try_get("k").await?, None);
+    ///         Ok(())
+    ///     },
+    /// )
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn with_extension_case<E, F, Fut>(mut self, name: &str, rule: &str, body: F) -> Self
+    where
+        E: ?Sized + Send + Sync + 'static,
+        F: Fn(Handles) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<()>> + Send + 'static,
+    {
+        let case = ExtensionCase::new::<E, F, Fut>(name, rule, body);
+        self.extension_cases.push(case);
         self
     }
 
@@ -75,6 +120,15 @@ impl Suite {
         self
     }
 
+    /// Leaves out the run under a `PrefixStore`, for a variant of a backend that another suite covers. It is no
+    /// part of the API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_prefix(mut self) -> Self {
+        self.repeats_under_prefix = false;
+        self
+    }
+
     /// Shows every case as skipped, for a backend whose server is not installed.
     #[must_use]
     pub fn skipped(mut self, reason: &str) -> Self {
@@ -82,94 +136,21 @@ impl Suite {
         self
     }
 
-    /// How long a case may run before it counts as hung. The default is two minutes.
+    /// How long a case may go without progress before it counts as hung. The default is 28 s.
+    ///
+    /// Progress is the beginning or end of any call on a handle; the suite does not see an extension's
+    /// calls. A call that does not wait for others must itself end within this time. One with 100,000
+    /// keys gets five times as long, and so does making or restarting the store. A whole case gets
+    /// twenty times as long.
     #[must_use]
     pub fn with_patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
         self
-    }
-
-    /// Every case: first on the store itself, then under a `PrefixStore`.
-    pub fn cases(&self) -> Vec<Case> {
-        let suite = Arc::new(self.clone());
-        let mut all = Vec::new();
-        for (variant, is_prefixed) in [("", false), ("prefixed::", true)] {
-            all.extend(cases::all().map(|(name, body)| Case {
-                name: format!("{}::{variant}{name}", self.name),
-                suite: Arc::clone(&suite),
-                body,
-                is_prefixed,
-            }));
-        }
-        all
     }
 }
 
 impl fmt::Debug for Suite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Suite({})", self.name)
-    }
-}
-
-/// One rule of the contract, ready to run on one backend.
-#[derive(Debug)]
-pub struct Case {
-    name: String,
-    suite: Arc<Suite>,
-    body: Body,
-    is_prefixed: bool,
-}
-
-/// How a case ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// The backend keeps the rule.
-    Passed,
-    /// The rule does not apply, for this reason.
-    Skipped(String),
-    /// The backend breaks the rule, in this way.
-    Failed(String),
-}
-
-impl Case {
-    /// `suite::group::case`, or `suite::prefixed::group::case`.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Runs the case on a runtime of its own. It blocks the calling thread.
-    pub fn run(&self) -> Outcome {
-        if let Some(reason) = &self.suite.skip_reason {
-            return Outcome::Skipped(reason.clone());
-        }
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = match builder.worker_threads(2).enable_all().build() {
-            Ok(runtime) => runtime,
-            Err(cause) => return Outcome::Failed(format!("cannot start a runtime: {cause}")),
-        };
-        let (suite, body, is_prefixed) = (Arc::clone(&self.suite), self.body, self.is_prefixed);
-        let (report, reported) = mpsc::channel();
-        runtime.spawn(async move {
-            let verdict = async {
-                let fixture = (suite.fresh_store)().await?;
-                Context::run(fixture, suite, is_prefixed, body).await
-            };
-            let _ = report.send(verdict.await);
-        });
-        // Timed from outside, because a broken backend may block the runtime and its timers.
-        let patience = self.suite.patience;
-        let outcome = match reported.recv_timeout(patience) {
-            Ok(Ok(())) => Outcome::Passed,
-            Ok(Err(Stop::Skipped(reason))) => Outcome::Skipped(reason),
-            Ok(Err(Stop::Failed(how))) => Outcome::Failed(how),
-            Err(mpsc::RecvTimeoutError::Timeout) => Outcome::Failed(format!(
-                "a call that should end still hung after {patience:?}"
-            )),
-            Err(mpsc::RecvTimeoutError::Disconnected) => Outcome::Failed("it panicked".into()),
-        };
-        // Not waited for here: that is refused within a runtime, and endless if a thread is stuck.
-        runtime.shutdown_background();
-        outcome
     }
 }

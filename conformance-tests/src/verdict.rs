@@ -1,5 +1,6 @@
 //! How a case ends early. Cases return errors instead of panicking, so a report can hold them.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::panic::Location;
 
@@ -19,6 +20,12 @@ impl Stop {
         const MAX_CHARS: usize = 1000;
         let message: String = message.chars().take(MAX_CHARS).collect();
         Self::Failed(format!("{message} [{}]", Location::caller()))
+    }
+
+    pub(crate) fn panicked(payload: &(dyn Any + Send)) -> Self {
+        let formatted = payload.downcast_ref::<String>().map(String::as_str);
+        let message = formatted.or_else(|| payload.downcast_ref::<&str>().copied());
+        Self::Failed(format!("it panicked: {}", message.unwrap_or("no message")))
     }
 }
 

@@ -8,17 +8,27 @@ use super::prelude::*;
 use super::values::ODD_KEYS;
 
 cases! { "capabilities":
-    discovery_finds_what_is_expected,
-    every_method_handed_out_works,
-    counting_sees_only_the_callers_keys,
-    deletion_says_whether_the_key_existed,
-    a_deleted_key_is_missing_in_every_way,
-    one_of_many_racers_deletes,
-    listing_is_sorted_and_literal,
-    appending_always_appends,
-    racing_appends_all_land_whole,
-    namespaces_do_not_leak,
+    discovery_finds_what_is_expected: Capabilities,
+    every_method_handed_out_works: Capabilities,
+    counting_sees_only_the_callers_keys: Capabilities,
+    deletion_says_whether_the_key_existed: Capabilities,
+    a_deleted_key_is_missing_in_every_way: Capabilities,
+    one_of_many_racers_deletes: Linearizable,
+    listing_is_sorted_and_literal: Capabilities,
+    appending_always_appends: Capabilities,
+    racing_appends_all_land_whole: Linearizable,
+    namespaces_do_not_leak: Literal,
+    listing_and_counting_go_past_10_000_keys: Capabilities,
 }
+
+/// This list never grows, or a new capability would fail the suites that were written before it.
+const ALWAYS_COMPARED: [&str; 5] = [
+    "KeyCounting",
+    "KeyDeletion",
+    "KeyListing",
+    "Appending",
+    "Queues",
+];
 
 async fn discovery_finds_what_is_expected(cx: &Context) -> Verdict {
     let store = cx.open().await?;
@@ -28,7 +38,16 @@ async fn discovery_finds_what_is_expected(cx: &Context) -> Verdict {
         expected.remove("KeyCounting");
         expected.extend(expected.contains("KeyListing").then_some("KeyCounting"));
     }
-    ensure_eq!(BTreeSet::from_iter(store.capabilities()), expected);
+    let extensions = cx.suite.extension_cases.iter();
+    let offered = extensions.filter(|case| (case.is_offered_by)(&*store));
+    let mut found = BTreeSet::from_iter(store.capabilities());
+    found.extend(offered.map(|case| case.trait_name));
+    found.retain(|name| ALWAYS_COMPARED.contains(name) || expected.contains(name));
+    ensure_eq!(
+        found,
+        expected,
+        "the capabilities, and the extensions that have a case"
+    );
     if !expected.contains("Queues") {
         let refused = store.capability::<dyn Queues>();
         let text = fails_as(ErrorKind::Unsupported, refused)?.to_string();
@@ -61,6 +80,9 @@ async fn counting_sees_only_the_callers_keys(cx: &Context) -> Verdict {
     writer.compare_set("never", b"x", b"y").await?;
     cx.close_backend(&writer).await?;
     ensure_eq!(counting.num_keys().await?, 3);
+    if let Some(listing) = store.as_key_listing() {
+        ensure_eq!(listing.count_keys("").await?, 3);
+    }
     Ok(())
 }
 
@@ -122,6 +144,8 @@ async fn listing_is_sorted_and_literal(cx: &Context) -> Verdict {
             Vec::from_iter(matching),
             "the keys under {prefix:?}"
         );
+        let counted = listing.count_keys(prefix).await?;
+        ensure_eq!(counted, listed.len() as u64, "the count under {prefix:?}");
     }
     Ok(())
 }
@@ -172,6 +196,30 @@ async fn namespaces_do_not_leak(cx: &Context) -> Verdict {
     ensure_eq!(store.multi_get(&["k", "job2/k"]).await?, ["outer", "right"]);
     if let Some(listing) = right.as_key_listing() {
         ensure_eq!(listing.list_keys("").await?, ["k"]);
+    }
+    Ok(())
+}
+
+async fn listing_and_counting_go_past_10_000_keys(cx: &Context) -> Verdict {
+    let store = cx.open().await?;
+    if store.as_key_counting().is_none() {
+        need::<dyn KeyListing>(&store)?;
+    }
+    let mut keys = numbered("k", 10_050);
+    let pairs: Vec<_> = keys.iter().map(|key| (key.as_str(), &b""[..])).collect();
+    store.multi_set(&pairs).await?;
+    if let Some(counting) = store.as_key_counting() {
+        ensure_eq!(counting.num_keys().await?, keys.len() as u64);
+    }
+    if let Some(listing) = store.as_key_listing() {
+        let listed = listing.list_keys("k").await?;
+        ensure_eq!(listed.len(), keys.len(), "the length of list_keys");
+        ensure_eq!(listing.count_keys("k").await?, keys.len() as u64);
+        keys.sort_unstable();
+        ensure!(
+            listed == keys,
+            "a long listing is unsorted, or has other keys"
+        );
     }
     Ok(())
 }

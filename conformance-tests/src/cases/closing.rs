@@ -1,10 +1,12 @@
 use super::calls::every_call;
 use super::prelude::*;
+use super::waits::dropped_after;
 
 cases! { "closing":
-    later_calls_fail_as_closed,
-    pending_calls_fail_as_closed,
-    other_handles_go_on,
+    later_calls_fail_as_closed: Close,
+    pending_calls_fail_as_closed: Close,
+    a_write_that_closing_cuts_short_tells_the_truth: Close,
+    other_handles_go_on: Close,
 }
 
 async fn later_calls_fail_as_closed(cx: &Context) -> Verdict {
@@ -22,13 +24,55 @@ async fn later_calls_fail_as_closed(cx: &Context) -> Verdict {
 async fn pending_calls_fail_as_closed(cx: &Context) -> Verdict {
     let store = cx.open().await?;
     let mut pending = every_call(&store, "k", "q");
-    pending.retain(|call| matches!(call.method, "wait" | "get" | "multi_get" | "queue_pop"));
+    pending.retain(|call| call.waits());
     for call in &mut pending {
         stays_pending(&mut call.future).await?;
     }
     store.close().await?;
     for call in pending {
         fails_as(ErrorKind::Closed, call.future.await)?;
+    }
+    Ok(())
+}
+
+async fn a_write_that_closing_cuts_short_tells_the_truth(cx: &Context) -> Verdict {
+    let peer = cx.open().await?;
+    let mut outcomes = Vec::new();
+    for polls in 0..4 {
+        let store = cx.open().await?;
+        let names = numbered(&format!("{polls}/"), every_call(&store, "k", "q").len());
+        let mut writes = Vec::new();
+        for (index, name) in names.iter().enumerate() {
+            let mut call = every_call(&store, name, name).swap_remove(index);
+            if call.writes && !call.method.starts_with("delete_") {
+                let early = dropped_after(polls, &mut call.future).await;
+                writes.push((name.clone(), call, early));
+            }
+        }
+        cx.close_backend(&store).await?;
+        for (name, call, early) in writes {
+            let outcome = match early {
+                Some(outcome) => outcome,
+                None => call.future.await,
+            };
+            outcomes.push((name, call.method, outcome));
+        }
+    }
+    for (name, method, outcome) in outcomes {
+        // Each of these writes leaves one byte, 1, or one item.
+        let applied = match peer.as_queues().filter(|_| method == "queue_push") {
+            Some(queues) => "1".repeat(queues.queue_len(&name).await? as usize).into(),
+            None => peer.try_get(&name).await?.unwrap_or_default(),
+        };
+        let is_truthful = match &outcome {
+            Ok(()) => applied == "1",
+            Err(error) if error.kind() != ErrorKind::Closed => false,
+            Err(error) => applied.is_empty() || (error.outcome_unknown() && applied == "1"),
+        };
+        ensure!(
+            is_truthful,
+            "{method} gave {outcome:?}, and left {applied:?}"
+        );
     }
     Ok(())
 }

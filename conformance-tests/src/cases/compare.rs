@@ -1,11 +1,11 @@
 use super::prelude::*;
 
 cases! { "compare_set":
-    it_writes_only_on_a_match,
-    a_missing_key_matches_only_an_empty_expectation,
-    a_failure_creates_nothing_and_wakes_nobody,
-    one_of_many_racers_wins_and_all_are_told,
-    no_update_is_lost_in_a_race,
+    it_writes_only_on_a_match: CompareSet,
+    a_missing_key_matches_only_an_empty_expectation: CompareSet,
+    a_failure_creates_nothing_and_wakes_nobody: CompareSet,
+    one_of_many_racers_wins_and_all_are_told: CompareSet,
+    no_update_is_lost_in_a_race: CompareSet,
 }
 
 async fn it_writes_only_on_a_match(cx: &Context) -> Verdict {

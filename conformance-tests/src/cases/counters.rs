@@ -2,12 +2,12 @@ use super::prelude::*;
 use crate::Deviation;
 
 cases! { "counters":
-    a_counter_is_decimal_text,
-    the_whole_i64_range_is_exact,
-    other_values_are_refused_and_kept,
-    loosely_written_integers,
-    overflow,
-    racing_adds_each_count_once,
+    a_counter_is_decimal_text: Add,
+    the_whole_i64_range_is_exact: Add,
+    other_values_are_refused_and_kept: Add,
+    loosely_written_integers: Add,
+    overflow: Add,
+    racing_adds_each_count_once: Add,
 }
 
 async fn a_counter_is_decimal_text(cx: &Context) -> Verdict {

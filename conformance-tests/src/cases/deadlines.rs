@@ -6,15 +6,15 @@ use store_core::{Error, Result};
 use super::prelude::*;
 
 cases! { "deadlines":
-    a_timeout_names_the_missing_keys_the_store_and_the_time,
-    the_handles_timeout_is_the_default,
-    a_wait_of_zero_looks_once,
-    huge_timeouts_do_not_overflow,
-    a_wake_up_at_the_deadline_confuses_no_later_call,
+    a_timeout_names_the_missing_keys_the_store_and_the_time: Deadline,
+    the_handles_timeout_is_the_default: Deadline,
+    a_wait_of_zero_looks_once: Deadline,
+    huge_timeouts_do_not_overflow: Deadline,
+    a_wake_up_at_the_deadline_confuses_no_later_call: Deadline,
 }
 
 /// The contract's second of grace, and room for a busy machine.
-const OVERRUN: Duration = Duration::from_secs(1 + 4);
+pub(super) const OVERRUN: Duration = Duration::from_secs(1 + 4);
 
 /// The error of a call that must time out, neither early nor much too late.
 pub(super) async fn times_out<T: Debug>(
@@ -43,6 +43,7 @@ async fn a_timeout_names_the_missing_keys_the_store_and_the_time(cx: &Context) -
     for error in [waited?, read?] {
         ensure_eq!(error.missing_keys(), ["never"]);
         ensure!(!error.outcome_unknown(), "{error} is about a read");
+        ensure!(!error.is_unanswered(), "{error} got its answer");
         let text = error.to_string();
         for part in ["never", store.info().url(), "timed out after "] {
             ensure!(text.contains(part), "{text:?} lacks {part:?}");

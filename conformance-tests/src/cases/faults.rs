@@ -1,6 +1,7 @@
+use std::future::ready;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -8,18 +9,22 @@ use store_core::Result;
 use store_core::backend::add_to_counter;
 
 use super::calls::every_call;
-use super::deadlines::times_out;
+use super::deadlines::{OVERRUN, times_out};
 use super::prelude::*;
-use crate::verdict::Stop;
+use super::waits::dropped_after;
+use crate::context::optional_hook;
+use crate::progress::Call;
 
 cases! { "faults":
-    reads_and_waits_outlast_a_cut,
-    a_waiting_pop_outlasts_a_cut,
-    no_write_is_applied_twice,
-    opening_outlasts_a_cut_inside_any_reply,
-    calls_outlast_a_cut_inside_any_reply,
-    a_stalled_store_meets_every_deadline_and_recovers,
-    a_store_that_came_back_empty_is_a_lasting_error,
+    reads_and_waits_outlast_a_cut: AtMostOnce,
+    a_waiting_pop_outlasts_a_cut: AtMostOnce,
+    a_silent_connection_is_replaced: AtMostOnce,
+    no_write_is_applied_twice: AtMostOnce,
+    opening_outlasts_a_cut_inside_any_reply: AtMostOnce,
+    calls_outlast_a_cut_inside_any_reply: AtMostOnce,
+    an_add_that_was_applied_is_never_called_refused: AtMostOnce,
+    a_stalled_store_meets_every_deadline_and_recovers: Deadline,
+    a_store_that_came_back_empty_is_a_lasting_error: AtMostOnce,
 }
 
 async fn reads_and_waits_outlast_a_cut(cx: &Context) -> Verdict {
@@ -54,6 +59,20 @@ async fn a_waiting_pop_outlasts_a_cut(cx: &Context) -> Verdict {
         .queue_push("q", b"item")
         .await?;
     ensure_eq!(popping.await?, "item");
+    Ok(())
+}
+
+async fn a_silent_connection_is_replaced(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let (reader, waiter) = cx.pair().await?;
+    reader.set("old", b"kept").await?;
+    let mut waiting = waiter.wait_for(&["k"], FOREVER);
+    stays_pending(&mut waiting).await?;
+    optional_hook(faults.silence_connections().await)?;
+    cx.open().await?.set("k", b"v").await?;
+    let (read, ()) = tokio::try_join!(reader.try_get("old"), waiting)?;
+    ensure_eq!(read, some("kept"));
+    ensure_eq!(reader.add("n", 1).await?, 1);
     Ok(())
 }
 
@@ -127,30 +146,39 @@ async fn no_write_is_applied_twice(cx: &Context) -> Verdict {
     tokio::try_join!(race(&writers, writer), cutting).map(drop)
 }
 
-/// Runs `exchange` again and again, cut ever later in its replies, until it ends before the cut.
-async fn cut_ever_later<Exchange>(cx: &Context, exchange: impl Fn() -> Exchange) -> Verdict
+/// Runs `exchange` again and again, cut ever later in its replies, until it ends before the cut. After
+/// each cut it is set aside while `meanwhile` runs.
+async fn cut_ever_later<Exchange, Meanwhile>(
+    cx: &Context,
+    exchange: impl Fn() -> Exchange,
+    meanwhile: impl Fn() -> Meanwhile,
+) -> Verdict
 where
     Exchange: Future<Output = Verdict>,
+    Meanwhile: Future<Output = Verdict>,
 {
     let faults = cx.faults()?;
     let mut len = 0;
     loop {
         let mut exchanging = pin!(exchange());
+        let mut cutting = faults.cut_replies_after(len);
         tokio::select! {
             biased;
-            cut = faults.cut_replies_after(len) => match cut {
-                Err(error) if error.kind() == ErrorKind::Unsupported => {
-                    return Err(Stop::Skipped(error.to_string()));
-                }
-                cut => cut?,
-            },
+            cut = &mut cutting => {
+                optional_hook(cut)?;
+                meanwhile().await?;
+                exchanging.await?;
+            }
             verdict = &mut exchanging => {
                 verdict?;
-                ensure!(len > 0, "the hook cut nothing");
-                return Ok(());
+                // The cut and the recovery may both have come between two polls.
+                let Some(cut) = futures_util::future::poll_immediate(cutting).await else {
+                    ensure!(len > 0, "the hook cut nothing");
+                    return Ok(());
+                };
+                optional_hook(cut)?;
             }
         }
-        exchanging.await?;
         // Byte by byte at first, then in strides, since a TLS handshake has thousands.
         len += 1 + len / 128;
     }
@@ -159,19 +187,19 @@ where
 async fn opening_outlasts_a_cut_inside_any_reply(cx: &Context) -> Verdict {
     let first = cx.open().await?;
     first.set("k", b"kept").await?;
-    cut_ever_later(cx, || async {
+    let opening = || async {
         let store = cx.open_unshared().await?;
         ensure_eq!(store.try_get("k").await?, some("kept"));
         Ok(())
-    })
-    .await
+    };
+    cut_ever_later(cx, opening, || ready(Ok(()))).await
 }
 
 async fn calls_outlast_a_cut_inside_any_reply(cx: &Context) -> Verdict {
     let store = cx.open().await?;
     store.set("k", b"kept").await?;
     let tally = Mutex::new(Tally::default());
-    cut_ever_later(cx, || async {
+    let calls = || async {
         match store.add("n", 1).await {
             Err(error) if error.kind() != ErrorKind::ConnectionLost => return Err(error.into()),
             added => tally.lock().count(added)?,
@@ -183,10 +211,40 @@ async fn calls_outlast_a_cut_inside_any_reply(cx: &Context) -> Verdict {
             ensure_eq!(store.list_keys("k").await?, ["k"]);
         }
         Ok(())
-    })
-    .await?;
+    };
+    cut_ever_later(cx, calls, || ready(Ok(()))).await?;
     let applied = add_to_counter("n", store.try_get("n").await?.as_deref(), 0)?;
     tally.into_inner().allows(applied.unsigned_abs(), "adds")
+}
+
+async fn an_add_that_was_applied_is_never_called_refused(cx: &Context) -> Verdict {
+    let (store, peer) = cx.pair().await?;
+    let round = AtomicUsize::new(0);
+    let key = || format!("n{}", round.load(Ordering::Relaxed));
+    let adding = || async {
+        round.fetch_add(1, Ordering::Relaxed);
+        match store.add(&key(), 1).await {
+            Ok(sum) => ensure_eq!(sum, 1),
+            Err(error) => ensure!(
+                error.outcome_unknown() || error.kind() == ErrorKind::ConnectionLost,
+                "an add to a new key failed for certain: {error:?}"
+            ),
+        }
+        Ok(())
+    };
+    // It writes only if the add was applied.
+    let overwriting = || async { Ok(peer.compare_set(&key(), b"1", b"text").await.map(drop)?) };
+    cut_ever_later(cx, adding, overwriting).await
+}
+
+async fn ends_in_time(what: &str, timeout: Duration, call: impl Future) -> Verdict {
+    let limit = timeout + OVERRUN;
+    let has_ended = tokio::time::timeout(limit, call).await.is_ok();
+    ensure!(
+        has_ended,
+        "{what} hung for {limit:?} on a stalled store, with a timeout of {timeout:?}"
+    );
+    Ok(())
 }
 
 async fn a_stalled_store_meets_every_deadline_and_recovers(cx: &Context) -> Verdict {
@@ -194,6 +252,10 @@ async fn a_stalled_store_meets_every_deadline_and_recovers(cx: &Context) -> Verd
     let timeout = Duration::from_secs(2);
     let store = cx.open_with(timeout).await?;
     store.set("mine", b"kept").await?;
+    let (idle, busy) = (
+        cx.open_backend(timeout).await?,
+        cx.open_backend(timeout).await?,
+    );
     cx.hooked(faults.stall().await)?;
     let calls = every_call(&store, "k", "q")
         .into_iter()
@@ -203,9 +265,21 @@ async fn a_stalled_store_meets_every_deadline_and_recovers(cx: &Context) -> Verd
             ensure!(is_honest, "{} may yet be applied: {error}", call.method);
             Verdict::Ok(())
         });
-    let verdicts = join_all(calls).await;
+    for call in every_call(&busy, "busy key", "busy queue") {
+        dropped_after(2, call.future).await;
+    }
+    // Any result will do: an opening may put off connecting, and a closing need not say goodbye.
+    let (verdicts, opened, closed_idle, closed_busy) = tokio::join!(
+        join_all(calls),
+        ends_in_time("opening", timeout, cx.open_backend(timeout)),
+        ends_in_time("close() of an idle handle", timeout, idle.close()),
+        ends_in_time("close() of a busy handle", timeout, busy.close()),
+    );
     faults.resume().await?;
-    verdicts.into_iter().collect::<Verdict>()?;
+    (verdicts
+        .into_iter()
+        .chain([opened, closed_idle, closed_busy]))
+    .collect::<Verdict>()?;
     ensure_eq!(store.get("mine").await?, "kept");
     ensure_eq!(store.add("n", 5).await?, 5);
     Ok(())
@@ -217,7 +291,9 @@ async fn a_store_that_came_back_empty_is_a_lasting_error(cx: &Context) -> Verdic
     idle.set("k", b"v").await?;
     let mut waiting = waiter.wait_for(&["never"], FOREVER);
     stays_pending(&mut waiting).await?;
+    let restarting = cx.progress.begin(Call::setup("restart_empty"));
     cx.hooked(faults.restart_empty().await)?;
+    drop(restarting);
     fails_as(ErrorKind::StoreReset, waiting.await)?;
 
     let newcomer = cx.open().await?;

@@ -3,14 +3,16 @@ use std::fmt::Debug;
 use store_core::Result;
 
 use super::calls::every_call;
+use super::leases::LONG_TTL;
 use super::prelude::*;
 
 cases! { "limits":
-    a_key_of_4_kib_and_a_value_of_1_mib_fit,
-    a_call_takes_100_000_keys,
-    a_value_past_the_limit_fails_alone,
-    a_key_past_the_limit_fails_alone,
-    too_many_keys_fail_alone,
+    a_key_of_4_kib_and_a_value_of_1_mib_fit: Limits,
+    a_call_takes_100_000_keys: Limits,
+    a_value_past_the_limit_fails_alone: Limits,
+    a_key_past_the_limit_fails_alone: Limits,
+    too_many_keys_fail_alone: Limits,
+    every_method_carries_a_large_value_whole: Limits,
 }
 
 async fn a_key_of_4_kib_and_a_value_of_1_mib_fit(cx: &Context) -> Verdict {
@@ -73,6 +75,9 @@ async fn a_value_past_the_limit_fails_alone(cx: &Context) -> Verdict {
     if let Some(store) = store.as_queues() {
         names_limit(limit, store.queue_push("q", &huge).await)?;
     }
+    if let Some(store) = store.as_leasing() {
+        names_limit(limit, store.acquire_lease("l", &huge, LONG_TTL).await)?;
+    }
     ensure_eq!(store.try_get("k").await?, None);
     store.set("k", b"small").await?;
     ensure_eq!(store.get("k").await?, "small");
@@ -105,5 +110,56 @@ async fn too_many_keys_fail_alone(cx: &Context) -> Verdict {
         store.multi_set(&vec![("k", &b""[..]); limit + 1]).await,
     )?;
     ensure_eq!(store.check(&keys[1..]).await?, false);
+    Ok(())
+}
+
+async fn every_method_carries_a_large_value_whole(cx: &Context) -> Verdict {
+    const MOST: usize = (8 << 20) + 4099;
+    let store = cx.open().await?;
+    let len = store
+        .info()
+        .limits()
+        .max_value_len
+        .unwrap_or(MOST)
+        .min(MOST);
+    // Its length is prime, so a piece of the value that goes astray shows too.
+    let mut pattern = [0; 4099];
+    fastrand::Rng::with_seed(1).fill(&mut pattern);
+    let large = Bytes::from(pattern.repeat(len / pattern.len() + 1)).slice(..len);
+    let is_whole = |methods: &str, value: Option<Bytes>| {
+        let got = value.as_ref().map(Bytes::len);
+        ensure!(
+            value.as_ref() == Some(&large),
+            "{methods} changed a value of {len} bytes, and gave {got:?}"
+        );
+        Ok(())
+    };
+    store.set("a", &large).await?;
+    is_whole("set or try_get", store.try_get("a").await?)?;
+    store.multi_set(&[("b", &large)]).await?;
+    is_whole(
+        "multi_set or multi_get",
+        store.multi_get(&["b"]).await?.pop(),
+    )?;
+    is_whole("compare_set", store.compare_set("c", b"", &large).await?)?;
+    // Only the last byte keeps this from matching, and the result is what was stored.
+    let mut nearly = large.to_vec();
+    nearly.last_mut().into_iter().for_each(|last| *last ^= 1);
+    is_whole("compare_set", store.compare_set("c", &nearly, b"").await?)?;
+    if let Some(appending) = store.as_appending() {
+        let (most, rest) = large.split_at(len.saturating_sub(1));
+        appending.append("d", most).await?;
+        appending.append("d", rest).await?;
+        is_whole("append", store.try_get("d").await?)?;
+    }
+    if let Some(queues) = store.as_queues() {
+        queues.queue_push("q", &large).await?;
+        is_whole(
+            "queue_push or queue_try_pop",
+            queues.queue_try_pop("q").await?,
+        )?;
+        queues.queue_push("q", &large).await?;
+        is_whole("queue_pop", Some(queues.queue_pop("q").await?))?;
+    }
     Ok(())
 }

@@ -1,16 +1,20 @@
-//! The cases, in groups. A function listed in a group's `cases!` reaches every backend.
+//! The cases, in groups. A function listed in a group's `cases!`, with its rule, reaches every backend.
 
 use futures_util::future::BoxFuture;
 
 use crate::context::Context;
+use crate::rule::Rule;
 use crate::verdict::Verdict;
 
 pub(crate) type Body = for<'a> fn(&'a Context) -> BoxFuture<'a, Verdict>;
 
 macro_rules! cases {
-    ($group:literal: $($case:ident),+ $(,)?) => {
-        pub(super) const CASES: &[(&str, super::Body)] =
-            &[$((concat!($group, "::", stringify!($case)), |cx| Box::pin($case(cx)))),+];
+    ($group:literal: $($case:ident: $rule:ident),+ $(,)?) => {
+        pub(super) const CASES: &[(&str, crate::rule::Rule, super::Body)] = &[$((
+            concat!($group, "::", stringify!($case)),
+            crate::rule::Rule::$rule,
+            |cx| Box::pin($case(cx)),
+        )),+];
     };
 }
 
@@ -21,13 +25,19 @@ mod compare;
 mod counters;
 mod deadlines;
 mod faults;
+mod lease_renewal;
+mod leases;
 mod limits;
 mod model;
+mod pools;
+mod prefix_deletion;
 mod queues;
+mod races;
+mod resending;
 mod values;
 mod waits;
 
-pub(crate) fn all() -> impl Iterator<Item = (&'static str, Body)> {
+pub(crate) fn all() -> impl Iterator<Item = (&'static str, Rule, Body)> {
     let groups = [
         values::CASES,
         counters::CASES,
@@ -38,8 +48,14 @@ pub(crate) fn all() -> impl Iterator<Item = (&'static str, Body)> {
         closing::CASES,
         capabilities::CASES,
         queues::CASES,
+        prefix_deletion::CASES,
+        leases::CASES,
+        lease_renewal::CASES,
+        pools::CASES,
+        races::CASES,
         model::CASES,
         faults::CASES,
+        resending::CASES,
     ];
     groups.into_iter().flatten().copied()
 }
@@ -48,7 +64,8 @@ mod prelude {
     pub(super) use std::time::Duration;
 
     pub(super) use store_core::{
-        Appending, Bytes, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Queues, StoreExt,
+        Appending, Bytes, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Lease, Leases, Leasing,
+        PrefixDeletion, Queues, StoreExt,
     };
 
     pub(super) use crate::context::{Context, Handle, need, race, stays_pending};

@@ -7,7 +7,9 @@ use fastrand::Rng;
 use super::prelude::*;
 use crate::Deviation;
 
-cases! { "model": random_calls_agree_with_a_map }
+cases! { "model":
+    random_calls_agree_with_a_map: Linearizable,
+}
 
 const SEEDS: u64 = 4;
 const STEPS: usize = 300;

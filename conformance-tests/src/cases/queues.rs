@@ -1,19 +1,29 @@
+use std::pin::Pin;
+
+use futures_util::FutureExt;
+use futures_util::future::{maybe_done, poll_immediate};
+
 use super::deadlines::times_out;
 use super::prelude::*;
+use super::values::ODD_KEYS;
 use super::waits::dropped_after;
+use crate::context::joined;
 
 cases! { "queues":
-    items_come_out_in_order,
-    queues_are_not_keys,
-    a_pop_waits_for_a_push,
-    a_pop_times_out_and_takes_nothing_later,
-    each_item_goes_to_one_taker,
-    a_dropped_pop_passes_its_wake_up_on,
-    a_pop_that_is_no_longer_polled_holds_up_no_other,
-    a_dropped_pop_loses_no_item,
-    a_later_pop_never_gets_an_earlier_ones_item,
-    closing_returns_an_item_in_flight,
-    a_name_used_both_ways_still_meets_deadlines,
+    items_come_out_in_order: Queue,
+    queues_are_not_keys: Queue,
+    a_pop_waits_for_a_push: Queue,
+    a_pop_times_out_and_takes_nothing_later: Queue,
+    each_item_goes_to_one_taker: Queue,
+    a_dropped_pop_passes_its_wake_up_on: Queue,
+    a_pop_that_is_no_longer_polled_holds_up_no_other: Sharing,
+    a_dropped_pop_loses_no_item: Queue,
+    a_later_pop_never_gets_an_earlier_ones_item: Queue,
+    closing_returns_an_item_in_flight: Queue,
+    closing_beside_a_waiting_pop_loses_no_item: Close,
+    a_name_used_both_ways_still_meets_deadlines: Deadline,
+    queue_names_are_taken_literally: Literal,
+    a_push_between_any_two_polls_wakes: Queue,
 }
 
 fn queues(store: &Handle) -> Verdict<&dyn Queues> {
@@ -163,8 +173,8 @@ async fn a_later_pop_never_gets_an_earlier_ones_item(cx: &Context) -> Verdict {
         for item in ["1", "2", "3"] {
             peer.queue_push("q", item.as_bytes()).await?;
         }
-        let mut slow = futures_util::future::maybe_done(store.queue_try_pop("q"));
-        futures_util::future::poll_immediate(&mut slow).await;
+        let mut slow = maybe_done(store.queue_try_pop("q"));
+        poll_immediate(&mut slow).await;
         peer.queue_len("q").await?;
         let earlier = peer.queue_try_pop("q").await?;
         let (later, ()) = tokio::join!(biased; store.queue_try_pop("q"), &mut slow);
@@ -191,6 +201,47 @@ async fn closing_returns_an_item_in_flight(cx: &Context) -> Verdict {
     Ok(())
 }
 
+async fn closing_beside_a_waiting_pop_loses_no_item(cx: &Context) -> Verdict {
+    let peer = cx.open().await?;
+    let peer = queues(&peer)?;
+    let mut delivered = Vec::new();
+    for (round, queue) in numbered("q", 16).into_iter().enumerate() {
+        let store = cx.open().await?;
+        let (taker, name) = (store.clone(), queue.clone());
+        let mut popping = Box::pin(async move {
+            match queues(&taker)?.queue_pop(&name).await {
+                Err(error) if error.kind() == ErrorKind::Closed => Verdict::Ok(0),
+                popped => Ok(popped.map(|_| 1)?),
+            }
+        });
+        stays_pending(&mut popping).await?;
+        // In a task the pop races the closing. Otherwise it gets some steps on, and the rest afterwards.
+        let mut popping = maybe_done(match round % 2 {
+            0 => tokio::spawn(popping).map(joined).left_future(),
+            _ => popping.right_future(),
+        });
+        peer.queue_push(&queue, b"item").await?;
+        for _ in 0..round / 2 % 4 {
+            peer.queue_len(&queue).await?;
+            poll_immediate(&mut popping).await;
+        }
+        cx.close_backend(&store).await?;
+        (&mut popping).await;
+        let taken = Pin::new(&mut popping).take_output().transpose()?;
+        delivered.push((queue, taken.unwrap_or(0)));
+    }
+    // Counted last, so that a pop which went out after the closing has had its effect.
+    for (queue, taken) in delivered {
+        let left = peer.queue_len(&queue).await?;
+        ensure_eq!(
+            taken + left,
+            1,
+            "items delivered from {queue} or left there"
+        );
+    }
+    Ok(())
+}
+
 async fn a_name_used_both_ways_still_meets_deadlines(cx: &Context) -> Verdict {
     let store = cx.open().await?;
     queues(&store)?.queue_push("queue", b"item").await?;
@@ -200,5 +251,42 @@ async fn a_name_used_both_ways_still_meets_deadlines(cx: &Context) -> Verdict {
     let _ = store.get_for("queue", timeout).await;
     let _ = queues(&store)?.queue_pop_for("key", timeout).await;
     ensure_eq!(queues(&store)?.queue_try_pop("queue").await?, some("item"));
+    Ok(())
+}
+
+async fn queue_names_are_taken_literally(cx: &Context) -> Verdict {
+    let (pusher, taker) = cx.pair().await?;
+    let (pusher, taker) = (queues(&pusher)?, queues(&taker)?);
+    // Short of 4 KiB, to leave room for prefixes.
+    let long = numbered(&"q".repeat(3900), 2);
+    let names = Vec::from_iter(ODD_KEYS.into_iter().chain(long.iter().map(String::as_str)));
+    let items = numbered("", names.len());
+    for (name, item) in names.iter().zip(&items) {
+        pusher.queue_push(name, item.as_bytes()).await?;
+        pusher.queue_push(name, item.as_bytes()).await?;
+    }
+    // Backwards, so that two names with one queue give each other's items.
+    for (name, item) in names.iter().zip(&items).rev() {
+        ensure_eq!(taker.queue_len(name).await?, 2, "queue_len of {name:?}");
+        ensure_eq!(
+            taker.queue_try_pop(name).await?,
+            some(item),
+            "queue_try_pop of {name:?}"
+        );
+        ensure_eq!(taker.queue_pop(name).await?, item, "queue_pop of {name:?}");
+        ensure_eq!(taker.queue_len(name).await?, 0, "queue_len of {name:?}");
+    }
+    Ok(())
+}
+
+async fn a_push_between_any_two_polls_wakes(cx: &Context) -> Verdict {
+    let (pusher, taker) = cx.pair().await?;
+    for (polls, queue) in (1..).zip(numbered("q", 6)) {
+        let mut popping = queues(&taker)?.queue_pop(&queue);
+        let early = dropped_after(polls, &mut popping).await;
+        ensure!(early.is_none(), "a pop ended early: {early:?}");
+        queues(&pusher)?.queue_push(&queue, b"item").await?;
+        ensure_eq!(popping.await?, "item");
+    }
     Ok(())
 }

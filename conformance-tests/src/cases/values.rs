@@ -1,15 +1,16 @@
 use super::prelude::*;
 
 cases! { "values":
-    keys_are_taken_literally,
-    values_are_any_bytes,
-    an_empty_value_is_not_a_missing_key,
-    every_handle_sees_an_acknowledged_set,
-    a_reader_never_sees_an_older_or_a_torn_value,
-    check_needs_every_key,
-    batches_keep_their_order,
-    empty_batches_succeed,
-    tasks_that_share_a_handle_get_their_own_replies,
+    keys_are_taken_literally: Literal,
+    values_are_any_bytes: Literal,
+    an_empty_value_is_not_a_missing_key: Literal,
+    every_handle_sees_an_acknowledged_set: Linearizable,
+    a_reader_never_sees_an_older_or_a_torn_value: Linearizable,
+    check_needs_every_key: Linearizable,
+    batches_keep_their_order: Linearizable,
+    a_batch_that_is_read_again_and_again_shows_each_change: Linearizable,
+    empty_batches_succeed: Wait,
+    tasks_that_share_a_handle_get_their_own_replies: Sharing,
 }
 
 /// Keys that paths, patterns, SQL, C strings or some backend's bookkeeping would mistake.
@@ -155,4 +156,33 @@ async fn tasks_that_share_a_handle_get_their_own_replies(cx: &Context) -> Verdic
         Ok(())
     };
     race(&vec![cx.open().await?; 64], racer).await.map(drop)
+}
+
+async fn a_batch_that_is_read_again_and_again_shows_each_change(cx: &Context) -> Verdict {
+    let (writer, reader) = cx.pair().await?;
+    let keys = Vec::from_iter((0..200).map(|n| format!("rank/{n:03}")));
+    let (keys, mut values) = (
+        Vec::from_iter(keys.iter().map(String::as_str)),
+        vec![vec![7; 400]; 200],
+    );
+    let pairs = keys.iter().copied().zip(values.iter().map(Vec::as_slice));
+    writer.multi_set(&Vec::from_iter(pairs)).await?;
+    for changed in [0, 100, 199] {
+        values[changed] = b"new".into();
+        writer.set(keys[changed], b"new").await?;
+        for _ in 0..8 {
+            ensure!(
+                reader.multi_get(&keys).await? == values,
+                "a stale batch after a set of key {changed}"
+            );
+        }
+    }
+    if let Some(deletion) = writer.as_key_deletion() {
+        deletion.delete_key(keys[50]).await?;
+        ensure!(
+            !reader.check(&keys).await?,
+            "a batch was whole after a deletion"
+        );
+    }
+    Ok(())
 }

@@ -1,21 +1,22 @@
 use std::pin::pin;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 
 use super::prelude::*;
 
 cases! { "waits":
-    a_reader_may_come_first_to_an_empty_store,
-    every_kind_of_write_wakes,
-    a_wait_needs_all_its_keys,
-    a_key_may_be_listed_twice,
-    a_waiting_task_holds_up_no_other,
-    one_write_wakes_every_waiter,
-    many_tasks_wait_for_different_keys,
-    no_wake_up_is_lost_in_a_race,
-    a_dropped_wait_disturbs_no_other,
-    a_call_may_be_dropped_at_any_point,
-    a_call_that_is_set_aside_holds_up_no_other,
+    a_reader_may_come_first_to_an_empty_store: Wait,
+    every_kind_of_write_wakes: Wait,
+    a_wait_needs_all_its_keys: Wait,
+    a_key_may_be_listed_twice: Wait,
+    a_waiting_task_holds_up_no_other: Sharing,
+    one_write_wakes_every_waiter: Wait,
+    many_tasks_wait_for_different_keys: Wait,
+    no_wake_up_is_lost_in_a_race: Wait,
+    a_dropped_wait_disturbs_no_other: Sharing,
+    a_call_may_be_dropped_at_any_point: Sharing,
+    a_call_that_is_set_aside_holds_up_no_other: Sharing,
+    a_write_between_any_two_polls_wakes: Wait,
 }
 
 async fn a_reader_may_come_first_to_an_empty_store(cx: &Context) -> Verdict {
@@ -173,6 +174,19 @@ async fn a_call_that_is_set_aside_holds_up_no_other(cx: &Context) -> Verdict {
             value?.is_some_and(|value| value == large),
             "the read that was set aside went wrong"
         );
+    }
+    Ok(())
+}
+
+async fn a_write_between_any_two_polls_wakes(cx: &Context) -> Verdict {
+    let (writer, waiter) = cx.pair().await?;
+    for (polls, key) in (1..).zip(numbered("k", 6)) {
+        let keys = [&key];
+        let mut both = pin!(try_join(waiter.wait(&keys), waiter.get(&key)));
+        let early = dropped_after(polls, &mut both).await;
+        ensure!(early.is_none(), "a wait ended early: {early:?}");
+        writer.set(&key, b"v").await?;
+        both.await?;
     }
     Ok(())
 }

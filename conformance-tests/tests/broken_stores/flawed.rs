@@ -1,16 +1,19 @@
 //! An in-memory store with a choice of flaws.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use conformance_tests::{Faults, Fixture, unique_name};
+use conformance_tests::{Fixture, unique_name};
+use parking_lot::Mutex;
 use store_core::{
-    Appending, Bytes, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Limits, PrefixStore,
-    Queues, Registry, Result, Store, StoreExt, StoreInfo, async_trait,
+    Appending, Bytes, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Limits,
+    PrefixDeletion, PrefixStore, Queues, Registry, Result, Store, StoreExt, StoreInfo, async_trait,
 };
-use tokio::sync::{RwLock, watch};
+use tokio::sync::{Notify, RwLock};
 use tokio::task::yield_now;
+
+use crate::network::Network;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flaw {
@@ -37,6 +40,12 @@ pub enum Flaw {
     HalfReplyIsCorruption,
     HalfSumIsCorruption,
     IgnoresRestart,
+    PrefixIsAPattern,
+    PrefixDeletionLeavesItsNamespace,
+    PrefixDeletionCountsFirst,
+    PrefixDeletionKeepsQueues,
+    PrefixDeletionEndsWaits,
+    PrefixDeletionKeepsFetchedItem,
 }
 
 pub async fn fixture(flaw: Flaw) -> Result<Fixture> {
@@ -57,7 +66,7 @@ async fn open(
 ) -> Result<Arc<dyn Store>> {
     let mut registry = Registry::new();
     store_hash::register(&mut registry);
-    let life = *network.life.borrow();
+    let life = *network.restarts.borrow();
     let bare = registry.open(&format!("hash://{name}-{life}")).await?;
     let inner = PrefixStore::new("inside", Arc::clone(&bare));
     let mut limits = Limits::default();
@@ -69,6 +78,8 @@ async fn open(
             .with_timeout(timeout)
             .with_limits(limits),
         lock: RwLock::default(),
+        on_prefix_deletion: Notify::new(),
+        fetched: Mutex::default(),
         inner,
         bare,
         flaw,
@@ -77,54 +88,15 @@ async fn open(
     }))
 }
 
-#[derive(Clone, Debug, Default)]
-struct Network {
-    was_cut: Arc<AtomicBool>,
-    /// Whether the next read gets only a part of its reply.
-    cuts_reply: watch::Sender<bool>,
-    life: watch::Sender<u32>,
-}
-
-#[async_trait]
-impl Faults for Network {
-    async fn cut_connections(&self) -> Result<()> {
-        self.was_cut.store(true, Ordering::SeqCst);
-        Ok(())
-    }
-
-    async fn stall(&self) -> Result<()> {
-        Err(Error::new(
-            ErrorKind::Unsupported,
-            "this fixture cannot stall",
-        ))
-    }
-
-    async fn resume(&self) -> Result<()> {
-        Ok(())
-    }
-
-    async fn restart_empty(&self) -> Result<()> {
-        self.life.send_modify(|life| *life += 1);
-        Ok(())
-    }
-
-    async fn cut_replies_after(&self, len: usize) -> Result<()> {
-        const REPLY_LEN: usize = 4;
-        if len >= REPLY_LEN {
-            return std::future::pending().await;
-        }
-        self.cuts_reply.send_replace(true);
-        drop(self.cuts_reply.subscribe().wait_for(|cuts| !cuts).await);
-        Ok(())
-    }
-}
-
 #[derive(Debug)]
 struct Flawed {
     inner: PrefixStore,
     bare: Arc<dyn Store>,
     info: StoreInfo,
     lock: RwLock<()>,
+    on_prefix_deletion: Notify,
+    /// Taken by a pop that was then dropped.
+    fetched: Mutex<Option<Bytes>>,
     flaw: Flaw,
     network: Network,
     life: u32,
@@ -132,7 +104,7 @@ struct Flawed {
 
 impl Flawed {
     fn reset(&self) -> Result<()> {
-        if *self.network.life.borrow() == self.life || self.flaw == Flaw::IgnoresRestart {
+        if *self.network.restarts.borrow() == self.life || self.flaw == Flaw::IgnoresRestart {
             return Ok(());
         }
         Err(Error::new(ErrorKind::StoreReset, "restarted"))
@@ -163,7 +135,7 @@ impl Store for Flawed {
     }
 
     async fn try_get(&self, key: &str) -> Result<Option<Bytes>> {
-        if self.network.cuts_reply.send_replace(false) {
+        if self.network.cuts_reply() {
             yield_now().await;
             if self.flaw == Flaw::HalfReplyIsCorruption {
                 return Err(Error::new(ErrorKind::CorruptData, "half a reply"));
@@ -183,10 +155,10 @@ impl Store for Flawed {
                 Ok(sum)
             }
             Flaw::AddInDoubles => store.add(key, delta as f64 as i64).await,
-            Flaw::ResendsAdd if self.network.was_cut.swap(false, Ordering::SeqCst) => {
+            Flaw::ResendsAdd if self.network.cuts.swap(0, Ordering::SeqCst) > 0 => {
                 store.add(key, delta * 2).await
             }
-            Flaw::HalfSumIsCorruption if self.network.cuts_reply.send_replace(false) => {
+            Flaw::HalfSumIsCorruption if self.network.cuts_reply() => {
                 yield_now().await;
                 Err(Error::new(ErrorKind::CorruptData, "half a sum").with_unknown_outcome())
             }
@@ -228,8 +200,10 @@ impl Store for Flawed {
                 outcome.map_err(|error| error.with_missing_keys(keys))
             }
             _ => {
-                let mut life = self.network.life.subscribe();
+                let mut life = self.network.restarts.subscribe();
                 tokio::select! {
+                    biased;
+                    () = self.on_prefix_deletion.notified() => Err(Error::new(ErrorKind::Io, "swept")),
                     outcome = store.wait_for(keys, timeout) => outcome,
                     _ = life.changed(), if self.flaw != Flaw::IgnoresRestart => self.reset(),
                 }
@@ -267,6 +241,10 @@ impl Store for Flawed {
         Some(self)
     }
 
+    fn as_prefix_deletion(&self) -> Option<&dyn PrefixDeletion> {
+        Some(self)
+    }
+
     fn as_queues(&self) -> Option<&dyn Queues> {
         (self.flaw != Flaw::HidesQueues).then_some(self)
     }
@@ -299,6 +277,36 @@ impl KeyListing for Flawed {
 }
 
 #[async_trait]
+impl PrefixDeletion for Flawed {
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        let store = self.store(b"")?;
+        match self.flaw {
+            Flaw::PrefixIsAPattern => store.delete_prefix(prefix.trim_end_matches('*')).await,
+            Flaw::PrefixDeletionLeavesItsNamespace => {
+                store.delete_prefix(prefix.trim_end_matches('/')).await
+            }
+            Flaw::PrefixDeletionCountsFirst => {
+                let counted = store.count_keys(prefix).await?;
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                store.delete_prefix(prefix).await.and(Ok(counted))
+            }
+            Flaw::PrefixDeletionKeepsQueues => {
+                let mut deleted = 0;
+                for key in store.list_keys(prefix).await? {
+                    deleted += u64::from(store.delete_key(&key).await?);
+                }
+                Ok(deleted)
+            }
+            Flaw::PrefixDeletionEndsWaits => {
+                self.on_prefix_deletion.notify_waiters();
+                store.delete_prefix(prefix).await
+            }
+            _ => store.delete_prefix(prefix).await,
+        }
+    }
+}
+
+#[async_trait]
 impl Appending for Flawed {
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         if self.flaw == Flaw::AppendUnsupported {
@@ -324,7 +332,15 @@ impl Queues for Flawed {
     }
 
     async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        self.store(b"")?.queue_try_pop(queue).await
+        let store = self.store(b"")?;
+        if self.flaw != Flaw::PrefixDeletionKeepsFetchedItem {
+            return store.queue_try_pop(queue).await;
+        }
+        if let Some(item) = store.queue_try_pop(queue).await? {
+            *self.fetched.lock() = Some(item);
+            yield_now().await;
+        }
+        Ok(self.fetched.lock().take())
     }
 
     async fn queue_len(&self, queue: &str) -> Result<u64> {

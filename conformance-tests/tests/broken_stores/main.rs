@@ -1,19 +1,30 @@
 //! Proof that the suite can fail: stores with one flaw each, and the case that catches it.
 
+mod each_method;
+mod extensions;
 mod flawed;
+mod hangs;
+mod intercepted;
+mod leases;
+mod method_flaws;
+mod network;
 
 use std::time::Duration;
 
-use conformance_tests::{Deviation, Outcome, Suite};
+use conformance_tests::{Deviation, Fixture, Outcome, Suite};
 use flawed::Flaw;
 
-const ALL: [&str; 5] = [
+const ALL: [&str; 6] = [
     "KeyCounting",
     "KeyDeletion",
     "KeyListing",
     "Appending",
     "Queues",
+    "PrefixDeletion",
 ];
+
+/// For a case that is meant to hang.
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
 fn suite(flaw: Flaw) -> Suite {
     Suite::new("flawed", move || flawed::fixture(flaw)).expecting(&ALL)
@@ -25,14 +36,23 @@ fn run(suite: Suite, case: &str) -> Outcome {
     cases.iter().find(|case| case.name() == name).unwrap().run()
 }
 
+#[track_caller]
+fn failure(outcome: Outcome, flaw: impl std::fmt::Debug) -> String {
+    match outcome {
+        Outcome::Failed(how) => how,
+        outcome => panic!("{flaw:?} got through: {outcome:?}"),
+    }
+}
+
 /// The same store without the flaw must pass, or the failure would prove nothing.
 fn assert_caught(flaw: Flaw, case: &str, complaint: &str) {
     assert_eq!(run(suite(Flaw::None), case), Outcome::Passed);
-    let patience = Duration::from_secs(if complaint == "hung" { 2 } else { 120 });
-    match run(suite(flaw).with_patience(patience), case) {
-        Outcome::Failed(how) => assert!(how.contains(complaint), "{how}"),
-        outcome => panic!("{flaw:?} got through: {outcome:?}"),
-    }
+    let suite = match complaint {
+        "hung" => suite(flaw).with_patience(SHORT_PATIENCE),
+        _ => suite(flaw),
+    };
+    let how = failure(run(suite, case), flaw);
+    assert!(how.contains(complaint), "{how}");
 }
 
 macro_rules! caught {
@@ -66,6 +86,31 @@ caught! {
     a_cut_taken_for_corruption: HalfReplyIsCorruption, "faults::calls_outlast_a_cut_inside_any_reply", "half a reply";
     a_cut_write_taken_for_corruption: HalfSumIsCorruption, "faults::calls_outlast_a_cut_inside_any_reply", "half a sum";
     a_restart_that_goes_unnoticed: IgnoresRestart, "faults::a_store_that_came_back_empty_is_a_lasting_error", "hung";
+    a_prefix_taken_as_a_pattern: PrefixIsAPattern, "prefix_deletion::the_prefix_is_taken_literally", "under \"*\"";
+    a_prefix_deletion_that_leaves_its_namespace: PrefixDeletionLeavesItsNamespace, "prefix_deletion::an_empty_prefix_takes_only_the_callers_keys", "got 5";
+    a_prefix_deletion_that_counts_first: PrefixDeletionCountsFirst, "prefix_deletion::racers_count_each_key_once", "sum";
+    a_prefix_deletion_that_keeps_queues: PrefixDeletionKeepsQueues, "prefix_deletion::queues_go_too_and_are_not_counted", "the items of";
+    a_prefix_deletion_that_ends_waits: PrefixDeletionEndsWaits, "prefix_deletion::waits_outlast_it", "swept";
+    a_prefix_deletion_that_keeps_a_fetched_item: PrefixDeletionKeepsFetchedItem, "prefix_deletion::the_item_of_a_dropped_pop_goes_too", "polls";
+}
+
+#[test]
+fn queues_may_be_kept_by_a_deviation_or_in_a_suite_that_is_older() {
+    let keeping = || suite(Flaw::PrefixDeletionKeepsQueues);
+    for case in [
+        "prefix_deletion::queues_go_too_and_are_not_counted",
+        "prefix_deletion::the_item_of_a_dropped_pop_goes_too",
+    ] {
+        let declared = keeping().deviating(Deviation::PrefixDeletionKeepsQueues);
+        assert_eq!(run(declared, case), Outcome::Passed);
+        let older = run(keeping().expecting(&ALL[..5]), case);
+        assert!(matches!(older, Outcome::Skipped(_)), "{older:?}");
+    }
+    let discovery = "capabilities::discovery_finds_what_is_expected";
+    assert_eq!(
+        run(keeping().expecting(&ALL[..5]), discovery),
+        Outcome::Passed
+    );
 }
 
 #[test]
@@ -76,6 +121,10 @@ fn a_declared_deviation_is_asserted_and_not_skipped() {
             "counters::loosely_written_integers",
         ),
         (Deviation::WrappingAdd, "counters::overflow"),
+        (
+            Deviation::PrefixDeletionKeepsQueues,
+            "prefix_deletion::queues_go_too_and_are_not_counted",
+        ),
     ] {
         let outcome = run(suite(Flaw::None).deviating(deviation), case);
         assert!(matches!(outcome, Outcome::Failed(_)), "{outcome:?}");
@@ -95,4 +144,23 @@ fn skips_give_their_reason_and_a_network_backend_gets_none_for_missing_hooks() {
     );
     let networked = run(suite(Flaw::NoHooks).networked(), case);
     assert!(matches!(networked, Outcome::Failed(_)), "{networked:?}");
+}
+
+#[test]
+fn a_store_without_fault_hooks_is_left_with_no_queue_items() {
+    let url = format!("hash://{}", conformance_tests::unique_name());
+    let mut registry = store_core::Registry::new();
+    store_hash::register(&mut registry);
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let store = runtime.block_on(registry.open(&url)).unwrap();
+    let fresh_store = move || std::future::ready(Fixture::from_url(registry.clone(), &url));
+    let case = "queues::closing_beside_a_waiting_pop_loses_no_item";
+    assert_eq!(
+        run(Suite::new("flawed", fresh_store), case),
+        Outcome::Passed
+    );
+    for n in 0..16 {
+        let left = runtime.block_on(store.as_queues().unwrap().queue_len(&format!("q{n}")));
+        assert_eq!(left.unwrap(), 0);
+    }
 }
