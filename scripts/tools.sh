@@ -41,21 +41,79 @@ from_pypi() {
   fail "this needs micromamba, or Python 3.10 to 3.12 with its venv module"
 }
 
-# Unpacks packages without root, and without starting the services that installing them would.
+# private_apt FOLDER ARGUMENT...: apt-get with lists of its own, so that it needs no root.
+private_apt() {
+  local folder=$1 own_sources=()
+  shift
+  mkdir -p "$folder"/{lists/partial,cache}
+  if [[ -f $folder/sources.list ]]; then
+    own_sources=(-o "Dir::Etc::SourceList=$folder/sources.list" -o Dir::Etc::SourceParts=-)
+  fi
+  apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder/cache" -o Dir::State::status=/dev/null \
+    "${own_sources[@]}" "$@"
+}
+
+# Unpacks packages without starting the services that installing them would.
 from_debian() {
-  local folder=$1 package program
+  local folder=$1 package program libraries
   shift
   has apt-get || fail "this needs micromamba or apt-get, or the variables in docs/architecture.md"
-  mkdir -p "$folder"/{bin,lists/partial,cache}
-  local apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder/cache")
-  "${apt[@]}" update
-  (cd "$folder" && "${apt[@]}" download "$@")
+  private_apt "$folder" update
+  (cd "$folder" && private_apt "$folder" download "$@")
   for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder/root"; done
+  libraries=$folder/root/usr/lib/$(uname -m)-linux-gnu
+  mkdir -p "$folder/bin"
   for program in "$folder"/root/usr/bin/*; do
-    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
-      "$folder/root/usr/lib/$(uname -m)-linux-gnu" "$program" >"$folder/bin/${program##*/}"
+    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$libraries" "$program" >"$folder/bin/${program##*/}"
     chmod +x "$folder/bin/${program##*/}"
   done
+}
+
+# from_debian_suite FOLDER SUITE PACKAGE...: from another release of Debian, on this machine's mirror.
+from_debian_suite() {
+  local folder=$1 suite=$2 mirror
+  shift 2
+  private_apt "$folder" update
+  mirror=$(private_apt "$folder" indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+  [[ -n $mirror ]] || fail "apt has no Debian mirror; see the variables in docs/architecture.md"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$folder/sources.list"
+  from_debian "$folder" "$@"
+}
+
+is_debian() { grep -qsx ID=debian /etc/os-release; }
+
+# The second version of each service. Where there is no source for one, its variable is left empty,
+# and its tests show as ignored, with the reason.
+install_other_versions() {
+  if [[ ! -v RANKSTORE_TEST_REDIS_6 ]]; then
+    export RANKSTORE_TEST_REDIS_6=$cache/redis-6/bin/redis-server
+    if has micromamba; then
+      once redis-6 from_conda redis-server=6
+    elif is_debian; then
+      once redis-6 from_debian_suite bullseye redis-server redis-tools \
+        libatomic1 libjemalloc2 liblzf1 liblua5.1-0 libssl1.1 lua-bitop lua-cjson
+    else
+      RANKSTORE_TEST_REDIS_6=
+    fi
+  fi
+  if [[ ! -v RANKSTORE_TEST_ETCD_3_5 ]]; then
+    export RANKSTORE_TEST_ETCD_3_5=
+    if is_debian; then
+      once etcd-3.5 from_debian_suite trixie etcd-server etcd-client
+      RANKSTORE_TEST_ETCD_3_5=$cache/etcd-3.5/bin/etcd
+    fi
+  fi
+}
+
+install_slurm() {
+  if [[ ! -v RANKSTORE_TEST_SLURM ]]; then
+    export RANKSTORE_TEST_SLURM=
+    if is_debian; then
+      once slurm from_debian_suite bookworm slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge \
+        libmunge2 libhwloc15 libnuma1 libgcrypt20 libgpg-error0
+      RANKSTORE_TEST_SLURM=$cache/slurm/root
+    fi
+  fi
 }
 
 install_services() {
@@ -115,7 +173,7 @@ beside_pytorch() {
 
 install_python_tools() {
   install_pytorch
-  once python-tools beside_pytorch "$RANKSTORE_TEST_PYTHON" maturin mypy pytest
+  once python-tools beside_pytorch "$RANKSTORE_TEST_PYTHON" maturin mypy pytest pyyaml
   export RANKSTORE_TEST_TOOLS=$cache/python-tools
 }
 
@@ -126,7 +184,7 @@ install_wheel() {
   local python=$RANKSTORE_TEST_TOOLS/bin/python
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
-  "$RANKSTORE_TEST_TOOLS/bin/maturin" build --quiet --locked --profile "$1" --strip \
+  "$RANKSTORE_TEST_TOOLS/bin/maturin" build --quiet --locked --profile "$1" \
     --manifest-path python/Cargo.toml --interpreter "$python" --out "$scratch"
   "$python" -m pip install --quiet --disable-pip-version-check --target "$scratch/site" "$scratch"/*.whl
   export PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH

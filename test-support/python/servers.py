@@ -6,10 +6,13 @@ import sys
 import torch
 from torch.distributed import TCPStore
 
+use_libuv = sys.argv[1] == "libuv"
+is_old_libuv = use_libuv and torch.__version__ < "2.4"
 
-def start(use_libuv):
+
+def start():
     options = {"is_master": True, "wait_for_workers": False, "use_libuv": use_libuv}
-    if use_libuv and torch.__version__ < "2.4":
+    if is_old_libuv:
         # That server never accepts on a socket that it is given.
         return TCPStore("127.0.0.1", 0, **options)
     # Left to itself, PyTorch listens on all interfaces.
@@ -22,10 +25,12 @@ servers = {}
 for line in sys.stdin:
     match line.split():
         case ["start"]:
-            server = start(use_libuv=sys.argv[1] == "libuv")
+            server = start()
             servers[server.port] = server
             print(server.port)
             del server
         case ["stop", port]:
-            del servers[int(port)]
+            # Those take half a second each to stop, so they end with this process.
+            if not is_old_libuv:
+                del servers[int(port)]
             print("stopped")

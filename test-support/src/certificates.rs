@@ -16,16 +16,25 @@ pub struct Certificates {
 impl Certificates {
     /// Writes them to a temporary folder.
     pub fn generate() -> Self {
+        let [certificates] = Self::for_hosts([&["localhost", "127.0.0.1"]]);
+        certificates
+    }
+
+    /// One certificate for each list of hosts, all from one authority.
+    pub fn for_hosts<const N: usize>(lists: [&[&str]; N]) -> [Self; N] {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         (authority.distinguished_name).push(DnType::CommonName, "test authority");
-        let (authority_key, key) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
+        let authority_key = KeyPair::generate().unwrap();
         let ca = authority.self_signed(&authority_key).unwrap();
-        let mut leaf = CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).unwrap();
-        leaf.use_authority_key_identifier_extension = true;
-        let cert = leaf.signed_by(&key, &Issuer::new(authority, authority_key));
-
-        Self::write(ca.pem(), cert.unwrap().pem(), &key)
+        let issuer = Issuer::new(authority, authority_key);
+        lists.map(|hosts| {
+            let hosts = Vec::from_iter(hosts.iter().map(|host| host.to_string()));
+            let mut leaf = CertificateParams::new(hosts).unwrap();
+            leaf.use_authority_key_identifier_extension = true;
+            let key = KeyPair::generate().unwrap();
+            Self::write(ca.pem(), leaf.signed_by(&key, &issuer).unwrap().pem(), &key)
+        })
     }
 
     /// One certificate that is its own authority, as `openssl req -x509` makes it.

@@ -19,6 +19,7 @@ pub struct Daemon {
     /// For its peers, or for TLS.
     pub second_port: u16,
     program: PathBuf,
+    arguments: Mutex<Vec<String>>,
     process: Mutex<Option<Process>>,
     folder: TempDir,
     _reserved: [TcpSocket; 2],
@@ -32,6 +33,7 @@ impl Daemon {
             port,
             second_port,
             program: program.to_owned(),
+            arguments: Mutex::default(),
             process: Mutex::default(),
             folder: tempfile::tempdir().unwrap(),
             _reserved: [first, second],
@@ -50,6 +52,7 @@ impl Daemon {
 
     /// Starts it, and waits until it listens.
     pub fn start(&self, arguments: &[String]) {
+        *self.arguments.lock() = arguments.to_vec();
         let mut command = Command::new("sh");
         command
             .args(["-c", TETHER, "sh"])
@@ -57,6 +60,14 @@ impl Daemon {
             .args(arguments);
         *self.process.lock() = Some(Process::spawn(command.current_dir(self.folder())));
         eventually("the server listens", || self.is_listening());
+    }
+
+    /// Kills it, and starts it with further `flags`.
+    pub fn restart_with(&self, flags: &[&str]) {
+        self.kill();
+        let mut arguments = self.arguments.lock().clone();
+        arguments.extend(flags.iter().map(|flag| flag.to_string()));
+        self.start(&arguments);
     }
 
     fn is_listening(&self) -> bool {

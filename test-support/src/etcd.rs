@@ -8,14 +8,15 @@ use crate::{Certificates, Daemon, eventually};
 pub struct EtcdCluster {
     /// Its processes.
     pub members: Vec<Daemon>,
-    etcdctl: PathBuf,
+    program: PathBuf,
     control_flags: Vec<String>,
 }
 
 impl EtcdCluster {
     /// Starts it with further `flags`, and waits until it has a leader.
     pub fn start(program: &Path, size: usize, flags: &[&str]) -> Self {
-        Self::launch(program, size, "http", flags, &[])
+        let members = Vec::from_iter((0..size).map(|_| Daemon::new(program)));
+        Self::launch(program, members, "http", flags, &[])
     }
 
     /// One member that demands mutual TLS.
@@ -30,18 +31,40 @@ impl EtcdCluster {
             key,
         ];
         let control_flags = ["--cacert", ca, "--cert", cert, "--key", key];
-        Self::launch(program, 1, "https", &flags, &control_flags)
+        let members = vec![Daemon::new(program)];
+        Self::launch(program, members, "https", &flags, &control_flags)
+    }
+
+    /// Takes a snapshot of a cluster of one, and starts another from it. `flags` are for
+    /// `etcdctl snapshot restore`.
+    pub fn restore_snapshot(&self, flags: &[&str]) -> Self {
+        let member = Daemon::new(&self.program);
+        let (folder, port, peer_url) = (member.folder().display(), member.port, peer_url(&member));
+        self.control(&format!("snapshot save {folder}/snapshot"));
+        let restore = format!(
+            "snapshot restore {folder}/snapshot --data-dir {folder}/m{port}.etcd --name m{port} \
+             --initial-cluster m{port}={peer_url} --initial-advertise-peer-urls {peer_url}"
+        );
+        self.control(&[&[&restore[..]], flags].concat().join(" "));
+        Self::launch(&self.program, vec![member], "http", &[], &[])
+    }
+
+    /// Starts `etcd grpc-proxy` in front of the cluster.
+    pub fn grpc_proxy(&self) -> Daemon {
+        let proxy = Daemon::new(&self.program);
+        let (hosts, address) = (self.hosts(), proxy.address());
+        let arguments = format!("grpc-proxy start --endpoints {hosts} --listen-addr {address}");
+        proxy.start(&Vec::from_iter(arguments.split(' ').map(str::to_owned)));
+        proxy
     }
 
     fn launch(
         program: &Path,
-        size: usize,
+        members: Vec<Daemon>,
         scheme: &str,
         flags: &[&str],
         control_flags: &[&str],
     ) -> Self {
-        let members = Vec::from_iter((0..size).map(|_| Daemon::new(program)));
-        let peer_url = |member: &Daemon| format!("http://127.0.0.1:{}", member.second_port);
         let peers = members
             .iter()
             .map(|member| format!("m{}={}", member.port, peer_url(member)));
@@ -60,7 +83,7 @@ impl EtcdCluster {
         }
         let cluster = Self {
             members,
-            etcdctl: program.with_file_name("etcdctl"),
+            program: program.to_owned(),
             control_flags: control_flags.iter().map(|flag| flag.to_string()).collect(),
         };
         eventually("etcd is healthy", || {
@@ -84,7 +107,7 @@ impl EtcdCluster {
     }
 
     fn try_control(&self, command: &str) -> Result<String, String> {
-        let mut etcdctl = Command::new(&self.etcdctl);
+        let mut etcdctl = Command::new(self.program.with_file_name("etcdctl"));
         etcdctl
             .args(["--endpoints", &self.hosts()])
             .args(&self.control_flags);
@@ -109,4 +132,8 @@ impl EtcdCluster {
         let is_it = |member: &&Daemon| line.starts_with(&format!("{},", member.address()));
         self.members.iter().find(is_it).unwrap()
     }
+}
+
+fn peer_url(member: &Daemon) -> String {
+    format!("http://127.0.0.1:{}", member.second_port)
 }

@@ -4,6 +4,8 @@ mod certificates;
 mod daemon;
 mod etcd;
 mod harness;
+mod history;
+mod leases;
 mod load;
 mod peers;
 mod process;
@@ -16,10 +18,12 @@ pub use certificates::Certificates;
 pub use daemon::Daemon;
 pub use etcd::EtcdCluster;
 pub use harness::{Tests, assert_fails, eventually, patiently, registry};
+pub use history::{Call, History, perform};
+pub use leases::{hold, keeps_lease, renew_past_reconnect};
 pub use load::{Loss, lose_an_answer, under_load};
 pub use peers::Peer;
 pub use process::{Process, Signal};
-pub use proxy::{ProxiedServer, Proxy, reserve_port};
+pub use proxy::{Proxy, reserve_port};
 pub use redis::{RedisNode, RedisService};
 pub use served::Served;
 pub use torch::{Torch, TorchServer, TorchServers};
@@ -28,10 +32,12 @@ pub use torch::{Torch, TorchServer, TorchServers};
 pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
 
 /// The trait names of all capabilities.
-pub const ALL_CAPABILITIES: [&str; 5] = [
+pub const ALL_CAPABILITIES: [&str; 7] = [
     "KeyCounting",
     "KeyDeletion",
     "KeyListing",
     "Appending",
     "Queues",
+    "PrefixDeletion",
+    "Leasing",
 ];

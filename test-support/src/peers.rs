@@ -13,8 +13,12 @@ pub enum Peer {
     TlsTorch,
     /// `redis-server`, 7 or later, with TLS.
     Redis,
+    /// `redis-server` 6, the oldest that is supported.
+    Redis6,
     /// `etcd`, with `etcdctl` beside it.
     Etcd,
+    /// `etcd` 3.5, with `etcdctl` beside it.
+    Etcd35,
     /// `unshare`, on a system that lets a user have mounts of their own. That cannot be installed, so
     /// its absence is always a skip.
     Unshare,
@@ -25,18 +29,26 @@ impl Peer {
     pub const UNSHARE_FLAGS: [&str; 2] = ["--map-root-user", "--mount"];
 
     /// Where the program is, or the reason to skip what needs it. Under `scripts/test`, which sets
-    /// `RANKSTORE_TEST_REQUIRE_PEERS`, a missing one is a failure.
+    /// `RANKSTORE_TEST_REQUIRE_PEERS`, a missing one is a failure, unless its variable is empty.
     pub fn locate(self) -> Result<PathBuf, String> {
         let (what, variable) = match self {
             Self::Torch => ("PyTorch", "RANKSTORE_TEST_PYTHON"),
             Self::OldTorch => ("PyTorch 2.3", "RANKSTORE_TEST_OLD_PYTHON"),
             Self::TlsTorch => ("PyTorch 2.16", "RANKSTORE_TEST_TLS_PYTHON"),
             Self::Redis => ("Redis", "RANKSTORE_TEST_REDIS"),
+            Self::Redis6 => ("Redis 6", "RANKSTORE_TEST_REDIS_6"),
             Self::Etcd => ("etcd", "RANKSTORE_TEST_ETCD"),
+            Self::Etcd35 => ("etcd 3.5", "RANKSTORE_TEST_ETCD_3_5"),
             Self::Unshare => return locate_unshare(),
         };
-        if let Some(path) = std::env::var_os(variable) {
-            return Ok(path.into());
+        match std::env::var_os(variable) {
+            Some(path) if path.is_empty() => {
+                return Err(format!(
+                    "needs {what}, which this system does not offer: set {variable}"
+                ));
+            }
+            Some(path) => return Ok(path.into()),
+            None => {}
         }
         let reason = format!("needs {what}: run scripts/test, or set {variable}");
         let is_required = std::env::var_os("RANKSTORE_TEST_REQUIRE_PEERS").is_some();

@@ -18,7 +18,11 @@ pub struct RedisNode {
 
 impl RedisNode {
     /// `settings` gives lines of configuration. An empty password is none.
-    fn start(program: &Path, password: &'static str, settings: impl Fn(&Daemon) -> String) -> Self {
+    pub fn start(
+        program: &Path,
+        password: &'static str,
+        settings: impl Fn(&Daemon) -> String,
+    ) -> Self {
         let daemon = Daemon::new(program);
         let settings = settings(&daemon);
         let configuration = format!(
@@ -39,6 +43,23 @@ impl RedisNode {
             password,
             arguments,
         }
+    }
+
+    /// The same, with mutual TLS on its second port.
+    pub fn with_tls(
+        program: &Path,
+        password: &'static str,
+        certificates: &Certificates,
+        settings: &str,
+    ) -> Self {
+        let Certificates { ca, cert, key, .. } = certificates;
+        Self::start(program, password, |daemon| {
+            let port = daemon.second_port;
+            format!(
+                "{settings}\ntls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\n\
+                 tls-key-file {key}"
+            )
+        })
     }
 
     /// Runs a command on a connection of its own.
@@ -65,11 +86,26 @@ impl RedisNode {
         });
     }
 
+    /// Kills it, and starts it again from its last `SAVE`.
+    pub fn restart(&self) {
+        self.daemon.kill();
+        self.daemon.start(&self.arguments);
+    }
+
     /// Kills it, and starts it again with no data.
     pub fn restart_empty(&self) {
         self.daemon.kill();
         let _ = std::fs::remove_file(self.daemon.folder().join("dump.rdb"));
         self.daemon.start(&self.arguments);
+    }
+
+    /// How often `command`, in lower case, has run, in scripts too.
+    pub fn calls(&self, command: &str) -> u64 {
+        let statistics: String = self.run("INFO commandstats");
+        let rest = statistics.split_once(&format!("cmdstat_{command}:calls="));
+        rest.map_or(0, |(_, rest)| {
+            rest.split(',').next().unwrap().parse().unwrap()
+        })
     }
 }
 
@@ -115,13 +151,7 @@ impl RedisService {
     /// One server, with mutual TLS and a password.
     pub fn with_tls(program: &Path) -> Self {
         let certificates = Certificates::generate();
-        let Certificates { ca, cert, key, .. } = &certificates;
-        let master = RedisNode::start(program, Self::PASSWORD, |daemon| {
-            let port = daemon.second_port;
-            format!(
-                "tls-port {port}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}"
-            )
-        });
+        let master = RedisNode::with_tls(program, Self::PASSWORD, &certificates, "");
         let (password, port) = (Self::PASSWORD, master.daemon.second_port);
         let url = format!(
             "rediss://:{password}@127.0.0.1:{port}/3?{}&",

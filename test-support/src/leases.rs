@@ -1,0 +1,37 @@
+//! What the tests of leases on each backend share.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use store_core::{Lease, Registry, Store};
+use tokio::time::{sleep, timeout};
+
+use crate::{Proxy, reserve_port};
+
+/// Acquires a name that must be free.
+pub async fn hold(store: &dyn Store, name: &str, ttl: Duration) -> Lease {
+    let acquiring = store.as_leasing().unwrap().acquire_lease(name, b"", ttl);
+    acquiring.await.unwrap().expect("the name is free")
+}
+
+/// Checks that `lease` is held for longer than it would be without renewals, and that `store` lists it.
+pub async fn keeps_lease(store: &dyn Store, lease: &Lease, ttl: Duration) {
+    assert!(timeout(ttl, lease.lost()).await.is_err(), "it was lost");
+    let leases = store.as_leasing().unwrap().leases("").await.unwrap();
+    assert!(leases.iter().any(|(_, token, _)| token == lease.token()));
+}
+
+/// A lease outlasts an outage that is longer than its handle's `reconnect`.
+pub async fn renew_past_reconnect(registry: Registry, scheme: &str, server: SocketAddr) {
+    let (proxy, ttl) = (Proxy::start(server).await, Duration::from_secs(5));
+    let url = format!("{scheme}://{}?reconnect=0", proxy.address());
+    let store = registry.open(&url).await.unwrap();
+    let lease = hold(&*store, "l", ttl).await;
+    let (_reserved, nowhere) = reserve_port();
+    proxy.redirect(SocketAddr::new(server.ip(), nowhere));
+    proxy.cut().await;
+    // The first renewal falls within this.
+    sleep(ttl / 3).await;
+    proxy.redirect(server);
+    keeps_lease(&*registry.open(&url).await.unwrap(), &lease, ttl * 3 / 4).await;
+}
