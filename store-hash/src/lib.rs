@@ -3,10 +3,12 @@
 //! `hash://` opens a private table. `hash://NAME` opens the one that all handles of that name in
 //! the process share; it lasts until the last of them is dropped.
 
-mod named;
-mod store;
+mod driver;
 #[doc(hidden)] // The TCP server's too. It is no part of the API, and changes in any release.
-pub mod table;
+pub mod machine;
+mod named;
+mod shared;
+mod store;
 
 pub use store::HashStore;
 

@@ -1,20 +1,20 @@
 //! Who waits for which names.
 //!
-//! A waiter lists the names that it lacks, but stands in line at only one of them. When that one
+//! A waiter lists the names that it lacks, but is on the wait list of only one of them. When that one
 //! appears it moves on to the next that it still lacks. So the work for a waiter is bounded by its
 //! own names, and a name that thousands await costs each of them four bytes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{Equivalent, HashMap};
 use slab::Slab;
 
 use super::name::Name;
 
 /// Identifies a waiter. Later waiters have larger ids, and none is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct WaiterId(u64);
+pub(super) struct WaiterId(u64);
 
 /// An index into [`Waiters::awaited`], kept narrow because there can be millions of them.
 type NameId = u32;
@@ -28,15 +28,15 @@ struct Awaited {
     /// How often it appears in the waiters' lists.
     uses: usize,
     /// The latest waiter that existed when the key was last created. That one and all before it
-    /// have seen the key.
+    /// have seen the key. It is 0 while the key has been missing all along.
     seen_up_to: WaiterId,
-    line: BTreeSet<WaiterId>,
+    wait_list: BTreeSet<WaiterId>,
 }
 
 #[derive(Debug)]
 struct Waiter<W> {
-    /// It stands in line at the last of these.
-    lacks: Vec<NameId>,
+    /// It is on the wait list of the last of these.
+    missing: Vec<NameId>,
     token: W,
 }
 
@@ -64,36 +64,41 @@ impl<W> Default for Waiters<W> {
 }
 
 impl<W> Waiters<W> {
-    pub(super) fn len(&self) -> usize {
-        self.waiting.len()
-    }
-
     pub(super) fn names(&self) -> impl Iterator<Item = (NameId, &[u8], usize)> {
         (self.awaited.iter()).map(|(id, awaited)| (id as NameId, &*awaited.name, awaited.uses))
     }
 
     pub(super) fn lacked_by(&self, id: WaiterId) -> &[NameId] {
-        self.waiting.get(&id).map_or(&[], |waiter| &waiter.lacks)
+        self.waiting.get(&id).map_or(&[], |waiter| &waiter.missing)
     }
 
     pub(super) fn add<'a>(
         &mut self,
         names: impl Iterator<Item = &'a [u8]>,
-        is_present: impl Fn(&[u8]) -> bool,
+        is_key: impl Fn(&[u8]) -> bool,
+        has_item: impl Fn(&[u8]) -> bool,
         token: W,
     ) -> Option<WaiterId> {
-        let mut lacks = Vec::new();
-        for name in names {
-            if !is_present(name) {
-                lacks.push(self.hold(name));
+        let mut missing = Vec::new();
+        for name in names.filter(|name| !has_item(name)) {
+            // Ranks list the same names in the same order, so a guess mostly spares both look-ups.
+            let guess = missing.last().map_or(0, |id| id + 1);
+            if let Some(awaited) = self.awaited.get_mut(guess as usize)
+                && awaited.seen_up_to == WaiterId(0)
+                && Name(name).equivalent(&awaited.name)
+            {
+                awaited.uses += 1;
+                missing.push(guess);
+            } else if !is_key(name) {
+                missing.push(self.intern(name));
             }
         }
-        lacks.shrink_to_fit();
-        let first_stop = *lacks.last()?;
-        self.bytes += lacks.capacity() * size_of::<NameId>();
+        missing.shrink_to_fit();
+        let first = *missing.last()?;
+        self.bytes += missing.capacity() * size_of::<NameId>();
         self.latest.0 += 1;
-        self.awaited[first_stop as usize].line.insert(self.latest);
-        self.waiting.insert(self.latest, Waiter { lacks, token });
+        self.awaited[first as usize].wait_list.insert(self.latest);
+        self.waiting.insert(self.latest, Waiter { missing, token });
         Some(self.latest)
     }
 
@@ -101,11 +106,14 @@ impl<W> Waiters<W> {
         let Some(waiter) = self.waiting.remove(&id) else {
             return false;
         };
-        if let Some(&stop) = waiter.lacks.last() {
-            self.awaited[stop as usize].line.remove(&id);
+        if let Some(&current) = waiter.missing.last() {
+            self.awaited[current as usize].wait_list.remove(&id);
         }
-        self.bytes -= waiter.lacks.capacity() * size_of::<NameId>();
-        waiter.lacks.into_iter().for_each(|name| self.release(name));
+        self.bytes -= waiter.missing.capacity() * size_of::<NameId>();
+        waiter
+            .missing
+            .into_iter()
+            .for_each(|name| self.release(name));
         true
     }
 
@@ -115,50 +123,50 @@ impl<W> Waiters<W> {
         };
         let awaited = &mut self.awaited[name as usize];
         awaited.seen_up_to = self.latest;
-        for id in std::mem::take(&mut awaited.line) {
-            self.move_on(id, &has_item);
+        for id in std::mem::take(&mut awaited.wait_list) {
+            self.advance(id, &has_item);
         }
     }
 
-    /// Moves waiters out of the queue's line until one of them is woken.
+    /// Moves waiters off the queue's wait list until one of them is woken.
     pub(super) fn item_arrived(&mut self, queue: &[u8], has_item: impl Fn(&[u8]) -> bool) {
         while let Some(&name) = self.ids.get(queue)
-            && let Some(id) = self.awaited[name as usize].line.pop_first()
-            && !self.move_on(id, &has_item)
+            && let Some(id) = self.awaited[name as usize].wait_list.pop_first()
+            && !self.advance(id, &has_item)
         {}
     }
 
-    /// Puts a waiter that is in no line into the next one, or wakes it and says so.
-    fn move_on(&mut self, id: WaiterId, has_item: impl Fn(&[u8]) -> bool) -> bool {
+    /// Puts a waiter that is on no wait list onto the next one, or wakes it and says so.
+    fn advance(&mut self, id: WaiterId, has_item: impl Fn(&[u8]) -> bool) -> bool {
         let Some(mut waiter) = self.waiting.remove(&id) else {
             return false;
         };
-        while let Some(&name) = waiter.lacks.last() {
+        while let Some(&name) = waiter.missing.last() {
             let awaited = &mut self.awaited[name as usize];
             if awaited.seen_up_to < id && !has_item(&awaited.name) {
-                awaited.line.insert(id);
+                awaited.wait_list.insert(id);
                 self.waiting.insert(id, waiter);
                 return false;
             }
-            waiter.lacks.pop();
+            waiter.missing.pop();
             self.release(name);
         }
-        self.bytes -= waiter.lacks.capacity() * size_of::<NameId>();
+        self.bytes -= waiter.missing.capacity() * size_of::<NameId>();
         self.woken.push(waiter.token);
         true
     }
 
     #[inline]
-    fn hold(&mut self, name: &[u8]) -> NameId {
+    fn intern(&mut self, name: &[u8]) -> NameId {
         let Some(&id) = self.ids.get(&Name(name)) else {
-            return self.hold_new(name);
+            return self.intern_new(name);
         };
         self.awaited[id as usize].uses += 1;
         id
     }
 
     #[cold]
-    fn hold_new(&mut self, name: &[u8]) -> NameId {
+    fn intern_new(&mut self, name: &[u8]) -> NameId {
         self.bytes += name.len() + NAME_OVERHEAD;
         let name = Arc::<[u8]>::from(name);
         // Memory runs out long before four billion names are awaited at once.
@@ -166,7 +174,7 @@ impl<W> Waiters<W> {
             name: Arc::clone(&name),
             uses: 1,
             seen_up_to: WaiterId(0),
-            line: BTreeSet::new(),
+            wait_list: BTreeSet::new(),
         }) as NameId;
         self.ids.insert(name, id);
         id

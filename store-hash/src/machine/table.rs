@@ -1,20 +1,17 @@
-//! Keys, queues and the waiters on them, with no I/O, locks or clock.
+//! Keys, queues and the waiters on them.
 
-mod name;
-mod waiters;
-
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::{Bound, RangeInclusive};
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use store_core::Bytes;
-use store_core::backend::compare_matches;
 
-use name::Name;
-pub use waiters::WaiterId;
-use waiters::Waiters;
+use super::name::Name;
+use super::waiters::{WaiterId, Waiters};
 
 /// Roughly what a key, a queue or an item takes beside its bytes.
-pub const ENTRY_OVERHEAD: usize = 160;
+pub(super) const ENTRY_OVERHEAD: usize = 160;
 
 /// The contents of a store. `W` is whatever its owner needs in order to wake a waiter: after each
 /// write, it collects them from [`take_woken`](Self::take_woken).
@@ -22,66 +19,103 @@ pub const ENTRY_OVERHEAD: usize = 160;
 /// Keys and queues are stored apart. To a wait, as in PyTorch, a name is present if it is a key or
 /// a queue with an item.
 #[derive(Debug)]
-pub struct Table<W> {
-    values: HashMap<Box<[u8]>, Bytes>,
+pub(super) struct Table<W> {
+    values: HashMap<Arc<[u8]>, Bytes>,
+    /// The same keys, so that work on a prefix costs what its matches do.
+    ordered: BTreeSet<Arc<[u8]>>,
     /// No queue here is empty.
-    queues: HashMap<Vec<u8>, VecDeque<Bytes>>,
+    queues: BTreeMap<Box<[u8]>, VecDeque<Bytes>>,
     stored_bytes: usize,
     waiters: Waiters<W>,
+    /// It is taken away when a key within it is overwritten or deleted.
+    pub(super) unchanged: Option<RangeInclusive<Box<[u8]>>>,
 }
 
 impl<W> Default for Table<W> {
     fn default() -> Self {
         Self {
             values: HashMap::new(),
-            queues: HashMap::new(),
+            ordered: BTreeSet::new(),
+            queues: BTreeMap::new(),
             stored_bytes: 0,
             waiters: Waiters::default(),
+            unchanged: None,
         }
     }
 }
 
 impl<W> Table<W> {
     /// The value of `key`.
-    pub fn get(&self, key: &[u8]) -> Option<&Bytes> {
+    pub(super) fn get(&self, key: &[u8]) -> Option<&Bytes> {
         self.values.get(&Name(key))
     }
 
     /// Whether `name` is a key, or a queue with an item.
-    pub fn is_present(&self, name: &[u8]) -> bool {
+    pub(super) fn is_present(&self, name: &[u8]) -> bool {
         self.values.contains_key(&Name(name)) || self.queues.contains_key(name)
     }
 
-    /// All keys, in no order.
-    pub fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.values.keys().map(|key| &**key)
+    pub(super) fn key_count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// The keys that start with `prefix`, in order, from `first` on.
+    pub(super) fn keys<'a>(
+        &self,
+        prefix: &'a [u8],
+        first: &'a [u8],
+    ) -> impl Iterator<Item = &Arc<[u8]>> {
+        let from = self
+            .ordered
+            .range::<[u8], _>(starting_at(prefix.max(first)));
+        from.take_while(move |key| key.starts_with(prefix))
+    }
+
+    /// The first queue whose name starts with `prefix`.
+    pub(super) fn first_queue(&self, prefix: &[u8]) -> Option<&[u8]> {
+        let (name, _) = self.queues.range::<[u8], _>(starting_at(prefix)).next()?;
+        name.starts_with(prefix).then_some(name)
+    }
+
+    /// Each key and each queue, with the memory that it takes.
+    pub(super) fn sizes(&self) -> impl Iterator<Item = (&[u8], usize)> {
+        let size = |bytes: &[u8]| bytes.len() + ENTRY_OVERHEAD;
+        let keys = (self.values.iter()).map(move |(key, value)| (&**key, size(key) + value.len()));
+        keys.chain(self.queues.iter().map(move |(name, items)| {
+            (
+                &**name,
+                size(name) + items.iter().map(|item| size(item)).sum::<usize>(),
+            )
+        }))
     }
 
     /// Stores a value, and gives the one that it replaces.
-    pub fn set(&mut self, key: &[u8], value: Bytes) -> Option<Bytes> {
+    pub(super) fn set(&mut self, key: &[u8], value: Bytes) -> Option<Bytes> {
         self.stored_bytes += value.len();
         if let Some(stored) = self.values.get_mut(key) {
             self.stored_bytes -= stored.len();
+            let replaced = std::mem::replace(stored, value);
+            self.note_change(key);
             // Nobody waits for a key that exists.
-            return Some(std::mem::replace(stored, value));
+            return Some(replaced);
         }
         self.stored_bytes += key.len() + ENTRY_OVERHEAD;
-        self.values.insert(key.into(), value);
+        let name = Arc::from(key);
+        self.ordered.insert(Arc::clone(&name));
+        self.values.insert(name, value);
         let has_item = |name: &[u8]| self.queues.contains_key(name);
         self.waiters.key_created(key, has_item);
         None
     }
 
-    /// Stores `desired` if the value is as `expected`, and gives the value afterwards.
-    pub fn compare_set(&mut self, key: &[u8], expected: &[u8], desired: &[u8]) -> Option<&Bytes> {
-        if compare_matches(self.get(key).map(|value| &value[..]), expected) {
-            self.set(key, Bytes::copy_from_slice(desired));
-        }
-        self.get(key)
+    #[inline]
+    fn note_change(&mut self, key: &[u8]) {
+        self.unchanged
+            .take_if(|keys| (&**keys.start()..=&**keys.end()).contains(&key));
     }
 
     /// Extends a value, in place unless a reader still holds it.
-    pub fn append(&mut self, key: &[u8], bytes: &[u8]) {
+    pub(super) fn append(&mut self, key: &[u8], bytes: &[u8]) {
         let stored = self.values.get_mut(key).map(std::mem::take);
         let mut value = Vec::from(stored.unwrap_or_default());
         self.stored_bytes -= value.len();
@@ -94,15 +128,17 @@ impl<W> Table<W> {
     }
 
     /// Removes a key, and gives its value.
-    pub fn delete(&mut self, key: &[u8]) -> Option<Bytes> {
+    pub(super) fn delete(&mut self, key: &[u8]) -> Option<Bytes> {
         let value = self.values.remove(key)?;
+        self.ordered.remove(key);
+        self.note_change(key);
         self.stored_bytes -= key.len() + value.len() + ENTRY_OVERHEAD;
         Some(value)
     }
 
     /// Adds an item to a queue, and wakes the earliest waiter that this satisfies.
-    pub fn push(&mut self, queue: &[u8], item: Bytes) {
-        let items = self.queues.entry_ref(queue).or_default();
+    pub(super) fn push(&mut self, queue: &[u8], item: Bytes) {
+        let items = self.queues.entry(queue.into()).or_default();
         self.stored_bytes += item.len() + ENTRY_OVERHEAD;
         if items.is_empty() {
             self.stored_bytes += queue.len() + ENTRY_OVERHEAD;
@@ -112,7 +148,7 @@ impl<W> Table<W> {
     }
 
     /// Wakes one more waiter if the queue has an item, in place of one that left without taking it.
-    pub fn pass_on_wake(&mut self, queue: &[u8]) {
+    pub(super) fn pass_on_wake(&mut self, queue: &[u8]) {
         let has_item = |name: &[u8]| self.queues.contains_key(name);
         if has_item(queue) {
             self.waiters.item_arrived(queue, has_item);
@@ -120,7 +156,7 @@ impl<W> Table<W> {
     }
 
     /// Takes the front item of a queue.
-    pub fn pop(&mut self, queue: &[u8]) -> Option<Bytes> {
+    pub(super) fn pop(&mut self, queue: &[u8]) -> Option<Bytes> {
         let items = self.queues.get_mut(queue)?;
         let item = items.pop_front()?;
         self.stored_bytes -= item.len() + ENTRY_OVERHEAD;
@@ -132,61 +168,60 @@ impl<W> Table<W> {
     }
 
     /// The number of items in a queue.
-    pub fn queue_len(&self, queue: &[u8]) -> usize {
+    pub(super) fn queue_len(&self, queue: &[u8]) -> usize {
         self.queues.get(queue).map_or(0, VecDeque::len)
     }
 
     /// Registers `waiter` until each of `names` has been present. Gives `None`, and keeps nothing,
     /// if they all are already.
-    pub fn wait<'a>(
+    pub(super) fn wait<'a>(
         &mut self,
         names: impl Iterator<Item = &'a [u8]>,
         waiter: W,
     ) -> Option<WaiterId> {
-        let is_present =
-            |name: &[u8]| self.values.contains_key(&Name(name)) || self.queues.contains_key(name);
-        self.waiters.add(names, is_present, waiter)
+        let is_key = |name: &[u8]| self.values.contains_key(&Name(name));
+        let has_item = |name: &[u8]| self.queues.contains_key(name);
+        self.waiters.add(names, is_key, has_item, waiter)
     }
 
     /// Removes a waiter. It is false if the waiter was woken or removed before.
-    pub fn cancel(&mut self, id: WaiterId) -> bool {
+    pub(super) fn cancel(&mut self, id: WaiterId) -> bool {
         self.waiters.remove(id)
     }
 
     /// The waiters woken since the last call, earliest first.
-    pub fn take_woken(&mut self) -> impl Iterator<Item = W> {
+    pub(super) fn take_woken(&mut self) -> impl Iterator<Item = W> {
         self.waiters.woken.drain(..)
     }
 
     /// The number of queues that have an item.
-    pub fn queue_count(&self) -> usize {
+    pub(super) fn queue_count(&self) -> usize {
         self.queues.len()
     }
 
     /// The memory that keys, values and queues take.
-    pub fn stored_bytes(&self) -> usize {
+    pub(super) fn stored_bytes(&self) -> usize {
         self.stored_bytes
     }
 
     /// The memory that the waiters' lists take.
-    pub fn waiting_bytes(&self) -> usize {
+    pub(super) fn waiting_bytes(&self) -> usize {
         self.waiters.bytes
     }
 
     /// The names that are awaited and missing, each with a number of its own and its count of waiters.
-    pub fn awaited(&self) -> impl Iterator<Item = (u32, &[u8], usize)> {
+    pub(super) fn awaited(&self) -> impl Iterator<Item = (u32, &[u8], usize)> {
         (self.waiters.names()).filter(|(_, name, _)| !self.is_present(name))
     }
 
-    /// The numbers of the names that a waiter may still lack. It is in line at the last.
-    pub fn lacked_by(&self, id: WaiterId) -> &[u32] {
+    /// The numbers of the names that a waiter may still lack. It is on the wait list of the last.
+    pub(super) fn lacked_by(&self, id: WaiterId) -> &[u32] {
         self.waiters.lacked_by(id)
     }
+}
 
-    /// The number of waiters not yet woken.
-    pub fn waiter_count(&self) -> usize {
-        self.waiters.len()
-    }
+fn starting_at(name: &[u8]) -> (Bound<&[u8]>, Bound<&[u8]>) {
+    (Bound::Included(name), Bound::Unbounded)
 }
 
 #[cfg(test)]
@@ -242,10 +277,23 @@ mod tests {
     }
 
     #[test]
+    fn a_name_that_others_still_list_is_not_awaited_once_it_is_there() {
+        let mut table = Table::default();
+        wait(&mut table, "a b c", 1);
+        assert_eq!(set(&mut table, "b"), []);
+        let later = wait(&mut table, "a b c", 2);
+        assert_eq!(table.lacked_by(later).len(), 2);
+        assert_eq!(set(&mut table, "a"), []);
+        assert_eq!(set(&mut table, "c"), [1, 2]);
+    }
+
+    #[test]
     fn a_write_looks_only_at_the_waiters_on_its_key() {
         let mut waiters = Waiters::default();
         for n in 0..1000_u32 {
-            waiters.add([&b"other"[..], &n.to_le_bytes()].into_iter(), |_| false, n);
+            let number = n.to_le_bytes();
+            let names = [&b"other"[..], &number];
+            waiters.add(names.into_iter(), |_| false, |_| false, n);
         }
         let looks = std::cell::Cell::new(0);
         waiters.key_created(&7_u32.to_le_bytes(), |_| {

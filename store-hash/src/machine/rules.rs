@@ -1,0 +1,17 @@
+use store_core::Result;
+
+/// Gives the sum for a key, its value and a delta.
+type Add = fn(&[u8], Option<&[u8]>, i64) -> Result<i64>;
+
+/// What differs from one machine to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// How a counter is read, and what happens when it overflows.
+    pub add: Add,
+    /// The longest value that appending may make.
+    pub max_value_len: usize,
+    /// The memory that keys, values and queues may take.
+    pub max_data: usize,
+    /// A value that is at least this long gives an event when it leaves the store.
+    pub report_removals_from: usize,
+}
