@@ -30,6 +30,11 @@ impl Host {
         self.linger.lock().world_size = None;
     }
 
+    pub(crate) fn stop_accepting(&self) {
+        self.expect_no_more_ranks();
+        self.server.stop_accepting();
+    }
+
     pub(crate) fn halt(&self) {
         self.server.halt();
     }

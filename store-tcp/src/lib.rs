@@ -1,4 +1,4 @@
-//! The `tcp://` and `env://` backends: PyTorch's TCPStore protocol, both ends.
+//! The `tcp://` and `env://` backends: both ends of PyTorch's TCPStore protocol, and of our own.
 //!
 //! [`Server`] serves stock PyTorch clients as well as ours. [`TcpStore`] is a handle on either that
 //! server or PyTorch's, and can host a server itself.
@@ -24,16 +24,22 @@ mod host;
 pub mod internal;
 mod keepalive;
 mod open;
+mod protocol;
 mod scratch;
 mod server;
+mod shared_waits;
+#[cfg(test)]
+mod simulation;
+mod socket_hook;
+mod status;
 mod store;
 mod tls;
-mod wire;
 
+pub use client::Barrier;
 pub use server::{Server, ServerBuilder};
 pub use store::TcpStore;
 #[cfg(fuzzing)]
-pub use wire::properties;
+pub use {client::check_replies, protocol::c10d::properties, server::check_frames};
 
 /// Adds the `tcp` and `env` schemes.
 pub fn register(registry: &mut store_core::Registry) {

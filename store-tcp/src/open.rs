@@ -4,11 +4,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use store_core::backend::{Backoff, Deadline};
-use store_core::internal::bad_url;
+use store_core::backend::{Backoff, Deadline, Reconnection, bad_url};
 use store_core::{Endpoint, Error, Result, StoreUrl};
 
-use crate::client::{Client, discover};
+use crate::client::{Client, Protocol, ServerCalls, discover};
+use crate::env;
 use crate::host::{self, Host};
 use crate::server::{Linger, Server};
 use crate::store::TcpStore;
@@ -18,6 +18,9 @@ const DEFAULT_RECONNECT: Duration = Duration::from_secs(5);
 
 struct Options {
     endpoint: Endpoint,
+    protocol: Protocol,
+    /// For the server's status.
+    rank: Option<u32>,
     world_size: Option<u32>,
     wait_for_workers: bool,
     reconnect: Duration,
@@ -37,10 +40,12 @@ impl Options {
         let serve = url.bool_option("serve")?.unwrap_or(url.rank()? == Some(0));
         let bind = url.option("bind").map(|b| bind_address(b, endpoint.port()));
         let options = Self {
+            protocol: Protocol::from_url(url)?,
+            rank: url.rank()?.or_else(env::own_rank).filter(|_| is_member),
             world_size: url.world_size()?,
             wait_for_workers: url.bool_option("wait_for_workers")? == Some(true) && is_member,
             reconnect: (url.duration_option("reconnect")?).unwrap_or(DEFAULT_RECONNECT),
-            hosts: serve && is_member,
+            hosts: serve && is_member && !env::is_agents_port(endpoint.port()),
             bind: bind.transpose()?,
             linger: url.duration_option("linger")?,
             endpoint,
@@ -100,12 +105,21 @@ async fn start(mut url: StoreUrl, options: Options, tls: Option<Tls>) -> Result<
             None => resolve(endpoint).await,
         }
     };
-    let (stream, target) = discover(resolve, tls, deadline, options.reconnect).await?;
+    let discovered = discover(resolve, tls, &info, Reconnection::new(options.reconnect)).await;
+    let connected = discovered.map_err(|error| match deadline.has_passed() {
+        true => env::explain_absent_host(&url, error),
+        false => error,
+    })?;
     // The server is attached last, so that an open that fails stops it without lingering.
-    let mut store = TcpStore::new(Client::start(stream, target, info));
+    let mut store = TcpStore::new(Client::start(
+        connected,
+        options.protocol,
+        options.rank,
+        info,
+    )?);
     if let Some(world_size) = options.world_size {
         let awaited = options.wait_for_workers.then_some(world_size);
-        join(&store.client, awaited, deadline).await?;
+        join(&*store.server, awaited, deadline).await?;
     }
     store.host = server.map(|server| Host::new(server, linger));
     Ok(store)
@@ -117,9 +131,9 @@ async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
     Ok(addresses.collect())
 }
 
-async fn join(client: &Client, awaited: Option<u32>, deadline: Deadline) -> Result<()> {
+async fn join(client: &dyn ServerCalls, awaited: Option<u32>, deadline: Deadline) -> Result<()> {
     let timed_out = || Error::timeout(deadline.elapsed());
-    let counted = deadline.with_grace().run(client.join()).await;
+    let counted = deadline.with_grace().run(client.join(1)).await;
     counted.unwrap_or_else(|| Err(timed_out().with_unknown_outcome()))?;
     let Some(world_size) = awaited else {
         return Ok(());

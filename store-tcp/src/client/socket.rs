@@ -16,6 +16,8 @@ use crate::tls::Tls;
 pub(crate) enum Socket {
     Plain(TcpStream),
     Tls(Box<TlsStream<TcpStream>>),
+    #[cfg(test)]
+    Simulated(tokio::io::DuplexStream),
 }
 
 macro_rules! on_either {
@@ -23,13 +25,20 @@ macro_rules! on_either {
         match $socket.get_mut() {
             Socket::Plain(stream) => Pin::new(stream).$method($($argument),*),
             Socket::Tls(stream) => Pin::new(stream).$method($($argument),*),
+            #[cfg(test)]
+            Socket::Simulated(stream) => Pin::new(stream).$method($($argument),*),
         }
     };
 }
 
 impl Socket {
     pub(super) async fn connect(address: SocketAddr, tls: Option<&Tls>) -> io::Result<Self> {
+        #[cfg(test)]
+        if let Some(connected) = crate::simulation::connect() {
+            return connected.map(Self::Simulated);
+        }
         let stream = TcpStream::connect(address).await?;
+        crate::socket_hook::note_socket(&stream);
         // Retrying a closed local port can end with the system picking that very port for our end.
         if stream.local_addr()? == stream.peer_addr()? {
             stream.set_zero_linger()?;
@@ -52,10 +61,12 @@ impl Socket {
         }
     }
 
-    pub(super) fn tcp(&self) -> &TcpStream {
+    pub(super) fn tcp(&self) -> Option<&TcpStream> {
         match self {
-            Self::Plain(stream) => stream,
-            Self::Tls(stream) => stream.get_ref().0,
+            Self::Plain(stream) => Some(stream),
+            Self::Tls(stream) => Some(stream.get_ref().0),
+            #[cfg(test)]
+            Self::Simulated(_) => None,
         }
     }
 
@@ -85,7 +96,9 @@ impl Socket {
 /// that child.
 impl Drop for Socket {
     fn drop(&mut self) {
-        let _ = SockRef::from(self.tcp()).shutdown(Shutdown::Write);
+        if let Some(stream) = self.tcp() {
+            let _ = SockRef::from(stream).shutdown(Shutdown::Write);
+        }
     }
 }
 
@@ -114,5 +127,13 @@ impl AsyncWrite for Socket {
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         on_either!(self, poll_shutdown(cx))
+    }
+}
+
+/// Replaces the bare "early eof".
+pub(super) fn name_hang_up(error: io::Error) -> io::Error {
+    match error.kind() {
+        kind @ io::ErrorKind::UnexpectedEof => io::Error::new(kind, "the server hung up"),
+        _ => error,
     }
 }

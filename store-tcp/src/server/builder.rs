@@ -3,62 +3,31 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use store_core::{Error, ErrorKind, Result};
+use store_core::internal::shown_address;
+use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
 
-use super::{Server, listen};
-use crate::keepalive;
+use super::handle::{Server, start};
+use super::net::listen;
+use super::settings::Settings;
 use crate::tls::{Tls, TlsChoice, TlsPaths};
-use crate::wire::WireLimits;
 
 /// The handshake of our client needs this much of a key, a value and a request.
 const LEAST_LEN: usize = 64;
 
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
-    pub(super) limits: WireLimits,
-    pub(super) max_connections: usize,
-    pub(super) max_memory: usize,
-    pub(super) handshake_timeout: Duration,
-    pub(super) keepalive: Duration,
-    /// If it is empty, all are admitted.
-    allowed: Vec<IpNet>,
-}
-
-impl Settings {
-    pub(super) fn admits(&self, peer: IpAddr) -> bool {
-        // A listener on `::` sees IPv4 peers as IPv6 ones.
-        let is_in =
-            |network: &IpNet| network.contains(&peer.to_canonical()) || network.contains(&peer);
-        self.allowed.is_empty() || self.allowed.iter().any(is_in)
-    }
-}
-
-/// The settings of a [`Server`] that has not started yet. A client that goes past a limit is dropped.
-#[derive(Clone, Debug)]
+/// The settings of a [`Server`] that has not started yet. Past a limit, our client's call is refused,
+/// and a stock client is dropped.
+#[derive(Clone, Debug, Default)]
 pub struct ServerBuilder {
     settings: Settings,
     tls: TlsChoice,
     admin: Option<SocketAddr>,
+    upstream: Option<(Registry, StoreUrl)>,
 }
 
-impl Default for ServerBuilder {
-    fn default() -> Self {
-        Self {
-            settings: Settings {
-                limits: WireLimits {
-                    value_len: 64 << 20,
-                    request_len: 256 << 20,
-                    ..WireLimits::PYTORCH
-                },
-                max_connections: 250_000,
-                max_memory: usize::try_from(4_u64 << 30).unwrap_or(usize::MAX),
-                handshake_timeout: Duration::from_secs(10),
-                keepalive: keepalive::DEFAULT_IDLE,
-                allowed: Vec::new(),
-            },
-            tls: TlsChoice::default(),
-            admin: None,
-        }
+impl Server {
+    /// The default settings.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder::default()
     }
 }
 
@@ -100,7 +69,7 @@ impl ServerBuilder {
         self
     }
 
-    /// The memory for data, waits and buffers together. Data may take seven eighths of it. The
+    /// The memory for data, waits, buffers and sessions together. Data may take seven eighths of it. The
     /// default is 4 GiB.
     #[must_use]
     pub fn max_memory(mut self, bytes: usize) -> Self {
@@ -129,8 +98,10 @@ impl ServerBuilder {
         let text = network.trim();
         let parsed = (text.parse()).or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
         self.settings.allowed.push(parsed.map_err(|_| {
-            let message =
-                format!("{network:?} is no network; write one as 10.0.0.0/8, fd00::/8 or 10.0.0.5");
+            let message = format!(
+                "{:?} is no network; write one as 10.0.0.0/8, fd00::/8 or 10.0.0.5",
+                shown_address(network)
+            );
             Error::new(ErrorKind::InvalidArgument, message)
         })?);
         Ok(self)
@@ -158,6 +129,14 @@ impl ServerBuilder {
     #[must_use]
     pub fn admin(mut self, address: SocketAddr) -> Self {
         self.admin = Some(address);
+        self
+    }
+
+    /// Answers from the store that `registry` opens at `url`, instead of from its own memory. Starting then
+    /// blocks until that store is open, and fails if it cannot be.
+    #[must_use]
+    pub fn upstream(mut self, registry: Registry, url: StoreUrl) -> Self {
+        self.upstream = Some((registry, url));
         self
     }
 
@@ -190,9 +169,13 @@ impl ServerBuilder {
             listen(address).map_err(|cause| cannot_listen(address).with_source(cause))
         });
         let acceptor = tls.map(|tls| tls.acceptor.clone());
-        super::start(self.settings, acceptor, listener, admin.transpose()?).map_err(|cause| {
-            Error::new(ErrorKind::Io, "cannot start the server").with_source(cause)
-        })
+        start(
+            self.settings,
+            acceptor,
+            listener,
+            admin.transpose()?,
+            self.upstream,
+        )
     }
 }
 

@@ -8,29 +8,32 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::wire::DecodeError;
+use crate::protocol::c10d::DecodeError;
+use crate::protocol::native::{BadFrame, RefusalKind, Refused};
 
 /// Of each reason, this many are logged in a window, and the rest are summed up.
 const LINES_PER_WINDOW: u64 = 10;
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// The protocol has no gentler way to say no.
+/// Why the server ends a connection.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Dropped {
     #[error(transparent)]
     Undecodable(#[from] DecodeError),
     #[error(transparent)]
     Broken(#[from] io::Error),
-    #[error("it added to the key {0:?}, whose value is not an integer")]
-    NotAnInteger(String),
-    #[error("it wrote to the server's own key, rankstore/hello")]
-    ReservedKey,
-    #[error("its append would make a value of {len} bytes, past the limit of {limit}")]
-    LongAppend { len: usize, limit: usize },
-    #[error("its write would take the stored data past {0} bytes, its share of the memory limit")]
-    Full(usize),
+    #[error(transparent)]
+    BadFrame(#[from] BadFrame),
+    /// PyTorch's protocol has no gentler way to say no.
+    #[error("{}", .0.cause)]
+    Refused(Refused),
+    /// It is no fault, and is neither counted nor logged.
+    #[error("its session has ended, or has a newer connection")]
+    Unneeded,
     #[error("memory is past the limit of {limit} bytes, and it held the most, {held} bytes")]
     Evicted { held: usize, limit: usize },
+    #[error("the upstream is lost: {0}")]
+    Upstream(String),
     #[error("its address is not allowed")]
     NotAllowed,
     #[error("the limit of {0} connections is reached")]
@@ -44,7 +47,7 @@ pub(super) enum Dropped {
 }
 
 /// All that [`Dropped::label`] gives.
-const LABELS: [&str; 9] = [
+const LABELS: [&str; 10] = [
     "connections",
     "dead_peer",
     "handshake_timeout",
@@ -54,22 +57,29 @@ const LABELS: [&str; 9] = [
     "protocol",
     "tls",
     "too_large",
+    "upstream",
 ];
 
 impl Dropped {
     fn label(&self) -> &'static str {
         match self {
-            Self::Undecodable(DecodeError::TooLarge { .. }) | Self::LongAppend { .. } => {
-                "too_large"
-            }
+            Self::Undecodable(DecodeError::TooLarge { .. }) => "too_large",
+            Self::Refused(refused) => match refused.kind() {
+                RefusalKind::TooLarge => "too_large",
+                RefusalKind::Full => "memory",
+                RefusalKind::Other | RefusalKind::Forgotten => "upstream",
+                _ => "protocol",
+            },
+            Self::Upstream(_) => "upstream",
+            Self::Unneeded => "lost",
             Self::Undecodable(DecodeError::Tls) | Self::Plain | Self::Tls(_) => "tls",
-            Self::Undecodable(_) | Self::NotAnInteger(_) | Self::ReservedKey => "protocol",
+            Self::Undecodable(_) | Self::BadFrame(_) => "protocol",
             Self::Broken(cause) => match cause.kind() {
                 io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable => "dead_peer",
                 io::ErrorKind::InvalidData => "tls",
                 _ => "lost",
             },
-            Self::Full(_) | Self::Evicted { .. } => "memory",
+            Self::Evicted { .. } => "memory",
             Self::NotAllowed => "not_allowed",
             Self::TooMany(_) => "connections",
             Self::SlowHandshake(_) => "handshake_timeout",
@@ -78,25 +88,25 @@ impl Dropped {
 }
 
 #[derive(Default)]
-struct Tally {
+struct DropCount {
     total: u64,
     in_window: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Drops(Mutex<BTreeMap<&'static str, Tally>>);
+pub(super) struct Drops(Mutex<BTreeMap<&'static str, DropCount>>);
 
 impl Drops {
     pub(super) fn note(self: &Arc<Self>, peer: SocketAddr, reason: &Dropped) {
-        let (label, mut tallies) = (reason.label(), self.0.lock());
-        let tally = tallies.entry(label).or_default();
-        tally.total += 1;
-        tally.in_window += 1;
-        if tally.in_window == 1 {
+        let (label, mut counts) = (reason.label(), self.0.lock());
+        let count = counts.entry(label).or_default();
+        count.total += 1;
+        count.in_window += 1;
+        if count.in_window == 1 {
             tokio::spawn(Arc::clone(self).end_window(label));
         }
         match label {
-            _ if tally.in_window > LINES_PER_WINDOW => {}
+            _ if count.in_window > LINES_PER_WINDOW => {}
             // A client that exits often does so with a reset.
             "lost" => tracing::debug!("lost the connection from {peer}: {reason}"),
             _ => tracing::warn!("dropped the connection from {peer}: {reason}"),
@@ -112,8 +122,9 @@ impl Drops {
         }
     }
 
-    pub(super) fn totals(&self) -> [(&'static str, u64); LABELS.len()] {
-        let tallies = self.0.lock();
-        LABELS.map(|label| (label, tallies.get(label).map_or(0, |tally| tally.total)))
+    pub(super) fn totals(&self) -> BTreeMap<String, u64> {
+        let counts = self.0.lock();
+        let total = |label| counts.get(label).map_or(0, |count| count.total);
+        LABELS.map(|label| (label.to_owned(), total(label))).into()
     }
 }

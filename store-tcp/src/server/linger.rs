@@ -6,7 +6,8 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use tokio::sync::oneshot;
 
-use super::Shared;
+use super::service::ClientCounts;
+use super::shared::Shared;
 
 /// How long a client that was cut off is expected back. It is how long ours tries by default.
 const RETURN_WITHIN: Duration = Duration::from_secs(5);
@@ -18,26 +19,6 @@ pub(crate) struct Linger {
     pub(crate) at_most: Duration,
 }
 
-/// Counts the connections that have shaken hands, so that a port scanner holds up nothing.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Attendance {
-    connected: usize,
-    /// Those that did not leave of their own accord, and have not been replaced.
-    cut_off: usize,
-}
-
-impl Attendance {
-    pub(super) fn arrived(&mut self) {
-        self.connected += 1;
-        self.cut_off = self.cut_off.saturating_sub(1);
-    }
-
-    pub(super) fn left(&mut self, was_cut_off: bool) {
-        self.connected -= 1;
-        self.cut_off += usize::from(was_cut_off);
-    }
-}
-
 /// Ends at once if `ended` is dropped, and else when the clients are done.
 pub(super) async fn until_told_to_end(
     ended: oneshot::Receiver<Linger>,
@@ -45,20 +26,20 @@ pub(super) async fn until_told_to_end(
     address: SocketAddr,
 ) {
     let Ok(linger) = ended.await else { return };
-    let roll_call = || {
-        let state = shared.state.lock();
-        (state.ranks_joined(), state.attendance)
+    let counts = || {
+        let service = shared.service.lock();
+        (service.ranks_joined(), service.clients)
     };
     let expected = linger.world_size.map(i64::from);
     let all_done = async {
         let mut has_waited_for_returns = false;
         loop {
             let disconnect = shared.on_disconnect.notified();
-            let (joined, attendance) = roll_call();
-            if attendance.connected > 0 || expected.is_some_and(|expected| joined < expected) {
+            let (joined, clients) = counts();
+            if clients.connected > 0 || expected.is_some_and(|expected| joined < expected) {
                 disconnect.await;
                 has_waited_for_returns = false;
-            } else if attendance.cut_off > 0 && !has_waited_for_returns {
+            } else if clients.cut_off > 0 && !has_waited_for_returns {
                 let disconnected = Deadline::after(RETURN_WITHIN).run(disconnect).await;
                 has_waited_for_returns = disconnected.is_none();
             } else {
@@ -71,7 +52,7 @@ pub(super) async fn until_told_to_end(
         .await
         .is_none()
     {
-        let (joined, Attendance { connected, .. }) = roll_call();
+        let (joined, ClientCounts { connected, .. }) = counts();
         let of = expected.map_or(String::new(), |expected| format!(" of {expected}"));
         tracing::warn!(
             "the host of tcp://{address} stops serving after {:?}: {joined}{of} ranks joined, and \

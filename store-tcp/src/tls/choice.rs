@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
-use store_core::internal::{bad_url, off_runtime};
+use store_core::backend::bad_url;
+use store_core::internal::off_runtime;
 use store_core::{Error, ErrorKind, Result, StoreUrl};
 
-use super::{Tls, TlsPaths};
+use super::config::{Tls, TlsPaths};
 
 const VARIABLE_PREFIX: &str = "TORCH_TCPSTORE_TLS_";
 

@@ -1,4 +1,4 @@
-//! How the client uses the network.
+//! How the client uses the network: in both protocols, or in PyTorch's.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,9 +13,9 @@ use tokio::net::TcpListener;
 
 use crate::{open, server, try_open};
 
-async fn watched(server: &Server) -> (Proxy, Arc<dyn Store>) {
+pub async fn watched(server: &Server, protocol: &str) -> (Proxy, Arc<dyn Store>) {
     let proxy = Proxy::start(server.local_addr()).await;
-    let store = open(format!("tcp://{}", proxy.address())).await;
+    let store = open(format!("tcp://{}?protocol={protocol}", proxy.address())).await;
     (proxy, store)
 }
 
@@ -23,7 +23,7 @@ async fn watched(server: &Server) -> (Proxy, Arc<dyn Store>) {
 fn a_read_is_one_round_trip_whether_or_not_the_key_exists() {
     patiently(async {
         let server = server();
-        let (proxy, store) = watched(&server).await;
+        let (proxy, store) = watched(&server, "c10d").await;
         store.set("k", b"v").await.unwrap();
         let present = proxy.record(async { store.get("k").await.unwrap() }).await;
         let missing = proxy
@@ -38,7 +38,7 @@ fn a_read_is_one_round_trip_whether_or_not_the_key_exists() {
 fn each_call_leaves_in_one_write() {
     patiently(async {
         let server = server();
-        let (proxy, store) = watched(&server).await;
+        let (proxy, store) = watched(&server, "c10d").await;
         let deletion = store.capability::<dyn KeyDeletion>().unwrap();
         let pairs = async {
             for _ in 0..1000 {
@@ -56,12 +56,14 @@ fn calls_from_many_tasks_share_one_connection_and_few_writes() {
         .enable_all()
         .build();
     runtime.unwrap().block_on(async {
-        let server = server();
-        let (proxy, store) = watched(&server).await;
-        let adds = try_join_all((0..64).map(|_| store.add("n", 1)));
-        let writes = proxy.record(async { adds.await.unwrap() }).await;
-        assert!(writes.len() < 8, "{} writes", writes.len());
-        assert_eq!(proxy.connections(), 1);
+        for protocol in ["c10d", "native"] {
+            let server = server();
+            let (proxy, store) = watched(&server, protocol).await;
+            let adds = try_join_all((0..64).map(|_| store.add("n", 1)));
+            let writes = proxy.record(async { adds.await.unwrap() }).await;
+            assert!(writes.len() < 8, "{} writes", writes.len());
+            assert_eq!(proxy.connections(), 1);
+        }
     });
 }
 
@@ -69,7 +71,7 @@ fn calls_from_many_tasks_share_one_connection_and_few_writes() {
 fn equal_waits_share_a_connection_and_the_pool_shrinks_when_idle() {
     patiently(async {
         let server = server();
-        let (proxy, store) = watched(&server).await;
+        let (proxy, store) = watched(&server, "c10d").await;
         let lists = [&["a", "b"][..], &["b", "a", "a"], &["c"]];
         let waits = try_join_all(lists.iter().cycle().take(90).map(|keys| store.wait(keys)));
         let writes = async {
@@ -88,7 +90,7 @@ fn equal_waits_share_a_connection_and_the_pool_shrinks_when_idle() {
 fn more_waits_than_the_pool_has_connections_all_end() {
     patiently(async {
         let server = server();
-        let (proxy, store) = watched(&server).await;
+        let (proxy, store) = watched(&server, "c10d").await;
         let keys: Vec<_> = (0..400).map(|n| n.to_string()).collect();
         let reads = try_join_all(keys.iter().map(|key| store.get(key)));
         let writes = async {
@@ -107,7 +109,7 @@ fn more_waits_than_the_pool_has_connections_all_end() {
 fn a_dropped_handle_closes_its_connections() {
     patiently(async {
         let server = server();
-        let (proxy, store) = watched(&server).await;
+        let (proxy, store) = watched(&server, "c10d").await;
         tokio::select! {
             _ = store.get("never") => panic!("the key does not exist"),
             () = proxy.until_connections(2) => {}
@@ -228,11 +230,29 @@ fn the_servers_barrier_holds_until_all_arrive() {
 }
 
 #[test]
+fn a_barrier_is_passed_although_its_connection_went_silent() {
+    let passing = |protocol| async move {
+        let server = server();
+        let (proxy, store) = watched(&server, protocol).await;
+        let peer = open(server.url()).await;
+        let [first, last] = [&store, &peer].map(|store| store.backend::<TcpStore>().unwrap());
+        let releasing = async {
+            peer.wait(&["b"]).await?;
+            proxy.silence();
+            last.barrier("b", 2, Duration::MAX).await
+        };
+        tokio::try_join!(first.barrier("b", 2, Duration::from_secs(60)), releasing).unwrap();
+        assert_eq!(peer.get("b").await.unwrap(), "2");
+    };
+    patiently(join_all(["c10d", "native"].map(passing)));
+}
+
+#[test]
 fn mistakes_in_the_url_fail_before_any_connection() {
     for (url, complaint) in [
         (
             "tcp://127.0.0.1:1?timout=1",
-            "bind, ca, cert, key, linger, prefix, rank",
+            "bind, ca, cert, key, linger, prefix, protocol, rank",
         ),
         ("tcp://127.0.0.1:1,127.0.0.1:2", "one host"),
         ("tcp://127.0.0.1:1/job", "?prefix=job"),
@@ -243,6 +263,7 @@ fn mistakes_in_the_url_fail_before_any_connection() {
             "needs world_size",
         ),
         ("tcp://127.0.0.1:1?serve=maybe", "true or false"),
+        ("tcp://127.0.0.1:1?protocol=grpc", "c10d or native"),
         ("tcp://127.0.0.1:1?bind=eth0", "an IP address"),
     ] {
         let error = patiently(try_open(url)).unwrap_err();

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use serde_json::Value;
-use store_core::{ErrorKind, StoreExt};
+use store_core::{Error, ErrorKind, StoreExt};
 use store_tcp::{Server, ServerBuilder};
 use test_support::{assert_fails, eventually, patiently};
 
@@ -119,11 +119,11 @@ fn sizes_and_counts() {
 }
 
 #[test]
-fn our_client_keeps_within_the_limits_or_names_them() {
+fn over_c10d_our_client_keeps_within_the_limits_or_names_them() {
     let builder = Server::builder().max_value_len(200).max_request_keys(4);
     let guarded = Guarded::by(builder.max_request_len(300));
     patiently(async {
-        let store = open(guarded.server.url()).await;
+        let store = open(format!("{}?protocol=c10d", guarded.server.url())).await;
         let keys = Vec::from_iter((0..50).map(|number| number.to_string()));
         store
             .multi_set(&Vec::from_iter(
@@ -138,14 +138,56 @@ fn our_client_keeps_within_the_limits_or_names_them() {
             "300",
         );
         let appended = store.as_appending().unwrap().append("0", b"!").await;
-        assert!(
-            appended
-                .as_ref()
-                .is_err_and(|error| !error.outcome_unknown())
-        );
+        // The same is seen if it was applied, its reply was cut, and another handle wrote since.
+        assert!(appended.as_ref().is_err_and(Error::outcome_unknown));
         assert_fails(appended, ErrorKind::TooLarge, "201 bytes");
         assert_eq!(store.get("0").await.unwrap(), &[7; 200][..]);
     });
+}
+
+#[test]
+fn over_c10d_a_read_whose_reply_does_not_fit_fails_alone_with_the_likely_cause() {
+    let guarded = Guarded::by(Server::builder().max_memory(32 << 20));
+    patiently(async {
+        let store = open(format!(
+            "{}?protocol=c10d&timeout=60s",
+            guarded.server.url()
+        ))
+        .await;
+        // Far more than the kernel would take off the server's hands.
+        let keys = Vec::from_iter((0..3400).map(|number| format!("{number:08000}")));
+        for key in &keys {
+            store.set(key, b"v").await.unwrap();
+        }
+        let listing = store.as_key_listing().unwrap().list_keys("");
+        let (before, listed, behind) =
+            tokio::join!(store.try_get(&keys[0]), listing, store.try_get(&keys[1]));
+        assert_fails(
+            listed.map(|keys| keys.len()),
+            ErrorKind::ConnectionLost,
+            "--max-memory",
+        );
+        assert_eq!(
+            [before.unwrap().unwrap(), behind.unwrap().unwrap()],
+            ["v"; 2]
+        );
+        assert_eq!(store.add("n", 1).await.unwrap(), 1);
+    });
+    assert!(guarded.status()["dropped"]["memory"].as_u64() < Some(20));
+}
+
+#[test]
+fn idle_connections_to_the_admin_port_make_room_for_new_ones() {
+    let guarded = Guarded::by(Server::builder());
+    let connect = |_| TcpStream::connect(guarded.server.admin_addr().unwrap()).unwrap();
+    let mut idle = Vec::from_iter((0..300).map(connect));
+    assert_eq!(guarded.status()["keys"], 1);
+    assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
+    // Had the answer waited until the idle ones timed out, this one would be gone too.
+    let (newer, mut reply) = (&mut idle[200], String::new());
+    newer.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+    newer.read_to_string(&mut reply).unwrap();
+    assert!(reply.ends_with("ok\n"), "{reply}");
 }
 
 #[test]

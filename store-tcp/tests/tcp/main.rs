@@ -2,10 +2,13 @@
 
 mod client;
 mod hosting;
+mod leases;
 mod limits;
+mod native;
 mod raw;
 mod server;
 mod tls;
+mod upstream;
 mod vectors;
 
 use std::sync::Arc;

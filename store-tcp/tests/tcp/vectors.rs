@@ -7,6 +7,7 @@ use serde_json::Value;
 use store_tcp::Server;
 
 use crate::raw::Raw;
+use crate::upstream::before;
 
 fn vectors(section: &str) -> Vec<Value> {
     let all: Value = serde_json::from_str(include_str!("data/c10d-wire-vectors.json")).unwrap();
@@ -81,8 +82,20 @@ fn every_core_probe_matches_when_sent_a_byte_at_a_time() {
 
 #[test]
 fn a_stock_clients_calls_get_the_replies_of_pytorchs_server() {
-    let server = server_with_pytorchs_limits();
-    let mut other = Raw::validated(&server);
+    replay_calls(&server_with_pytorchs_limits());
+}
+
+#[test]
+fn they_get_the_same_from_an_upstream_and_through_a_relay() {
+    let root = server_with_pytorchs_limits();
+    for upstream in ["hash://", &root.url()] {
+        let builder = before(Server::builder().max_value_len(8 << 20), upstream);
+        replay_calls(&builder.bind("127.0.0.1:0").unwrap());
+    }
+}
+
+fn replay_calls(server: &Server) {
+    let mut other = Raw::validated(server);
     let mut connections = Vec::new();
     let calls = vectors("client_calls");
     assert_eq!(calls.len(), 51);
@@ -91,7 +104,7 @@ fn a_stock_clients_calls_get_the_replies_of_pytorchs_server() {
         let mut used = 0;
         if name.starts_with("connect") || name == "clone" {
             used = connections.len();
-            connections.push(Raw::connect(&server));
+            connections.push(Raw::connect(server));
         }
         let connection = &mut connections[used];
         for step in call["exchange"].as_array().unwrap() {

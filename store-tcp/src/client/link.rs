@@ -1,0 +1,274 @@
+//! The connection that all calls share. Requests leave without waiting for earlier replies.
+//!
+//! A task drives the connection, and gathers the calls of a busy handle into few writes. A call that
+//! finds it idle writes and reads for itself, which spares two hops between tasks. That task is
+//! woken beside that caller, so one that is no longer polled holds up no other.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+use store_core::backend::{Backoff, Deadline};
+use store_core::{Error, ErrorKind, Result};
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+
+use super::calls::Calls;
+use super::connection::Connection;
+use super::dial::Target;
+use super::socket::{Socket, name_hang_up};
+
+const LOOK_FOR_SILENCE: Duration = Duration::from_secs(1);
+/// The time for a second connection to show that the server answers.
+const SECOND_CONNECTION: Duration = Duration::from_secs(10);
+
+/// Those who are woken when the socket is ready.
+#[derive(Default)]
+struct Wakers {
+    lone_caller: AtomicWaker,
+    io_task: AtomicWaker,
+}
+
+impl Wake for Wakers {
+    fn wake(self: Arc<Self>) {
+        self.lone_caller.wake();
+        self.io_task.wake();
+    }
+}
+
+#[derive(Default)]
+struct State<C> {
+    calls: C,
+    connection: Option<Connection>,
+    /// Whether the last connection answered any call.
+    was_answered: bool,
+    is_stopped: bool,
+}
+
+impl<C: Calls> State<C> {
+    fn connect(&mut self, socket: Socket) {
+        self.connection = Some(Connection::new(socket));
+        self.calls.connected();
+    }
+
+    fn disconnect(&mut self, cause: io::Error) {
+        if let Some(connection) = self.connection.take() {
+            tracing::debug!("the connection to the store was lost: {cause}");
+            self.was_answered = connection.was_answered;
+            self.calls.disconnected(cause);
+        }
+    }
+}
+
+struct Shared<C> {
+    state: Mutex<State<C>>,
+    wakers: Arc<Wakers>,
+    wakes_both: Waker,
+}
+
+impl<C: Calls> Shared<C> {
+    fn advance(&self, state: &mut State<C>, is_eager: bool) {
+        let cx = &mut Context::from_waker(&self.wakes_both);
+        if let Some(connection) = &mut state.connection
+            && let Err(cause) = connection.advance(&mut state.calls, cx, is_eager)
+        {
+            state.disconnect(name_hang_up(cause));
+            self.wakes_both.wake_by_ref();
+        }
+    }
+
+    fn stop(&self) {
+        let stopped = State {
+            is_stopped: true,
+            ..State::default()
+        };
+        let abandoned = std::mem::replace(&mut *self.state.lock(), stopped);
+        drop(abandoned);
+    }
+}
+
+pub(super) struct Link<C> {
+    shared: Arc<Shared<C>>,
+    io_task: AbortHandle,
+}
+
+/// A call that is queued.
+pub(super) struct Submitted<T> {
+    replied: oneshot::Receiver<Result<T>>,
+    is_alone: bool,
+}
+
+impl<C: Calls> Link<C> {
+    pub(super) fn start(calls: C, socket: Socket, target: Arc<Target>) -> Self {
+        let mut state = State {
+            calls,
+            ..State::default()
+        };
+        state.connect(socket);
+        let wakers = Arc::<Wakers>::default();
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            wakes_both: Arc::clone(&wakers).into(),
+            wakers,
+        });
+        let io_task = tokio::spawn(IoTask(Arc::clone(&shared)).run(target)).abort_handle();
+        Self { shared, io_task }
+    }
+
+    /// Writes what the socket takes at once, and closes it. All calls fail.
+    pub(super) fn stop(&self) {
+        self.io_task.abort();
+        self.shared.advance(&mut self.shared.state.lock(), false);
+        self.shared.stop();
+    }
+
+    /// `change` says whether there is now something to write.
+    pub(super) fn change(&self, change: impl FnOnce(&mut C) -> bool) {
+        if change(&mut self.shared.state.lock().calls) {
+            self.shared.wakers.io_task.wake();
+        }
+    }
+
+    /// `queue` is given the place for the call's outcome.
+    pub(super) fn submit<T>(
+        &self,
+        queue: impl FnOnce(&mut C, oneshot::Sender<Result<T>>),
+    ) -> Result<Submitted<T>> {
+        let (reply, replied) = oneshot::channel();
+        let mut state = self.shared.state.lock();
+        if state.is_stopped {
+            return Err(runtime_gone());
+        }
+        let is_alone =
+            state.connection.is_some() && !state.calls.has_queued() && !state.calls.is_owed_reply();
+        queue(&mut state.calls, reply);
+        drop(state);
+        if !is_alone {
+            self.shared.wakers.io_task.wake();
+        }
+        Ok(Submitted { replied, is_alone })
+    }
+
+    pub(super) async fn outcome<T>(
+        &self,
+        Submitted {
+            mut replied,
+            is_alone,
+        }: Submitted<T>,
+        writes: bool,
+    ) -> Result<T> {
+        let replied = poll_fn(|cx| {
+            if is_alone && replied.is_empty() {
+                self.shared.wakers.lone_caller.register(cx.waker());
+                self.shared.advance(&mut self.shared.state.lock(), true);
+            }
+            Pin::new(&mut replied).poll(cx)
+        });
+        replied.await.unwrap_or_else(|_| match writes {
+            true => Err(runtime_gone().with_unknown_outcome()),
+            false => Err(runtime_gone()),
+        })
+    }
+}
+
+impl<C> Drop for Link<C> {
+    fn drop(&mut self) {
+        self.io_task.abort();
+    }
+}
+
+/// When it goes, as it does with its runtime, all calls fail.
+struct IoTask<C: Calls>(Arc<Shared<C>>);
+
+impl<C: Calls> Drop for IoTask<C> {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+impl<C: Calls> IoTask<C> {
+    async fn run(self, target: Arc<Target>) {
+        let new_pauses = || Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
+        let mut pauses = new_pauses();
+        loop {
+            tokio::select! {
+                biased;
+                () = self.until_silent(&target) => {
+                    let cause = "it went silent, while the server answers new ones";
+                    self.0.state.lock().disconnect(io::Error::new(io::ErrorKind::TimedOut, cause));
+                }
+                // It comes second, and so writes what the passing of a second has queued.
+                () = self.advance_until(|state| state.connection.is_none()) => {}
+            }
+            // A server that accepts and then hangs up every time must not make this spin.
+            if self.0.state.lock().was_answered {
+                pauses = new_pauses();
+            } else {
+                pauses.pause().await;
+            }
+            loop {
+                match target.reconnect().await {
+                    Ok(socket) => break self.0.state.lock().connect(socket),
+                    Err(error) => self.0.state.lock().calls.fail_queued(&error),
+                }
+                self.advance_until(|state| state.calls.has_queued()).await;
+            }
+        }
+    }
+
+    /// Ends when the connection owes a reply although the server answers a new one. A server that is
+    /// only slow or stopped keeps its connection, since replacing that costs it more work, and
+    /// over c10d leaves writes in doubt.
+    async fn until_silent(&self, target: &Target) {
+        let mut is_server_alive = false;
+        loop {
+            tokio::time::sleep(LOOK_FOR_SILENCE).await;
+            let is_silent = {
+                let State {
+                    calls, connection, ..
+                } = &mut *self.0.state.lock();
+                calls.second_passed();
+                connection
+                    .as_mut()
+                    .is_some_and(|connection| connection.is_silent(calls))
+            };
+            if is_silent && is_server_alive {
+                return;
+            }
+            is_server_alive = is_silent
+                && match Deadline::after(SECOND_CONNECTION)
+                    .run(Box::pin(target.connect()))
+                    .await
+                {
+                    Some(Err(error)) => error.kind() == ErrorKind::StoreReset,
+                    connected => connected.is_some(),
+                };
+        }
+    }
+
+    async fn advance_until(&self, is_reached: impl Fn(&State<C>) -> bool) {
+        poll_fn(|cx| {
+            self.0.wakers.io_task.register(cx.waker());
+            let mut state = self.0.state.lock();
+            self.0.advance(&mut state, false);
+            match is_reached(&state) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+    }
+}
+
+/// For a call whose background task vanished under it.
+fn runtime_gone() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "the handle is closed, or the runtime that opened it has shut down",
+    )
+}

@@ -1,0 +1,12 @@
+//! Our own protocol. All calls of a handle, waits too, share one connection, and each is sent again on
+//! the next until it is answered.
+
+mod calls;
+mod driver;
+mod leases;
+mod replies;
+mod session;
+
+pub(super) use driver::NativeDriver;
+#[cfg(any(test, fuzzing))]
+pub(super) use replies::check_replies;

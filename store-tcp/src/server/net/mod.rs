@@ -1,0 +1,12 @@
+//! Sockets: accepting them, and moving their bytes.
+
+mod accept;
+mod admission;
+mod connection;
+mod listener;
+mod tls_handshake;
+
+pub(super) use accept::accept_all;
+#[cfg(test)]
+pub(crate) use connection::Connection;
+pub(crate) use listener::listen;

@@ -1,0 +1,116 @@
+//! Merges requests. Those that come while one is on its way go together in the next, so none gets an answer
+//! that is older than itself.
+
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use store_core::{Error, ErrorKind, Result};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+/// Where clients have lately asked together, a request waits this long for the others.
+const GATHERING: Duration = Duration::from_millis(1);
+const LATELY: Duration = Duration::from_secs(5);
+
+type Waiting<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
+
+struct State<Key, In, Out> {
+    waiting: HashMap<Key, Waiting<In, Out>>,
+    last_crowd: Option<Instant>,
+}
+
+pub(super) struct Batcher<Key, In, Out> {
+    state: Arc<Mutex<State<Key, In, Out>>>,
+    gathers: bool,
+}
+
+impl<Key, In, Out> Batcher<Key, In, Out>
+where
+    Key: Clone + Eq + Hash + Send + 'static,
+    In: Send + 'static,
+    Out: Send + 'static,
+{
+    /// One that `gathers` spares the upstream some requests, at the price of a delay.
+    pub(super) fn new(gathers: bool) -> Self {
+        let state = State {
+            waiting: HashMap::new(),
+            last_crowd: None,
+        };
+        Self {
+            state: Arc::new(Mutex::new(state)),
+            gathers,
+        }
+    }
+
+    /// `send` gives an outcome for each input. It runs to its end, whoever stops waiting.
+    pub(super) async fn submit<Sending>(
+        &self,
+        key: Key,
+        input: In,
+        send: impl Fn(Key, Vec<In>) -> Sending + Send + 'static,
+    ) -> Result<Out>
+    where
+        Sending: Future<Output = Vec<Result<Out>>> + Send + 'static,
+    {
+        let (reply, replied) = oneshot::channel();
+        {
+            let waiting = &mut self.state.lock().waiting;
+            if !waiting.contains_key(&key) {
+                tokio::spawn(Self::send_all(
+                    Arc::clone(&self.state),
+                    self.gathers,
+                    key.clone(),
+                    send,
+                ));
+            }
+            waiting.entry(key).or_default().push((input, reply));
+        }
+        replied.await.unwrap_or_else(|_| {
+            Err(Error::new(ErrorKind::Closed, "the server is stopping").with_unknown_outcome())
+        })
+    }
+
+    async fn send_all<Sending>(
+        state: Arc<Mutex<State<Key, In, Out>>>,
+        gathers: bool,
+        key: Key,
+        send: impl Fn(Key, Vec<In>) -> Sending,
+    ) where
+        Sending: Future<Output = Vec<Result<Out>>>,
+    {
+        loop {
+            match gathers
+                && state
+                    .lock()
+                    .last_crowd
+                    .is_some_and(|last| last.elapsed() < LATELY)
+            {
+                true => tokio::time::sleep(GATHERING).await,
+                false => tokio::task::yield_now().await,
+            }
+            let batch = state
+                .lock()
+                .waiting
+                .get_mut(&key)
+                .map(std::mem::take)
+                .unwrap_or_default();
+            let (inputs, replies): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            let outcomes = send(key.clone(), inputs).await;
+            let (mut state, sent) = (state.lock(), replies.len());
+            for (reply, outcome) in replies.into_iter().zip(outcomes) {
+                let _ = reply.send(outcome);
+            }
+            let more = state.waiting.get(&key).map_or(0, Vec::len);
+            if sent + more > 1 {
+                state.last_crowd = Some(Instant::now());
+            }
+            if more == 0 {
+                state.waiting.remove(&key);
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Answers commands from another store: the *upstream*. Requests that can be merged are.
+
+mod batcher;
+mod connect;
+mod health;
+mod names;
+mod operations;
+mod prefixes;
+mod request;
+mod state;
+mod takers;
+mod waits;
+
+pub(super) use connect::connect;
+pub(super) use request::{Asker, Outcome, Request};
+pub(super) use state::Upstream;

@@ -1,0 +1,107 @@
+//! Waits and barriers. No store can wait for an item without taking it, or for a count, so those are polled.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use store_core::backend::Backoff;
+use store_core::internal::{KEYS_PER_LOOKUP, borrowed, from_first_absent};
+use store_core::{ErrorKind, Queues, Result, StoreExt};
+
+use super::request::{Asker, Read};
+use super::state::Upstream;
+use crate::protocol::parse_counter;
+use crate::{Barrier, TcpStore};
+
+fn quick_pauses() -> Backoff {
+    Backoff::new(Duration::from_millis(2), Duration::from_millis(100))
+}
+
+impl Upstream {
+    /// The upstream's queues, if `asker` means them too and the upstream's own waits do not see them.
+    fn unseen_queues(&self, asker: Asker) -> Option<&dyn Queues> {
+        (self.store.as_queues())
+            .filter(|_| asker != Asker::Native && self.store.backend::<TcpStore>().is_none())
+    }
+
+    pub(super) async fn are_present(&self, names: &[&str], asker: Asker) -> Result<bool> {
+        match self.unseen_queues(asker) {
+            Some(queues) => Ok(from_first_absent(&*self.store, queues, names)
+                .await?
+                .is_empty()),
+            None => self.store.check(names).await,
+        }
+    }
+
+    pub(super) async fn presence(&self, keys: &[&str]) -> Result<Vec<bool>> {
+        let mut absent = HashSet::new();
+        for keys in keys.chunks(KEYS_PER_LOOKUP) {
+            match self.store.wait_for(keys, Duration::ZERO).await {
+                Err(error) if error.kind() == ErrorKind::Timeout && !error.is_unanswered() => {
+                    absent.extend(error.missing_keys().to_vec())
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(keys.iter().map(|key| !absent.contains(*key)).collect())
+    }
+
+    pub(super) async fn wait(self: &Arc<Self>, names: &[String], asker: Asker) -> Result<()> {
+        let this = Arc::clone(self);
+        let start =
+            |names: Arc<[Box<str>]>| async move { this.wait_now(&borrowed(&names), asker).await };
+        self.waits[asker as usize]
+            .join(&borrowed(names), start)
+            .await
+    }
+
+    async fn wait_now(&self, names: &[&str], asker: Asker) -> Result<()> {
+        let as_keys = self.held(|| self.store.wait_for(names, Duration::MAX));
+        let Some(queues) = self.unseen_queues(asker) else {
+            return as_keys.await;
+        };
+        let polled = async {
+            let mut pauses = match asker {
+                Asker::Taker => quick_pauses(),
+                // It most likely waits for keys.
+                _ => Backoff::new(Duration::from_millis(20), Duration::from_secs(2)),
+            };
+            let mut left = names;
+            while !left.is_empty() {
+                pauses.pause().await;
+                // A store that fails is for the wait to report.
+                left = from_first_absent(&*self.store, queues, left)
+                    .await
+                    .unwrap_or(left);
+            }
+        };
+        tokio::select! {
+            waited = as_keys => waited,
+            () = polled => Ok(()),
+        }
+    }
+
+    pub(super) async fn barrier(self: &Arc<Self>, key: String, world_size: i64) -> Result<()> {
+        // Only an arrival there releases those who wait there.
+        if let Ok(barrier) = self.store.extension::<dyn Barrier>() {
+            let world_size = u32::try_from(world_size.max(0)).unwrap_or(u32::MAX);
+            return self
+                .held(|| barrier.barrier(&key, world_size, Duration::MAX))
+                .await;
+        }
+        let (mut arrived, mut pauses) = (self.add(key.clone(), 1).await?, quick_pauses());
+        let keys: Arc<[String]> = [key].into();
+        while arrived < world_size {
+            pauses.pause().await;
+            let read = self.read(Read::Get, Asker::Native, Arc::clone(&keys)).await;
+            let read = read.map_err(store_core::Error::with_unknown_outcome)?;
+            arrived = read
+                .values()
+                .iter()
+                .flatten()
+                .find_map(|count| parse_counter(count))
+                .unwrap_or(arrived);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! What a server says about itself. It has keys, but never a value. As JSON, its fields are part of
+//! the product's interface, and any may be missing from an older server's.
+
+#![allow(missing_docs)] // `docs/server.md` describes them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    pub uptime_seconds: u64,
+    pub connections: u64,
+    pub connections_accepted: u64,
+    pub sessions: u64,
+    pub requests: u64,
+    pub keys: u64,
+    pub queues: u64,
+    pub leases: u64,
+    pub ranks_joined: i64,
+    pub waiting_clients: u64,
+    pub barrier_count: u64,
+    pub memory: Memory,
+    /// Connections, by the reason.
+    pub dropped: BTreeMap<String, u64>,
+    /// For lack of memory.
+    pub refused_writes: u64,
+    pub seconds_since_refused_write: Option<u64>,
+    /// The connected clients that gave a rank.
+    pub ranks: Clients,
+    pub prefix_count: u64,
+    pub prefixes: Vec<Prefix>,
+    pub awaited_group_count: u64,
+    pub awaited: Vec<AwaitedGroup>,
+    pub barriers: Vec<Barrier>,
+    pub relay_count: u64,
+    pub relays: Vec<Relay>,
+    pub upstream: Option<UpstreamStatus>,
+}
+
+/// A server in front of this one, with the ranks that have joined through it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Relay {
+    pub host: String,
+    pub address: String,
+    pub ranks: i64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UpstreamStatus {
+    pub url: String,
+    /// `up`, `away` or `lost`.
+    pub state: String,
+    pub cause: Option<String>,
+    /// Those on their way, apart from waits.
+    pub requests: u64,
+}
+
+/// In bytes.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub data: u64,
+    pub waits: u64,
+    pub buffers: u64,
+    pub sessions: u64,
+    pub limit: u64,
+}
+
+/// The keys and queues that are alike up to their first slash.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Prefix {
+    pub prefix: String,
+    pub names: u64,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Clients {
+    pub clients: u64,
+    /// As in `0-4,7`, of those that gave one.
+    pub ranks: Option<String>,
+    pub host_count: u64,
+    pub hosts: Vec<Host>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    pub address: String,
+    pub name: Option<String>,
+    pub clients: u64,
+    pub ranks: Option<String>,
+    /// If there is one client.
+    pub pid: Option<u32>,
+}
+
+/// Clients that wait for the same thing.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Waiters {
+    #[serde(flatten)]
+    pub who: Clients,
+    pub longest_wait_seconds: f64,
+}
+
+/// Awaited keys that differ only in their numbers.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AwaitedGroup {
+    pub pattern: String,
+    pub key_count: u64,
+    pub keys: Vec<AwaitedKey>,
+    #[serde(flatten)]
+    pub waiters: Waiters,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AwaitedKey {
+    pub key: String,
+    pub clients: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Barrier {
+    pub key: String,
+    pub arrived: i64,
+    pub expected: i64,
+    #[serde(flatten)]
+    pub waiters: Waiters,
+}

@@ -1,0 +1,291 @@
+//! What is particular to a server in front of another store. The suite runs through it in the crate `rankstore`.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use futures_util::future::try_join_all;
+use store_core::{ErrorKind, Result, StoreExt};
+use store_tcp::{Server, ServerBuilder};
+use test_support::{Proxy, assert_fails, eventually, patiently, reserve_port};
+
+use crate::native::status;
+use crate::raw::{Raw, field, request};
+use crate::{open, server};
+
+pub fn before(builder: ServerBuilder, upstream: &str) -> ServerBuilder {
+    builder.upstream(
+        test_support::registry(&[store_tcp::register, store_hash::register]),
+        upstream.parse().unwrap(),
+    )
+}
+
+fn relay(upstream: &str) -> Result<Server> {
+    before(Server::builder(), upstream)
+        .admin(([127, 0, 0, 1], 0).into())
+        .bind("127.0.0.1:0")
+}
+
+fn add(key: &[u8], delta: i64) -> Vec<u8> {
+    [request(0x04, &[key]), delta.to_le_bytes().into()].concat()
+}
+
+fn health(server: &Server) -> String {
+    let (mut stream, mut reply) = (
+        TcpStream::connect(server.admin_addr().unwrap()).unwrap(),
+        String::new(),
+    );
+    stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    reply
+}
+
+#[test]
+fn keys_are_the_upstreams_own_and_those_that_are_not_text_survive() {
+    let (first, second) = (
+        relay("hash://shared").unwrap(),
+        relay("hash://shared").unwrap(),
+    );
+    let (mut writer, mut reader) = (Raw::validated(&first), Raw::validated(&second));
+    writer.send(
+        &[
+            request(0x01, &[b"/\xff", b"odd"]),
+            request(0x01, &[b"/k", b"12abc"]),
+            add(b"/k", 1),
+        ]
+        .concat(),
+    );
+    assert_eq!(writer.receive(8), 13_i64.to_le_bytes());
+    reader.send(&[request(0x03, &[b"/\xff"]), vec![0x11]].concat());
+    let listed = [
+        field(b"odd"),
+        2_u64.to_le_bytes().into(),
+        field(b"/\xff"),
+        field(b"/k"),
+    ]
+    .concat();
+    assert_eq!(reader.receive(listed.len()), listed);
+    let direct = test_support::registry(&[store_hash::register]);
+    assert_eq!(
+        patiently(async { direct.open("hash://shared").await?.get("k").await }).unwrap(),
+        "13"
+    );
+}
+
+#[test]
+fn a_relay_has_one_connection_merges_what_is_equal_and_counts_its_ranks() {
+    let root = server();
+    patiently(async {
+        let (proxy, watcher) = (
+            Proxy::start(root.local_addr()).await,
+            open(root.url()).await,
+        );
+        let relay = relay(&format!("tcp://{}", proxy.address())).unwrap();
+        let ranks =
+            try_join_all((0..8).map(|_| crate::try_open(format!("{}?world_size=8", relay.url()))))
+                .await
+                .unwrap();
+        let (before, local) = (status(&watcher).await, &ranks[0]);
+        assert_eq!(
+            (
+                before.ranks_joined,
+                before.relays[0].ranks,
+                proxy.connections()
+            ),
+            (8, 8, 1)
+        );
+
+        // While the first is held up, the others gather behind it.
+        proxy.set_stalled(true);
+        let adding = try_join_all(ranks.iter().map(|rank| rank.add("n", 10)));
+        let waiting = try_join_all(ranks.iter().map(|rank| rank.wait(&["n"])));
+        let releasing = async {
+            while status(local).await.waiting_clients < 8 {}
+            proxy.set_stalled(false);
+            Ok(())
+        };
+        let (mut sums, ..) = tokio::try_join!(adding, waiting, releasing).unwrap();
+        sums.sort_unstable();
+        assert_eq!(sums, [10, 20, 30, 40, 50, 60, 70, 80]);
+        // Two adds, a wait, and the request for the status.
+        assert!(status(&watcher).await.requests <= before.requests + 4);
+    });
+}
+
+#[test]
+fn a_stalled_upstream_pushes_back_and_nothing_is_lost() {
+    const LIMIT: u64 = 4 << 20;
+    let root = server();
+    patiently(async {
+        let proxy = Proxy::start(root.local_addr()).await;
+        let builder = before(Server::builder(), &format!("tcp://{}", proxy.address()));
+        let relay = builder
+            .max_memory(LIMIT as usize)
+            .bind("127.0.0.1:0")
+            .unwrap();
+        let (store, value) = (open(relay.url()).await, vec![7; 32 << 10]);
+        let keys = Vec::from_iter((0..1000).map(|number| number.to_string()));
+        proxy.set_stalled(true);
+        let releasing = async {
+            // A newcomer is served, though the others are held back.
+            let upstream = async || status(&open(relay.url()).await).await.upstream.unwrap();
+            while upstream().await.state != "away" {}
+            assert!(upstream().await.requests < LIMIT / value.len() as u64);
+            proxy.set_stalled(false);
+            Ok(())
+        };
+        tokio::try_join!(
+            try_join_all(keys.iter().map(|key| store.set(key, &value))),
+            releasing
+        )
+        .unwrap();
+        assert!(
+            open(root.url())
+                .await
+                .check(&store_core::internal::borrowed(&keys))
+                .await
+                .unwrap()
+        );
+    });
+}
+
+#[test]
+fn an_upstream_that_comes_back_empty_drops_the_clients_and_fails_the_health_check() {
+    let (_reserved, port) = reserve_port();
+    let root = Server::builder().bind(("127.0.0.1", port)).unwrap();
+    let relay = relay(&root.url()).unwrap();
+    let mut client = Raw::validated(&relay);
+    client.let_server_catch_up();
+    assert!(health(&relay).contains("200 OK"));
+    patiently(root.shutdown());
+    let _empty = Server::builder().bind(("127.0.0.1", port)).unwrap();
+    assert!(client.is_closed());
+    eventually("it says so", || {
+        health(&relay).contains("503") && health(&relay).contains("its data is gone")
+    });
+    patiently(async {
+        let newcomer = open(relay.url()).await;
+        assert_eq!(status(&newcomer).await.upstream.unwrap().state, "lost");
+        assert_fails(
+            newcomer.add("n", 1).await,
+            ErrorKind::Io,
+            "its data is gone",
+        );
+    });
+}
+
+#[test]
+fn an_upstream_that_cannot_be_opened_or_is_the_server_itself_is_an_error_at_the_start() {
+    let (_reserved, port) = reserve_port();
+    assert_fails(
+        relay(&format!("tcp://127.0.0.1:{port}?timeout=0")),
+        ErrorKind::Unreachable,
+        "refused",
+    );
+    assert_fails(relay("nothing://"), ErrorKind::BadUrl, "unknown scheme");
+    for host in ["localhost", "0.0.0.0", "[::ffff:127.0.0.1]"] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let own = format!("tcp://{host}:{}", listener.local_addr().unwrap().port());
+        let refused = before(Server::builder(), &own).serve(listener);
+        assert_fails(refused, ErrorKind::InvalidArgument, "its own upstream");
+    }
+}
+
+fn wait(name: &[u8]) -> Vec<u8> {
+    [vec![0x06], 1_u64.to_le_bytes().into(), field(name)].concat()
+}
+
+#[test]
+fn each_of_several_stock_takers_is_woken_for_an_item_of_its_own() {
+    let root = server();
+    for upstream in [root.url(), "hash://takers".into()] {
+        let front = relay(&upstream).unwrap();
+        let mut pusher = Raw::validated(&front);
+        let mut takers = Vec::from_iter((0..4).map(|_| Raw::validated(&front)));
+        takers.iter_mut().for_each(|taker| taker.send(&wait(b"/q")));
+        pusher.let_server_catch_up();
+        for item in 0..4 {
+            pusher.send(&request(0x0e, &[b"/q", &[item]]));
+            eventually("one is woken", || {
+                !takers.iter_mut().all(Raw::is_open_and_silent)
+            });
+            let woken = takers
+                .iter_mut()
+                .position(|taker| !taker.is_open_and_silent());
+            let mut taker = takers.remove(woken.unwrap());
+            taker.send(&request(0x0f, &[b"/q"]));
+            let reply = [&[0][..], &1_u64.to_le_bytes(), &field(&[item])].concat();
+            assert_eq!(taker.receive(reply.len()), reply);
+            assert!(takers.iter_mut().all(Raw::is_open_and_silent));
+        }
+    }
+}
+
+#[test]
+fn stock_clients_that_wait_for_a_full_queue_and_never_pop_do_not_hold_each_other_up() {
+    let front = relay("hash://onlookers").unwrap();
+    let mut pusher = Raw::validated(&front);
+    let mut waiters = Vec::from_iter((0..64).map(|_| Raw::validated(&front)));
+    waiters.iter_mut().for_each(|each| each.send(&wait(b"/q")));
+    pusher.let_server_catch_up();
+    pusher.send(&request(0x0e, &[b"/q", b"item"]).repeat(waiters.len()));
+    eventually("all are woken", || {
+        !waiters.iter_mut().any(Raw::is_open_and_silent)
+    });
+}
+
+#[test]
+fn a_set_that_the_upstream_refuses_fails_no_other_of_its_batch() {
+    let root = Server::builder()
+        .max_memory(1 << 20)
+        .bind("127.0.0.1:0")
+        .unwrap();
+    let front = relay(&root.url()).unwrap();
+    patiently(async {
+        let (store, large) = (open(front.url()).await, vec![0; 2 << 20]);
+        let (first, refused, last) = tokio::join!(
+            store.set("a", b"1"),
+            store.set("b", &large),
+            store.set("c", b"1")
+        );
+        assert_fails(refused, ErrorKind::Io, "full");
+        first.and(last).unwrap();
+        assert!(open(root.url()).await.check(&["a", "c"]).await.unwrap());
+    });
+}
+
+#[test]
+fn a_server_that_is_told_to_stop_first_passes_on_the_sets_of_a_client_that_has_gone() {
+    let root = server();
+    let front = relay(&root.url()).unwrap();
+    let (mut client, keys) = (
+        Raw::validated(&front),
+        Vec::from_iter((0..100).map(|key| key.to_string())),
+    );
+    client.let_server_catch_up();
+    let sets = keys
+        .iter()
+        .flat_map(|key| request(0x01, &[format!("/{key}").as_bytes(), b"v"]));
+    client.send(&Vec::from_iter(sets));
+    drop(client);
+    patiently(async {
+        front.shutdown().await;
+        assert!(
+            open(root.url())
+                .await
+                .check(&store_core::internal::borrowed(&keys))
+                .await
+                .unwrap()
+        );
+    });
+}
+
+#[test]
+fn the_root_lists_a_relay_that_has_no_rank_yet_and_no_plain_rank() {
+    let root = server();
+    let _front = relay(&root.url()).unwrap();
+    patiently(async {
+        let rank = open(format!("{}?world_size=8", root.url())).await;
+        let relays = status(&rank).await.relays;
+        assert_eq!(Vec::from_iter(relays.iter().map(|relay| relay.ranks)), [0]);
+    });
+}
