@@ -5,14 +5,13 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use store_core::internal::size_limits;
 use store_core::{Error, ErrorKind, Limits, Result};
 
 /// Of both formats, well within what either can hold.
 pub(crate) const MAX_KEY_LEN: usize = 1 << 20;
 const MAX_VALUE_LEN: usize = 512 << 20;
 
-pub(crate) const LIMITS: Limits = size_limits(MAX_KEY_LEN, MAX_VALUE_LEN);
+pub(crate) const LIMITS: Limits = Limits::of_lengths(MAX_KEY_LEN, MAX_VALUE_LEN);
 
 /// Tells a file from another that took its path. It holds while the file is kept open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +24,7 @@ impl Identity {
 }
 
 pub(crate) fn io_error(action: &str, path: &Path, cause: io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot {action} {}", path.display())).with_source(cause)
+    Error::new(ErrorKind::Io, format!("cannot {action} {path:?}")).with_source(cause)
 }
 
 pub(crate) fn is_gone(cause: &io::Error) -> bool {
@@ -37,10 +36,7 @@ pub(crate) fn is_gone(cause: &io::Error) -> bool {
 }
 
 pub(crate) fn gone(path: &Path) -> Error {
-    let message = format!(
-        "{} was removed or replaced while it was open",
-        path.display()
-    );
+    let message = format!("{path:?} was removed or replaced while it was open");
     Error::new(ErrorKind::StoreReset, message)
 }
 
@@ -53,7 +49,7 @@ pub(crate) fn inspect(path: &Path) -> Result<Option<u64>> {
         Ok(_) => refuse("it is not a regular file".into()),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => match path.parent() {
             Some(folder) if !folder.is_dir() => {
-                refuse(format!("the folder {} does not exist", folder.display()))
+                refuse(format!("the folder {folder:?} does not exist"))
             }
             _ => Ok(None),
         },

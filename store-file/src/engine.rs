@@ -7,19 +7,19 @@ use store_core::{Bytes, Error};
 
 /// Why an attempt did not get through.
 #[derive(Debug)]
-pub(crate) enum Setback {
+pub(crate) enum AttemptError {
     /// Someone else holds the lock. Nothing was changed, so the attempt can be made again.
     Busy,
     Failed(Error),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
 
-pub(crate) type Attempt<T> = Result<T, Setback>;
+pub(crate) type Attempt<T> = Result<T, AttemptError>;
 
 /// A file's keys, with blocking calls that never wait for a lock.
 ///
@@ -40,6 +40,12 @@ pub(crate) trait Engine: 'static {
     fn count(&self) -> Attempt<u64>;
     /// Sorted.
     fn list(&self, prefix: &str) -> Attempt<Vec<String>>;
+    fn count_prefix(&self, prefix: &str) -> Attempt<u64>;
+
+    /// Removes up to `most` items, oldest first, from the queues under `prefix`. Gives their number.
+    fn delete_items(&mut self, _prefix: &str, _most: usize) -> Attempt<usize> {
+        Ok(0)
+    }
 
     /// Wakes those who wait for what has appeared since the last call.
     fn catch_up(&mut self) -> Attempt<()>;

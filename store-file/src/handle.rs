@@ -1,20 +1,28 @@
 //! The operations of a store, on any [`Engine`].
 
 use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::{self, Driver, Effect, Wakeups};
+use store_core::backend::{self, Driver, Effect, LeaseSource, Wakeups};
 use store_core::{Bytes, Error, Result, StoreInfo, async_trait};
 
 use crate::disk::LIMITS;
 use crate::engine::{Attempt, Engine};
+use crate::flock::Locker;
 use crate::worker::Worker;
+
+/// These keep each hold of the lock short while a prefix is deleted.
+const DELETIONS_PER_TRANSACTION: usize = 1000;
+const KEY_BYTES_PER_TRANSACTION: usize = 4 << 20;
 
 /// The driver of both formats.
 #[allow(missing_debug_implementations)] // No caller can get at one.
 pub struct Handle<E> {
-    pub(crate) worker: Worker<E>,
+    pub(crate) worker: Arc<Worker<E>>,
     pub(crate) wakeups: Wakeups,
+    pub(crate) leases: Option<Arc<dyn LeaseSource>>,
     timeout: Duration,
 }
 
@@ -23,14 +31,15 @@ impl<E: Engine> Handle<E> {
     pub(crate) async fn open(
         path: &Path,
         info: &StoreInfo,
-        open: impl Fn(Wakeups) -> Attempt<E> + Send + 'static,
+        open: impl Fn(Wakeups, Rc<Locker>) -> Attempt<E> + Send + 'static,
     ) -> Result<Self> {
         let (wakeups, timeout) = (Wakeups::default(), info.timeout());
         let to_wake = wakeups.clone();
-        let open = move || open(to_wake.clone());
+        let open = move |locker| open(to_wake.clone(), locker);
         let worker = Worker::start(path, timeout, wakeups.clone(), open).await;
         Ok(Self {
-            worker: worker.map_err(|error| error.with_store(info.url()))?,
+            worker: Arc::new(worker.map_err(|error| error.with_store(info.url()))?),
+            leases: None,
             wakeups,
             timeout,
         })
@@ -110,6 +119,16 @@ impl<E: Engine> Driver for Handle<E> {
         (self.on_key(Effect::Write, key, [expected, desired], compare)).await
     }
 
+    fn offered(&self) -> &[&str] {
+        &[
+            "Appending",
+            "KeyDeletion",
+            "KeyCounting",
+            "KeyListing",
+            "PrefixDeletion",
+        ]
+    }
+
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         self.on_key(Effect::Write, key, [bytes], |engine, key, [bytes]| {
             let current = engine.get(key)?.unwrap_or_default();
@@ -132,6 +151,46 @@ impl<E: Engine> Driver for Handle<E> {
             engine.list(prefix)
         }))
         .await
+    }
+
+    async fn count_prefix(&self, prefix: &str) -> Result<u64> {
+        (self.on_key(Effect::Read, prefix, [], |engine, prefix, []| {
+            engine.count_prefix(prefix)
+        }))
+        .await
+    }
+
+    /// It lists once, since the log has no index and would be searched again for each batch.
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        let keys = self.list(prefix).await?;
+        let sizes = keys.iter().map(String::len);
+        let batches = backend::batches(sizes, DELETIONS_PER_TRANSACTION, KEY_BYTES_PER_TRANSACTION);
+        let (mut deleted, mut transactions) = (0, 0);
+        let deleting = async {
+            for batch in batches {
+                transactions += 1;
+                let keys = keys[batch].to_vec();
+                let body = move |engine: &mut E| -> Attempt<u64> {
+                    (keys.iter().map(|key| engine.delete(key).map(u64::from))).sum()
+                };
+                deleted += self.worker.transact(Effect::Write, body).await?;
+            }
+            loop {
+                transactions += 1;
+                let items = self.on_key(Effect::Write, prefix, [], |engine, prefix, []| {
+                    engine.delete_items(prefix, DELETIONS_PER_TRANSACTION)
+                });
+                if items.await? < DELETIONS_PER_TRANSACTION {
+                    return Ok(());
+                }
+            }
+        };
+        let outcome = deleting.await;
+        backend::written_in_parts(transactions, outcome).map(|()| deleted)
+    }
+
+    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
+        self.leases.clone()
     }
 
     async fn leave(&self) -> Result<()> {

@@ -7,7 +7,9 @@
 mod changes;
 mod disk;
 mod engine;
+mod flock;
 mod handle;
+mod jobs;
 mod log;
 #[cfg(feature = "sqlite")]
 mod sqlite;

@@ -1,6 +1,7 @@
 //! The thread that does a handle's blocking I/O.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -12,55 +13,23 @@ use tokio::sync::oneshot;
 
 use crate::changes::Changes;
 use crate::disk::io_error;
-use crate::engine::{Attempt, Engine, Setback};
-
-type Job<E> = Box<dyn FnOnce(&mut E, &LockWaits) + Send>;
+use crate::engine::{Attempt, AttemptError, Engine};
+use crate::flock::{Grant, Locker};
+use crate::jobs::{Job, Jobs, Transaction, pause_after};
 
 enum Message<E> {
-    Job(Effect, Job<E>),
+    Job(Effect, Box<dyn Job<E>>),
     /// The file has changed.
-    Ring,
+    FileChanged,
+    /// The lock is ours until the message is dropped.
+    Granted(Grant),
     Leave(Option<oneshot::Sender<Result<()>>>),
-}
-
-/// Waits for locks by trying again, since a blocking `flock` has no deadline.
-#[derive(Clone, Debug, Default)]
-struct LockWaits {
-    is_locked_out: Arc<AtomicBool>,
-}
-
-impl LockWaits {
-    /// Gives `None` once the outcome is no longer wanted.
-    fn persist<T>(
-        &self,
-        is_wanted: impl Fn() -> bool,
-        mut attempt: impl FnMut() -> Attempt<T>,
-    ) -> Option<Result<T>> {
-        let started = Instant::now();
-        while is_wanted() {
-            let outcome = attempt();
-            let is_busy = matches!(outcome, Err(Setback::Busy));
-            self.is_locked_out.store(is_busy, Ordering::Relaxed);
-            match outcome {
-                Ok(value) => return Some(Ok(value)),
-                Err(Setback::Failed(error)) => return Some(Err(error)),
-                Err(Setback::Busy) => std::thread::sleep(pause_after(started.elapsed())),
-            }
-        }
-        None
-    }
-}
-
-/// It grows slowly. PyTorch's writers queue for the lock in the kernel, so beside them it is free
-/// only for moments, and doubling pauses would starve us.
-fn pause_after(waited: Duration) -> Duration {
-    (waited / 32).clamp(Duration::from_micros(50), Duration::from_millis(10))
 }
 
 /// Dropping it makes the engine leave, in the background.
 pub(crate) struct Worker<E> {
     messages: Sender<Message<E>>,
-    lock_waits: LockWaits,
+    is_locked_out: Arc<AtomicBool>,
     path: PathBuf,
 }
 
@@ -70,30 +39,43 @@ impl<E: Engine> Worker<E> {
         path: &Path,
         timeout: Duration,
         wakeups: Wakeups,
-        open: impl FnMut() -> Attempt<E> + Send + 'static,
+        open: impl Fn(Rc<Locker>) -> Attempt<E> + Send + 'static,
     ) -> Result<Self> {
         let (messages, inbox) = channel();
         let worker = Self {
             messages,
-            lock_waits: LockWaits::default(),
+            is_locked_out: Arc::default(),
             path: path.to_owned(),
         };
         let (caller, opened) = oneshot::channel();
-        let (ring, lock_waits) = (worker.messages.clone(), worker.lock_waits.clone());
-        let work = move || match lock_waits.persist(|| !caller.is_closed(), open) {
-            Some(Ok(mut engine)) => {
-                let _ = caller.send(Ok(()));
-                let caller = serve(&mut engine, &inbox, &ring, &wakeups, &lock_waits);
-                let deadline = Deadline::for_call(timeout);
-                let left = lock_waits.persist(|| !deadline.has_passed(), || engine.leave());
-                // The file is closed before anyone is told so.
-                drop(engine);
-                if let Some((caller, left)) = caller.zip(left) {
-                    let _ = caller.send(left);
-                }
+        let inbox = Inbox {
+            messages: inbox,
+            sender: worker.messages.clone(),
+            is_locked_out: Arc::clone(&worker.is_locked_out),
+        };
+        let work = move || {
+            let sender = inbox.sender.clone();
+            let locker = Rc::new(Locker::new(move |grant| {
+                drop(sender.send(Message::Granted(grant)))
+            }));
+            let mut engine =
+                match inbox.retry_while_busy(|| !caller.is_closed(), || open(Rc::clone(&locker))) {
+                    Some(Ok(engine)) => engine,
+                    Some(Err(error)) => return drop(caller.send(Err(error))),
+                    None => return,
+                };
+            // If the opener is gone, `retry_while_busy` may have had its message to leave.
+            let is_awaited = caller.send(Ok(())).is_ok();
+            let caller = is_awaited
+                .then(|| inbox.serve(&mut engine, &wakeups))
+                .flatten();
+            let deadline = Deadline::for_call(timeout);
+            let left = inbox.retry_while_busy(|| !deadline.has_passed(), || engine.leave());
+            // The file is closed before anyone is told so.
+            drop(engine);
+            if let Some((caller, left)) = caller.zip(left) {
+                let _ = caller.send(left);
             }
-            Some(Err(error)) => drop(caller.send(Err(error))),
-            None => {}
         };
         let thread = std::thread::Builder::new().name("rankstore-file".into());
         (thread.spawn(work)).map_err(|cause| io_error("start a thread for", path, cause))?;
@@ -111,21 +93,15 @@ impl<E: Engine> Worker<E> {
         self.transact_for(effect, Duration::MAX, body).await
     }
 
-    /// As [`transact`](Self::transact), but it times out, with nothing changed, once it has been
-    /// locked out for `patience`.
+    /// As [`transact`](Self::transact), but it times out, with nothing changed, if it is
+    /// locked out after `lock_timeout`.
     pub(crate) async fn transact_for<T: Send + 'static>(
         &self,
         effect: Effect,
-        patience: Duration,
+        lock_timeout: Duration,
         body: impl Fn(&mut E) -> Attempt<T> + Send + 'static,
     ) -> Result<T> {
-        let (caller, outcome) = oneshot::channel();
-        let job = move |engine: &mut E, lock_waits: &LockWaits| {
-            let deadline = Deadline::after(patience);
-            let is_wanted = || !caller.is_closed() && !deadline.has_passed();
-            let outcome = lock_waits.persist(is_wanted, || engine.transact(effect, &body));
-            let _ = caller.send(outcome.unwrap_or_else(|| Err(Error::timeout(patience))));
-        };
+        let (job, outcome) = Transaction::new(body, lock_timeout);
         let _ = self.messages.send(Message::Job(effect, Box::new(job)));
         let closed = |_| Error::new(ErrorKind::Closed, "the handle is closed");
         outcome.await.map_err(closed)?
@@ -151,15 +127,12 @@ impl<E: Engine> Worker<E> {
 
     /// Names the lock, if that is what a timeout was about.
     pub(crate) fn explain(&self, error: Error) -> Error {
-        // A wait that timed out with no cause did get to look, and found its keys missing.
-        let got_to_look =
-            !error.missing_keys().is_empty() && std::error::Error::source(&error).is_none();
-        let is_locked_out = self.lock_waits.is_locked_out.load(Ordering::Relaxed);
-        if error.kind() != ErrorKind::Timeout || got_to_look || !is_locked_out {
+        let has_checked_keys = !error.missing_keys().is_empty() && !error.is_unanswered();
+        let is_locked_out = self.is_locked_out.load(Ordering::Relaxed);
+        if error.kind() != ErrorKind::Timeout || has_checked_keys || !is_locked_out {
             return error;
         }
-        let path = self.path.display();
-        error.with_source(format!("another process holds the lock on {path}"))
+        error.with_source(format!("another process holds the lock on {:?}", self.path))
     }
 }
 
@@ -169,42 +142,83 @@ impl<E> Drop for Worker<E> {
     }
 }
 
-/// Runs jobs, and follows the file while anyone waits. Gives the caller who asked it to leave.
-fn serve<E: Engine>(
-    engine: &mut E,
-    inbox: &Receiver<Message<E>>,
-    ring: &Sender<Message<E>>,
-    wakeups: &Wakeups,
-    lock_waits: &LockWaits,
-) -> Option<oneshot::Sender<Result<()>>> {
-    // Set up by the first wait: a user has few watchers, and most handles need none.
-    let mut changes = None::<Changes>;
-    loop {
-        // Each new listener sends a job next, to look, so none goes unnoticed here.
-        let mut idle_for = Duration::MAX;
-        if !wakeups.is_empty() {
-            let changes = changes.get_or_insert_with(|| {
-                let ring = ring.clone();
-                Changes::watch(&engine.written_file(), move || {
-                    drop(ring.send(Message::Ring))
-                })
-            });
-            if changes.is_due() && matches!(engine.catch_up(), Err(Setback::Failed(_))) {
-                // Each waiter looks, and meets the error itself.
-                wakeups.wake_all();
+/// The thread's side of a [`Worker`].
+struct Inbox<E> {
+    messages: Receiver<Message<E>>,
+    sender: Sender<Message<E>>,
+    /// Whether the last attempt found the lock busy, or a job still waits for it.
+    is_locked_out: Arc<AtomicBool>,
+}
+
+impl<E: Engine> Inbox<E> {
+    /// Opens or leaves, when there are no jobs to run. Gives `None` once that is no longer wanted.
+    fn retry_while_busy<T>(
+        &self,
+        is_wanted: impl Fn() -> bool,
+        mut attempt: impl FnMut() -> Attempt<T>,
+    ) -> Option<Result<T>> {
+        let (started, mut message) = (Instant::now(), None);
+        while is_wanted() {
+            let outcome = attempt();
+            drop(message);
+            let is_busy = matches!(outcome, Err(AttemptError::Busy));
+            self.is_locked_out.store(is_busy, Ordering::Relaxed);
+            match outcome {
+                Ok(value) => return Some(Ok(value)),
+                Err(AttemptError::Failed(error)) => return Some(Err(error)),
+                Err(AttemptError::Busy) => {}
             }
-            idle_for = changes.until_next_look();
+            message = self
+                .messages
+                .recv_timeout(pause_after(started.elapsed()))
+                .ok();
         }
-        match inbox.recv_timeout(idle_for) {
-            Ok(Message::Job(effect, job)) => {
-                job(engine, lock_waits);
-                if let (Effect::Write, Some(changes)) = (effect, &changes) {
-                    changes.note_change();
-                }
+        None
+    }
+
+    /// Runs jobs, and follows the file while anyone waits. Gives the caller who asked it to leave.
+    fn serve(&self, engine: &mut E, wakeups: &Wakeups) -> Option<oneshot::Sender<Result<()>>> {
+        let (mut reads, mut writes) = (Jobs::new(Effect::Read), Jobs::new(Effect::Write));
+        // Set up by the first wait: a user has few watchers, and most handles need none.
+        let mut changes = None::<Changes>;
+        let mut grant = None;
+        loop {
+            let [wrote, read] = [&mut writes, &mut reads].map(|jobs| {
+                let is_due = grant.is_some() || jobs.until_due().is_zero();
+                is_due.then(|| jobs.attempt(engine)).flatten()
+            });
+            if wrote.or(read).is_some() {
+                let is_locked_out = writes.is_locked_out() || reads.is_locked_out();
+                self.is_locked_out.store(is_locked_out, Ordering::Relaxed);
             }
-            Ok(Message::Ring) | Err(RecvTimeoutError::Timeout) => {}
-            Ok(Message::Leave(caller)) => return caller,
-            Err(RecvTimeoutError::Disconnected) => return None,
+            if let (Some(true), Some(changes)) = (wrote, &changes) {
+                changes.note_change();
+            }
+            let mut idle_for = writes.until_due().min(reads.until_due());
+            // Each new listener sends a job next, to look, so none goes unnoticed here.
+            if !wakeups.is_empty() {
+                let changes = changes.get_or_insert_with(|| {
+                    let sender = self.sender.clone();
+                    Changes::watch(&engine.written_file(), move || {
+                        drop(sender.send(Message::FileChanged))
+                    })
+                });
+                let is_due = changes.is_due() || grant.is_some();
+                if is_due && matches!(engine.catch_up(), Err(AttemptError::Failed(_))) {
+                    // Each waiter looks, and meets the error itself.
+                    wakeups.wake_all();
+                }
+                idle_for = idle_for.min(changes.until_next_check());
+            }
+            drop(grant.take());
+            match self.messages.recv_timeout(idle_for) {
+                Ok(Message::Job(Effect::Read, job)) => reads.push(job),
+                Ok(Message::Job(Effect::Write, job)) => writes.push(job),
+                Ok(Message::Granted(granted)) => grant = Some(granted),
+                Ok(Message::FileChanged) | Err(RecvTimeoutError::Timeout) => {}
+                Ok(Message::Leave(caller)) => return caller,
+                Err(RecvTimeoutError::Disconnected) => return None,
+            }
         }
     }
 }

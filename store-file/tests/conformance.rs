@@ -68,7 +68,15 @@ fn suite(scheme: &'static str) -> Suite {
 
 fn main() -> std::process::ExitCode {
     conformance_tests::main([
-        suite("file").expecting(&["KeyCounting", "KeyDeletion", "KeyListing", "Appending"]),
-        suite("sqlite").expecting(&ALL_CAPABILITIES),
+        suite("file").without_prefix().expecting(&[
+            "KeyCounting",
+            "KeyDeletion",
+            "KeyListing",
+            "Appending",
+            "PrefixDeletion",
+        ]),
+        suite("sqlite")
+            .without_prefix()
+            .expecting(&ALL_CAPABILITIES),
     ])
 }

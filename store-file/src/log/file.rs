@@ -1,9 +1,10 @@
 //! Locking, reading and extending the log, in step with PyTorch.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use rustix::io::Errno;
 use store_core::backend::{Effect, Wakeups, add_to_counter};
@@ -11,7 +12,8 @@ use store_core::{Bytes, Error, ErrorKind, Result};
 
 use super::records::{self, CLEANUP, Contents, DELETED_KEY, KEY, REFCOUNT, Tail};
 use crate::disk::{self, Identity, gone, io_error, is_gone};
-use crate::engine::{Attempt, Engine, Setback};
+use crate::engine::{Attempt, AttemptError, Engine};
+use crate::flock::{Locked, Locker};
 
 #[derive(Clone, Copy)]
 pub(super) enum Role {
@@ -30,21 +32,22 @@ pub struct LogFile {
     /// Held so that no other file can get the identity. It is never locked: a forked child would
     /// inherit it, and keep the lock of a parent that died.
     _pin: File,
+    locker: Rc<Locker>,
     contents: Contents,
+    cached_tail: Option<CachedTail>,
     /// The records of the transaction in progress.
     pending: Vec<u8>,
     wakeups: Wakeups,
 }
 
-/// A descriptor that holds the lock.
-struct Locked(File);
-
-impl Drop for Locked {
-    fn drop(&mut self) {
-        // Closing is not enough while a child that was forked meanwhile has a copy.
-        let _ = fs2::FileExt::unlock(&self.0);
-    }
+/// What was found behind the last whole record, which holds until the file changes.
+struct CachedTail {
+    file: Version,
+    tail: Tail,
 }
+
+/// A file's length, and the time of its last change.
+type Version = (u64, i64, i64);
 
 /// Reads on from an offset, with no system call to seek.
 struct ReaderAt<'a>(&'a File, u64);
@@ -67,8 +70,21 @@ fn waker(wakeups: &Wakeups) -> impl Fn(&[u8]) {
     }
 }
 
+/// NFS sends a write when a descriptor is closed, and reports its failure only then. Closing a copy
+/// keeps the lock, so that a failed write can be undone before anyone sees it.
+fn write_and_flush(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    let copy = file.try_clone()?;
+    copy.write_all_at(bytes, offset)?;
+    Ok(nix::unistd::close(copy)?)
+}
+
 impl LogFile {
-    pub(super) fn open(path: &Path, role: Role, wakeups: Wakeups) -> Attempt<Self> {
+    pub(super) fn open(
+        path: &Path,
+        role: Role,
+        wakeups: Wakeups,
+        locker: Rc<Locker>,
+    ) -> Attempt<Self> {
         let is_new = disk::inspect(path)?.is_none();
         let may_create = is_new || matches!(role, Role::Member { .. });
         let mut options = OpenOptions::new();
@@ -80,77 +96,99 @@ impl LogFile {
             role,
             identity: Identity::of(&pin.metadata().map_err(failed)?),
             _pin: pin,
+            locker,
             contents: Contents::default(),
+            cached_tail: None,
             pending: Vec::new(),
             wakeups,
         };
         let joined = match role {
             Role::Visitor => file.catch_up(),
             Role::Member { .. } => {
-                file.transact(Effect::Write, |file| file.bump(REFCOUNT, 1).map(drop))
+                file.transact(Effect::Write, |file| file.add_to(REFCOUNT, 1).map(drop))
             }
         };
         match joined {
             // The last handle of an earlier job removed it just now, so the next attempt creates it.
-            Err(Setback::Failed(error)) if error.kind() == ErrorKind::StoreReset => {
-                Err(Setback::Busy)
+            Err(AttemptError::Failed(error)) if error.kind() == ErrorKind::StoreReset => {
+                Err(AttemptError::Busy)
             }
             joined => joined.map(|()| file),
         }
     }
 
-    /// Takes the lock and reads what is new. Under the exclusive lock it also mends a torn tail.
+    /// Takes the lock and reads what is new. Under the exclusive lock it also cuts off a torn tail.
     fn lock(&mut self, effect: Effect) -> Attempt<Locked> {
         let writes = effect == Effect::Write;
         // Opened afresh each time, which is also what makes NFS show other machines' writes.
         let opened = OpenOptions::new().read(true).write(writes).open(&self.path);
         let file = opened.map_err(|cause| self.failed("open", cause))?;
-        let locking = match writes {
-            true => fs2::FileExt::try_lock_exclusive(&file),
-            false => fs2::FileExt::try_lock_shared(&file),
-        };
-        locking.map_err(|cause| self.lock_refused(cause))?;
-        let locked = Locked(file);
+        let locked = self.locker.try_lock(file, effect);
+        let locked =
+            (locked.map_err(|cause| self.lock_refused(cause))?).ok_or(AttemptError::Busy)?;
 
         let metadata = locked
             .0
             .metadata()
             .map_err(|cause| self.failed("read", cause))?;
         let is_same = Identity::of(&metadata) == self.identity && metadata.nlink() > 0;
-        let unread = metadata.len().checked_sub(self.contents.len);
-        let unread = unread.filter(|_| is_same).ok_or_else(|| gone(&self.path))?;
-        let tail = self.read_new(&locked.0, unread);
+        if !is_same || metadata.len() < self.contents.len {
+            return Err(gone(&self.path).into());
+        }
+        let tail = self.read_new(&locked.0, &metadata);
         match tail.map_err(|cause| self.failed("read", cause))? {
-            Tail::Foreign => return Err(self.foreign().into()),
+            tail @ (Tail::Foreign | Tail::Ambiguous) => return Err(self.refusal(tail).into()),
             Tail::Torn if writes => {
-                let mended = locked.0.set_len(self.contents.len);
-                mended.map_err(|cause| self.failed("mend", cause))?;
-                let (path, offset) = (self.path.display(), self.contents.len);
+                let truncated = locked.0.set_len(self.contents.len);
+                truncated.map_err(|cause| self.failed("mend", cause))?;
+                let (path, offset) = (&self.path, self.contents.len);
                 let len = metadata.len() - offset;
-                tracing::warn!("cut a half-written record of {len} bytes off {path} at {offset}");
+                tracing::warn!("cut a half-written record of {len} bytes off {path:?} at {offset}");
             }
             Tail::Torn | Tail::None => {}
         }
         Ok(locked)
     }
 
-    fn read_new(&mut self, file: &File, unread: u64) -> io::Result<Tail> {
-        if unread == 0 {
+    fn read_new(&mut self, file: &File, metadata: &Metadata) -> io::Result<Tail> {
+        let (start, end) = (self.contents.len, metadata.len());
+        let version = (end, metadata.ctime(), metadata.ctime_nsec());
+        let cached_tail = self
+            .cached_tail
+            .take()
+            .filter(|cached_tail| cached_tail.file == version);
+        if start == end {
             return Ok(Tail::None);
         }
-        let log = ReaderAt(file, self.contents.len);
-        let log = BufReader::with_capacity(unread.min(256 << 10) as usize, log);
-        let end = self.contents.len + unread;
-        let tail = (self.contents).replay(log, unread, waker(&self.wakeups))?;
+        // Times are coarse, so the head of a cached tail is read again: it may have been cut off, and
+        // followed by just as many bytes.
+        let capacity = if cached_tail.is_some() {
+            256
+        } else {
+            256 << 10
+        };
+        let log =
+            BufReader::with_capacity((end - start).min(capacity) as usize, ReaderAt(file, start));
+        let tail = (self.contents).replay(log, end - start, waker(&self.wakeups))?;
         if tail != Tail::Torn {
             return Ok(tail);
         }
-        let mut fragment = vec![0; (end - self.contents.len) as usize];
-        file.read_exact_at(&mut fragment, self.contents.len)?;
-        Ok(match records::ends_in_record(&fragment) {
-            true => Tail::Foreign,
-            false => Tail::Torn,
-        })
+        let tail = match cached_tail {
+            Some(cached_tail) if self.contents.len == start => cached_tail.tail,
+            _ => {
+                let mut fragment = vec![0; (end - self.contents.len) as usize];
+                file.read_exact_at(&mut fragment, self.contents.len)?;
+                match records::ends_in_record(&fragment) {
+                    true => Tail::Ambiguous,
+                    false => Tail::Torn,
+                }
+            }
+        };
+        self.cached_tail = Some(CachedTail {
+            file: version,
+            tail,
+        });
+        Ok(tail)
     }
 
     fn commit(&mut self, locked: &Locked) -> Result<()> {
@@ -164,7 +202,7 @@ impl LogFile {
             records::encode(&mut marked, REFCOUNT, "", b"0");
             records = [marked, records].concat();
         }
-        if let Err(cause) = locked.0.write_all_at(&records, self.contents.len) {
+        if let Err(cause) = write_and_flush(&locked.0, &records, self.contents.len) {
             let error = self.failed("write to", cause);
             return Err(match locked.0.set_len(self.contents.len) {
                 Ok(()) => error,
@@ -181,14 +219,14 @@ impl LogFile {
     }
 
     /// Adds to one of the two counters.
-    fn bump(&mut self, counter: &[u8], delta: i64) -> Attempt<i64> {
+    fn add_to(&mut self, counter: &[u8], delta: i64) -> Attempt<i64> {
         let current = match counter {
             REFCOUNT => &self.contents.refcount,
             _ => &self.contents.cleanup,
         };
         let sum = add_to_counter("", current.as_deref(), delta).map_err(|_| {
-            let (path, counter) = (self.path.display(), counter.escape_ascii());
-            let message = format!("{path} is damaged: its {counter} is no number");
+            let (path, counter) = (&self.path, counter.escape_ascii());
+            let message = format!("{path:?} is damaged: its {counter} is no number");
             Error::new(ErrorKind::CorruptData, message)
         })?;
         records::encode(&mut self.pending, counter, "", sum.to_string().as_bytes());
@@ -202,29 +240,38 @@ impl LogFile {
         }
     }
 
-    fn lock_refused(&self, cause: io::Error) -> Setback {
+    fn lock_refused(&self, cause: io::Error) -> Error {
         match Errno::from_io_error(&cause) {
-            Some(Errno::WOULDBLOCK | Errno::INTR) => Setback::Busy,
             Some(Errno::NOSYS | Errno::OPNOTSUPP | Errno::NOLCK) => {
                 let message = format!(
-                    "the file system of {} does not support flock, which file:// needs; mount it \
+                    "the file system of {:?} does not support flock, which file:// needs; mount it \
                      with locking (on Lustre, -o flock) or use tcp://",
-                    self.path.display()
+                    self.path
                 );
-                Error::new(ErrorKind::Unsupported, message)
-                    .with_source(cause)
-                    .into()
+                Error::new(ErrorKind::Unsupported, message).with_source(cause)
             }
-            _ => self.failed("lock", cause).into(),
+            _ => self.failed("lock", cause),
         }
     }
 
-    fn foreign(&self) -> Error {
-        let what = match self.contents.refcount {
-            None => "is not a FileStore file".to_owned(),
-            Some(_) => format!("is damaged from byte {} on", self.contents.len),
+    fn refusal(&self, tail: Tail) -> Error {
+        let (path, offset) = (&self.path, self.contents.len);
+        let message = if self.contents.refcount.is_none() {
+            format!("{path:?} is not a FileStore file; it was left untouched")
+        } else {
+            let other_cause = match tail {
+                Tail::Ambiguous => {
+                    ", or a writer died there, and what looks like later records is part of its \
+                     value or was added by PyTorch"
+                }
+                _ => "",
+            };
+            format!(
+                "{path:?} is damaged from byte {offset} on{other_cause}; it was left untouched. To \
+                 go on with only what was stored before that byte, keep a copy of the file and run \
+                 `truncate -s {offset}` on it, once"
+            )
         };
-        let message = format!("{} {what}; it was left untouched", self.path.display());
         Error::new(ErrorKind::CorruptData, message)
     }
 
@@ -280,6 +327,10 @@ impl Engine for LogFile {
         Ok(keys)
     }
 
+    fn count_prefix(&self, prefix: &str) -> Attempt<u64> {
+        Ok(self.keys().filter(|key| key.starts_with(prefix)).count() as u64)
+    }
+
     fn catch_up(&mut self) -> Attempt<()> {
         self.lock(Effect::Read).map(drop)
     }
@@ -293,11 +344,13 @@ impl Engine for LogFile {
             return Ok(());
         };
         let locked = match self.lock(Effect::Write) {
-            Err(Setback::Failed(error)) if error.kind() == ErrorKind::StoreReset => return Ok(()),
+            Err(AttemptError::Failed(error)) if error.kind() == ErrorKind::StoreReset => {
+                return Ok(());
+            }
             locked => locked?,
         };
         self.pending.clear();
-        let (closed, open) = (self.bump(CLEANUP, 1)?, self.bump(REFCOUNT, -1)?);
+        let (closed, open) = (self.add_to(CLEANUP, 1)?, self.add_to(REFCOUNT, -1)?);
         self.commit(&locked)?;
         if open == 0 && world_size.is_some_and(|size| closed >= size.into()) {
             // Under the lock, so that nobody can join in between.

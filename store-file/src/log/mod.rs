@@ -14,7 +14,7 @@ use crate::handle::Handle;
 use file::{LogFile, Role};
 
 /// A store in PyTorch's FileStore format, which `file://` opens. Rust and PyTorch processes can use
-/// one file at the same time. It has every capability but queues.
+/// one file at the same time. It has every capability but queues and leases.
 ///
 /// Call [`close`](store_core::Store::close) before the process ends: the file counts its open
 /// handles, and the last of `world_size` to close removes it.
@@ -28,6 +28,6 @@ pub(crate) async fn open(url: StoreUrl) -> Result<FileStore> {
         false => Role::Member { world_size },
     };
     let (info, to_open) = (url.finish()?.with_limits(LIMITS), path.clone());
-    let open = move |wakeups| LogFile::open(&to_open, role, wakeups);
+    let open = move |wakeups, locker| LogFile::open(&to_open, role, wakeups, locker);
     Ok(Driven::new(Handle::open(&path, &info, open).await?, info))
 }

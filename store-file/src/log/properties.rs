@@ -22,7 +22,7 @@ fn pairs(Contents { values, .. }: &Contents) -> BTreeMap<Vec<u8>, Vec<u8>> {
     values.keys().filter_map(pair).collect()
 }
 
-/// Reading in two steps gives what reading at once does, and mending a tail loses no whole record.
+/// Reading in two steps gives what reading at once does, and cutting off a tail loses no whole record.
 pub fn check(bytes: &[u8]) {
     let mut marked = Vec::new();
     records::encode(&mut marked, REFCOUNT, "", b"1");
@@ -36,8 +36,11 @@ pub fn check(bytes: &[u8]) {
             "it would cut a file that is no store"
         );
         records::ends_in_record(rest);
-        let (mended, mended_tail) = read(kept, 0);
-        assert_eq!((pairs(&mended), mended_tail), (pairs(&whole), Tail::None));
+        let (truncated, truncated_tail) = read(kept, 0);
+        assert_eq!(
+            (pairs(&truncated), truncated_tail),
+            (pairs(&whole), Tail::None)
+        );
         for split in 0..log.len() {
             let (stepwise, stepwise_tail) = read(log, split);
             assert_eq!(
@@ -69,8 +72,8 @@ mod tests {
     }
 
     fn encode(log: &mut Vec<u8>, (key, value): &(String, Option<Vec<u8>>)) {
-        let stem = if value.is_some() { KEY } else { DELETED_KEY };
-        records::encode(log, stem, key, value.as_deref().unwrap_or_default());
+        let name_prefix = if value.is_some() { KEY } else { DELETED_KEY };
+        records::encode(log, name_prefix, key, value.as_deref().unwrap_or_default());
     }
 
     proptest! {

@@ -23,20 +23,22 @@ const FIRST_RECORD: &[u8] = b"\x09\0\0\0refcount/\x01\0\0\0";
 const MAX_NAME_LEN: u64 = (MAX_KEY_LEN + DELETED_KEY.len()) as u64;
 
 /// The limits keep both lengths within `u32`.
-pub(super) fn encode(log: &mut Vec<u8>, stem: &[u8], key: &str, value: &[u8]) {
-    log.extend(((stem.len() + key.len()) as u32).to_le_bytes());
-    log.extend(stem);
+pub(super) fn encode(log: &mut Vec<u8>, name_prefix: &[u8], key: &str, value: &[u8]) {
+    log.extend(((name_prefix.len() + key.len()) as u32).to_le_bytes());
+    log.extend(name_prefix);
     log.extend(key.as_bytes());
     log.extend((value.len() as u32).to_le_bytes());
     log.extend(value);
 }
 
 /// What follows the last whole record.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tail {
     None,
     /// The start of a record whose writer died. It is safe to cut off.
     Torn,
+    /// It begins as a torn record does, but [ends in a whole one](ends_in_record). It is left alone.
+    Ambiguous,
     /// Something that no store wrote, and that must be left alone.
     Foreign,
 }
@@ -66,7 +68,7 @@ impl Contents {
         while log.limit() > 0 {
             head.clear();
             let Some(value_len) = self.read_head(&mut log, &mut head)? else {
-                return Ok(self.judge_fragment(&head));
+                return Ok(self.classify_fragment(&head));
             };
             let name = &head[4..head.len() - 4];
             // A store's first act is to count itself. Until then, only known names are trusted.
@@ -74,11 +76,18 @@ impl Contents {
                 return Ok(Tail::Foreign);
             }
             let key = name.strip_prefix(KEY).unwrap_or_default();
-            let bytes = read_behind(key, value_len, &mut log)?;
+            let bytes = match log.fill_buf()?.get(..value_len) {
+                Some(value) => {
+                    let bytes = self.values.allocate(key, value);
+                    log.consume(value_len);
+                    bytes
+                }
+                None => read_behind(key, value_len, &mut log)?,
+            };
             self.len += (head.len() + value_len) as u64;
             match name {
-                REFCOUNT => self.refcount = Some(bytes.into()),
-                CLEANUP => self.cleanup = Some(bytes.into()),
+                REFCOUNT => self.refcount = Some(bytes),
+                CLEANUP => self.cleanup = Some(bytes),
                 [b'/', ..] => {
                     let is_new = self.values.insert(key, bytes);
                     is_new.then(|| on_new_key(key));
@@ -127,7 +136,7 @@ impl Contents {
         Ok(value.and_then(|(len, left)| (len <= left).then_some(len as usize)))
     }
 
-    fn judge_fragment(&self, head: &[u8]) -> Tail {
+    fn classify_fragment(&self, head: &[u8]) -> Tail {
         let is_torn = match head.split_first_chunk() {
             _ if self.refcount.is_none() => self.len == 0 && FIRST_RECORD.starts_with(head),
             None => true,
@@ -147,20 +156,17 @@ impl Contents {
 }
 
 /// Gives `start`, followed by the next `len` bytes of the log.
-fn read_behind(start: &[u8], len: usize, log: &mut impl BufRead) -> io::Result<Vec<u8>> {
+fn read_behind(start: &[u8], len: usize, log: &mut impl BufRead) -> io::Result<Bytes> {
     let mut bytes = Vec::with_capacity(start.len() + len);
     bytes.extend_from_slice(start);
-    if let Some(buffered) = log.fill_buf()?.get(..len) {
-        bytes.extend_from_slice(buffered);
-        log.consume(len);
-    } else if log.take(len as u64).read_to_end(&mut bytes)? < len {
+    if log.take(len as u64).read_to_end(&mut bytes)? < len {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    Ok(bytes)
+    Ok(bytes.into())
 }
 
-/// Whether `fragment` ends in a whole record. Then it is no torn tail: a length was damaged, and
-/// swallows the records behind it.
+/// Whether `fragment` ends in a whole record. Then a damaged length may be swallowing the records
+/// behind it, which cannot be told from a torn value that is itself a log.
 pub(super) fn ends_in_record(fragment: &[u8]) -> bool {
     (1..fragment.len()).any(|start| {
         let rest = split_field(&fragment[start..])

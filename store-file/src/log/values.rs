@@ -1,10 +1,14 @@
-//! The caller's keys and their values, in one allocation each, since opening a file reads them all.
+//! The caller's keys and their values, in few allocations, since opening a file reads them all.
 
 use std::hash::BuildHasher;
 
+use bytes::BytesMut;
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
 use store_core::Bytes;
+
+/// Short records share blocks of this size. One that lives on keeps its whole block.
+const BLOCK: usize = 2048;
 
 #[derive(Debug)]
 struct Pair {
@@ -34,6 +38,7 @@ fn widened(hash: u32) -> u64 {
 pub(super) struct Values {
     pairs: HashTable<Pair>,
     hasher: DefaultHashBuilder,
+    block: BytesMut,
 }
 
 impl Values {
@@ -57,10 +62,24 @@ impl Values {
         self.pairs.iter().map(Pair::key)
     }
 
+    /// Gives `key`, followed by `value`.
+    pub(super) fn allocate(&mut self, key: &[u8], value: &[u8]) -> Bytes {
+        let len = key.len() + value.len();
+        if len > BLOCK / 8 {
+            return [key, value].concat().into();
+        }
+        if len > self.block.capacity() {
+            self.block = BytesMut::with_capacity(BLOCK);
+        }
+        self.block.extend_from_slice(key);
+        self.block.extend_from_slice(value);
+        self.block.split().freeze()
+    }
+
     /// `bytes` is `key`, then its value. It says whether the key is new.
-    pub(super) fn insert(&mut self, key: &[u8], bytes: Vec<u8>) -> bool {
+    pub(super) fn insert(&mut self, key: &[u8], bytes: Bytes) -> bool {
         let pair = Pair {
-            bytes: bytes.into(),
+            bytes,
             // The format holds no longer one.
             key_len: key.len() as u32,
             hash: self.hash(key),

@@ -4,24 +4,32 @@
 //! locks of every connection in the process.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
 use rusqlite::types::FromSql;
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row};
 use store_core::backend::{Effect, Wakeups};
 use store_core::{Bytes, Error, ErrorKind};
 
-use super::forks::{Listed, refuse_inherited};
-use super::place::{self, NO_DATABASE, refusal, write_ahead_log};
+use super::checkpoints::{Checkpoints, LOG_LIMIT};
+use super::forks::{Registration, refuse_inherited};
+use super::paths::{self, NO_DATABASE, refusal, write_ahead_log};
+use super::priority::PendingWrites;
 use super::schema::{self, Found};
 use crate::disk::{Identity, gone, io_error, is_gone};
-use crate::engine::{Attempt, Engine, Setback};
+use crate::engine::{Attempt, AttemptError, Engine};
 
+#[derive(Clone)]
 pub(super) struct Settings {
     pub(super) path: PathBuf,
     pub(super) syncs: bool,
     pub(super) is_one_machine: bool,
+    /// Those that the handle's first connection found.
+    pub(super) files: Arc<OnceLock<Vec<(PathBuf, Identity)>>>,
+    pub(super) lease_writes: Arc<PendingWrites>,
+    pub(super) is_for_leases: bool,
 }
 
 /// The engine of a [`SqliteStore`](super::SqliteStore).
@@ -31,7 +39,9 @@ pub struct Database {
     path: PathBuf,
     /// The database and its log. SQLite would go on writing to them where nobody else can see it.
     files: Vec<(PathBuf, Identity)>,
-    listed: Option<Listed>,
+    checkpoints: Checkpoints,
+    gives_way_to: Option<Arc<PendingWrites>>,
+    registration: Option<Registration>,
     wakeups: Wakeups,
     /// The last ids that waiters were told of.
     last_entry: i64,
@@ -43,13 +53,20 @@ pub(super) fn queue_signal(queue: &[u8]) -> Vec<u8> {
     [&[0xff], queue].concat()
 }
 
+/// The names that start with `prefix` are from the first up to the second.
+pub(super) fn bounds(prefix: &str) -> (&[u8], Vec<u8>) {
+    (prefix.as_bytes(), [prefix.as_bytes(), &[0xff]].concat())
+}
+
 impl Database {
     pub(super) fn open(settings: &Settings, wakeups: Wakeups) -> Attempt<Self> {
         let path = &settings.path;
         refuse_inherited(path)?;
-        place::check(path, settings.is_one_machine)?;
-        let connection = connect(settings).map_err(|cause| match setback(path, cause) {
-            Setback::Failed(error) => place::blame_leftovers(path, error).into(),
+        // A later connection must not create what was removed.
+        log_len(settings.files.get().map_or(&[], Vec::as_slice))?;
+        paths::check(path, settings.is_one_machine)?;
+        let connection = connect(settings).map_err(|cause| match classify(path, cause) {
+            AttemptError::Failed(error) => paths::explain_leftover_files(path, error).into(),
             busy => busy,
         })?;
         let connection = connection.map_err(|why| refusal(path, &why))?;
@@ -57,7 +74,9 @@ impl Database {
             connection,
             path: path.clone(),
             files: Vec::new(),
-            listed: None,
+            checkpoints: Checkpoints::default(),
+            gives_way_to: (!settings.is_for_leases).then(|| Arc::clone(&settings.lease_writes)),
+            registration: None,
             wakeups,
             last_entry: 0,
             last_item: 0,
@@ -69,27 +88,38 @@ impl Database {
             let metadata = (file.metadata()).map_err(|cause| io_error("open", &file, cause))?;
             database.files.push((file, Identity::of(&metadata)));
         }
-        database.listed = database
+        database.registration = database
             .files
             .first()
-            .map(|(_, identity)| Listed::new(*identity));
+            .map(|(_, identity)| Registration::new(*identity));
+        settings.files.get_or_init(|| database.files.clone());
         Ok(database)
     }
 
-    fn execute(&self, sql: &str, params: impl Params) -> Attempt<usize> {
+    pub(super) fn execute(&self, sql: &str, params: impl Params) -> Attempt<usize> {
         let statement = self.connection.prepare_cached(sql);
         let changed = statement.and_then(|mut statement| statement.execute(params));
-        changed.map_err(|cause| setback(&self.path, cause))
+        changed.map_err(|cause| classify(&self.path, cause))
     }
 
-    fn first<T: FromSql>(&self, sql: &str, params: impl Params) -> Attempt<Option<T>> {
+    pub(super) fn first<T: FromSql>(&self, sql: &str, params: impl Params) -> Attempt<Option<T>> {
         let statement = self.connection.prepare_cached(sql);
         let row = statement.and_then(|mut statement| statement.query_row(params, |row| row.get(0)));
-        row.optional().map_err(|cause| setback(&self.path, cause))
+        row.optional().map_err(|cause| classify(&self.path, cause))
     }
 
     fn number(&self, sql: &str, params: impl Params) -> Attempt<i64> {
         Ok(self.first(sql, params)?.unwrap_or(0))
+    }
+
+    pub(super) fn rows<T>(&self, sql: &str, params: impl Params) -> Attempt<Vec<T>>
+    where
+        T: for<'row> TryFrom<&'row Row<'row>, Error = rusqlite::Error>,
+    {
+        let statement = self.connection.prepare_cached(sql);
+        let rows = statement
+            .and_then(|mut statement| statement.query_map(params, |row| row.try_into())?.collect());
+        rows.map_err(|cause| classify(&self.path, cause))
     }
 
     /// For a query of an id and a name.
@@ -107,7 +137,7 @@ impl Database {
             }
             Ok(())
         };
-        visiting().map_err(|cause| setback(&self.path, cause))
+        visiting().map_err(|cause| classify(&self.path, cause))
     }
 
     pub(super) fn push(&self, queue: &str, item: &[u8]) -> Attempt<()> {
@@ -139,18 +169,22 @@ impl Engine for Database {
         effect: Effect,
         body: impl FnOnce(&mut Self) -> Attempt<T>,
     ) -> Attempt<T> {
-        for (file, identity) in &self.files {
-            match file.metadata() {
-                Ok(metadata) if Identity::of(&metadata) == *identity => {}
-                Err(cause) if !is_gone(&cause) => return Err(io_error("find", file, cause).into()),
-                _ => return Err(gone(file).into()),
-            }
-        }
+        let log_len = log_len(&self.files)?;
         let writes = effect == Effect::Write;
+        if writes {
+            if self
+                .gives_way_to
+                .as_ref()
+                .is_some_and(|others| others.exist())
+            {
+                return Err(AttemptError::Busy);
+            }
+            self.checkpoints.before_write(&self.connection, log_len)?;
+        }
         self.execute(if writes { "BEGIN IMMEDIATE" } else { "BEGIN" }, [])?;
         let outcome = body(self).and_then(|value| match self.execute("COMMIT", []) {
             // If only the sync failed, the commit is in the log, and a recovery would find it.
-            Err(Setback::Failed(error)) if writes => Err(error.with_unknown_outcome().into()),
+            Err(AttemptError::Failed(error)) if writes => Err(error.with_unknown_outcome().into()),
             committed => committed.map(|_| value),
         });
         if !self.connection.is_autocommit() {
@@ -190,12 +224,23 @@ impl Engine for Database {
 
     fn list(&self, prefix: &str) -> Attempt<Vec<String>> {
         let sql = "SELECT id, key FROM entries WHERE key >= ? AND key < ? ORDER BY key";
-        let past_prefix = [prefix.as_bytes(), &[0xff]].concat();
         let mut keys = Vec::new();
-        self.each(sql, (prefix.as_bytes(), past_prefix), |_, key| {
+        self.each(sql, bounds(prefix), |_, key| {
             keys.extend(String::from_utf8(key.to_vec()));
         })?;
         Ok(keys)
+    }
+
+    fn count_prefix(&self, prefix: &str) -> Attempt<u64> {
+        let sql = "SELECT count(*) FROM entries WHERE key >= ? AND key < ?";
+        Ok(self.number(sql, bounds(prefix))?.unsigned_abs())
+    }
+
+    fn delete_items(&mut self, prefix: &str, most: usize) -> Attempt<usize> {
+        let sql = "DELETE FROM items WHERE id IN
+                   (SELECT id FROM items WHERE queue >= ? AND queue < ? ORDER BY queue, id LIMIT ?)";
+        let (first, past) = bounds(prefix);
+        self.execute(sql, (first, past, most as i64))
     }
 
     fn catch_up(&mut self) -> Attempt<()> {
@@ -227,6 +272,19 @@ impl Engine for Database {
     }
 }
 
+/// It fails if one of `files` is gone. The log is the last of them.
+fn log_len(files: &[(PathBuf, Identity)]) -> Attempt<u64> {
+    let mut len = 0;
+    for (file, identity) in files {
+        match file.metadata() {
+            Ok(metadata) if Identity::of(&metadata) == *identity => len = metadata.len(),
+            Err(cause) if !is_gone(&cause) => return Err(io_error("find", file, cause).into()),
+            _ => return Err(gone(file).into()),
+        }
+    }
+    Ok(len)
+}
+
 /// The inner error says why the file is not for us.
 fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> {
     let had_log = write_ahead_log(&settings.path).exists();
@@ -234,7 +292,7 @@ fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> 
     let mut connection = Connection::open_with_flags(&settings.path, flags)?;
     // The worker does the waiting, so that it can stop when the caller does.
     connection.busy_timeout(Duration::ZERO)?;
-    // Closing would otherwise fold a stranger's log into the stranger's database.
+    // Closing would otherwise fold another application's log into its database.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log)?;
     let found = match schema::identify(&connection)? {
         Found::Blank => schema::create(&mut connection)?,
@@ -250,6 +308,8 @@ fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> 
             "is on a file system where SQLite cannot keep its log".into()
         ));
     }
+    // A log that SQLite starts afresh would otherwise keep its length.
+    connection.pragma_update(None, "journal_size_limit", LOG_LIMIT as i64)?;
     let synchronous = if settings.syncs { "FULL" } else { "NORMAL" };
     connection.pragma_update(None, "synchronous", synchronous)?;
     // On macOS a plain fsync stops at the drive's cache.
@@ -257,15 +317,18 @@ fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> 
     Ok(Ok(connection))
 }
 
-fn setback(path: &Path, cause: rusqlite::Error) -> Setback {
+fn classify(path: &Path, cause: rusqlite::Error) -> AttemptError {
     use ErrorCode::{DatabaseBusy, DatabaseCorrupt, DatabaseLocked, FileLockingProtocolFailed};
     let kind = match cause.sqlite_error_code() {
-        Some(DatabaseBusy | DatabaseLocked | FileLockingProtocolFailed) => return Setback::Busy,
+        Some(DatabaseBusy | DatabaseLocked | FileLockingProtocolFailed) => {
+            return AttemptError::Busy;
+        }
         Some(ErrorCode::NotADatabase) => return refusal(path, NO_DATABASE),
         Some(DatabaseCorrupt) => ErrorKind::CorruptData,
         _ => ErrorKind::Io,
     };
-    let mut cause = cause.to_string();
+    // SQLite may quote the path, or names from the file.
+    let mut cause = cause.to_string().escape_debug().to_string();
     // SQLite reports some ways of running out of space as a bare "disk I/O error".
     let space = path
         .parent()
@@ -273,6 +336,6 @@ fn setback(path: &Path, cause: rusqlite::Error) -> Setback {
     if space == Some(0) && !cause.contains("full") {
         cause.push_str(": the disk is full");
     }
-    let message = format!("cannot use {}", path.display());
+    let message = format!("cannot use {path:?}");
     Error::new(kind, message).with_source(cause).into()
 }

@@ -26,27 +26,26 @@ pub(super) fn refuse_inherited(path: &Path) -> Result<()> {
         return Ok(());
     }
     let message = format!(
-        "{} was open when this process was forked, which SQLite does not allow; close it first, or \
-         spawn the process",
-        path.display()
+        "{path:?} was open when this process was forked, which SQLite does not allow; close it \
+         first, or spawn the process"
     );
     Err(Error::new(ErrorKind::Unsupported, message))
 }
 
-/// Lists a connection until it is dropped.
-pub(super) struct Listed(Identity);
+/// Registers a connection as open until it is dropped.
+pub(super) struct Registration(Identity);
 
-impl Listed {
+impl Registration {
     pub(super) fn new(database: Identity) -> Self {
         open().push((std::process::id(), database));
         Self(database)
     }
 }
 
-impl Drop for Listed {
+impl Drop for Registration {
     fn drop(&mut self) {
         let (mut open, own) = (open(), (std::process::id(), self.0));
-        if let Some(index) = open.iter().position(|listed| *listed == own) {
+        if let Some(index) = open.iter().position(|registration| *registration == own) {
             open.swap_remove(index);
         }
     }

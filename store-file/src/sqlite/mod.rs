@@ -1,8 +1,13 @@
 //! `sqlite://`: the embedded store that lasts.
 
+mod checkpoints;
+mod clock;
 mod database;
 mod forks;
-mod place;
+mod lease_table;
+mod leases;
+mod paths;
+mod priority;
 mod schema;
 
 use std::sync::Arc;
@@ -14,11 +19,13 @@ use store_core::{Bytes, Result, StoreUrl};
 use crate::disk::LIMITS;
 use crate::handle::Handle;
 use database::{Database, Settings, queue_signal};
+use leases::SqliteLeases;
 
 /// How long a pop waits for the lock before checking that its caller is still there.
-const POP_PATIENCE: Duration = Duration::from_millis(50);
+const POP_LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// A store in a SQLite database on a local disk, which `sqlite://` opens. It has every capability.
+/// A store in a SQLite database on a local disk, which `sqlite://` opens. It has every capability,
+/// though leases need Linux.
 ///
 /// An acknowledged write survives the death of any process. With `sync=true` it survives a power cut
 /// too.
@@ -30,10 +37,15 @@ pub(crate) async fn open(url: StoreUrl) -> Result<SqliteStore> {
         path: path.clone(),
         syncs: url.bool_option("sync")?.unwrap_or(false),
         is_one_machine: url.bool_option("one_machine")?.unwrap_or(false),
+        files: Arc::default(),
+        lease_writes: Arc::default(),
+        is_for_leases: false,
     };
     let info = url.finish()?.with_limits(LIMITS);
-    let open = move |wakeups| Database::open(&settings, wakeups);
-    let handle = Handle::open(&path, &info, open).await?;
+    let to_open = settings.clone();
+    let open = move |wakeups, _| Database::open(&to_open, wakeups);
+    let mut handle = Handle::open(&path, &info, open).await?;
+    handle.leases = SqliteLeases::offer(Arc::clone(&handle.worker), settings);
     Ok(Driven::with_queues(handle, info))
 }
 
@@ -59,7 +71,10 @@ impl QueueSource for Handle<Database> {
         }
         let queue = queue.to_owned();
         let pop = move |db: &mut Database| db.pop(&queue);
-        (self.worker.transact_for(Effect::Write, POP_PATIENCE, pop)).await
+        (self
+            .worker
+            .transact_for(Effect::Write, POP_LOCK_TIMEOUT, pop))
+        .await
     }
 
     async fn len(&self, queue: &str) -> Result<u64> {

@@ -24,6 +24,19 @@ const TABLES: &str = "
     CREATE INDEX items_by_queue ON items (queue, id);
 ";
 
+/// The first lease creates it, so that opening needs no write. A release without leases ignores it.
+pub(super) const LEASE_TABLE: [&str; 2] = [
+    "CREATE TABLE IF NOT EXISTS leases (
+        token INTEGER PRIMARY KEY AUTOINCREMENT,
+        name BLOB NOT NULL UNIQUE,
+        holder INTEGER NOT NULL,
+        boot TEXT NOT NULL,
+        expiry INTEGER NOT NULL,
+        value BLOB NOT NULL
+    ) STRICT",
+    "CREATE INDEX IF NOT EXISTS leases_by_expiry ON leases (boot, expiry)",
+];
+
 pub(super) enum Found {
     Ours,
     Blank,

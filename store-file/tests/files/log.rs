@@ -1,13 +1,15 @@
 //! The FileStore format.
 
 use std::fs::{self, File};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use store_core::{ErrorKind, KeyCounting, KeyDeletion, KeyListing, Queues, StoreExt, StoreUrl};
-use test_support::patiently;
+use store_core::{ErrorKind, KeyCounting, KeyDeletion, KeyListing, Queues, StoreExt};
+use test_support::{Process, patiently};
 
 use crate::assert_fails;
-use crate::place::{Place, registry};
+use crate::place::Place;
 
 fn record(name: &str, value: &str) -> Vec<u8> {
     let field = |text: &str| [&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat();
@@ -125,6 +127,120 @@ fn a_damaged_length_does_not_cost_the_records_behind_it() {
 }
 
 #[test]
+fn a_torn_value_that_is_itself_a_log_is_reported_with_a_way_out_that_works() {
+    let place = Place::new("file");
+    patiently(async {
+        let early = place.open("").await;
+        early.set("kept", b"yes").await.unwrap();
+        let inner = String::from_utf8(record("/inner", "v")).unwrap();
+        let outer = record("/copy", &inner.repeat(3));
+        let intact = fs::read(&place.path).unwrap();
+        let torn = [&intact, &outer[..outer.len() - inner.len()]].concat();
+        fs::write(&place.path, &torn).unwrap();
+
+        let cause = "a writer died";
+        assert_fails(early.get("kept").await, ErrorKind::CorruptData, cause);
+        let text = assert_fails(early.set("k", b"v").await, ErrorKind::CorruptData, cause);
+        assert_eq!(fs::read(&place.path).unwrap(), torn);
+
+        let command = text.split('`').nth(1).unwrap();
+        let script = format!("{command} \"$0\"");
+        Process::spawn(Command::new("sh").args(["-c", &script]).arg(&place.path)).succeed();
+        assert_eq!(fs::read(&place.path).unwrap(), intact);
+        early.set("k", b"v").await.unwrap();
+        let values = place.open("").await.multi_get(&["kept", "k"]).await;
+        assert_eq!(values.unwrap(), ["yes", "v"]);
+    });
+}
+
+#[test]
+fn a_tail_that_was_judged_torn_is_judged_again_once_it_changes() {
+    let place = Place::new("file");
+    patiently(async {
+        let store = place.open("").await;
+        let tear = || {
+            let whole = fs::read(&place.path).unwrap();
+            let torn = [&whole, &record("/torn", &"x".repeat(100))[..20]].concat();
+            fs::write(&place.path, &torn).unwrap();
+            (whole, torn)
+        };
+        // Another handle mends it, and writes as many bytes.
+        let (whole, _) = tear();
+        assert_eq!(store.try_get("k").await.unwrap(), None);
+        fs::write(&place.path, [whole, record("/k", "0123456789")].concat()).unwrap();
+        assert_eq!(store.try_get("k").await.unwrap().unwrap(), "0123456789");
+
+        // PyTorch's `set` writes behind it, and that must not be cut off.
+        let (_, torn) = tear();
+        assert_eq!(store.try_get("torn").await.unwrap(), None);
+        fs::write(&place.path, [torn, record("/theirs", "v")].concat()).unwrap();
+        assert_fails(
+            store.set("k", b"v").await,
+            ErrorKind::CorruptData,
+            "untouched",
+        );
+    });
+}
+
+#[test]
+fn a_lock_that_comes_after_its_call_gave_up_is_released() {
+    let place = Place::new("file");
+    patiently(async {
+        let (hasty, closed) = (
+            place.open("timeout=1").await,
+            place.visit("timeout=1").await,
+        );
+        let holder = File::open(&place.path).unwrap();
+        fs2::FileExt::lock_exclusive(&holder).unwrap();
+        let outcomes = tokio::join!(hasty.add("n", 1), closed.add("n", 1), async {
+            place.try_open("timeout=1").await.map(|_| 0)
+        });
+        for outcome in <[_; 3]>::from(outcomes) {
+            assert_fails(outcome, ErrorKind::Timeout, "holds the lock");
+        }
+        closed.close().await.unwrap();
+        fs2::FileExt::unlock(&holder).unwrap();
+        let other = place.open("").await;
+        for sum in 1..100 {
+            assert_eq!(other.add("n", 1).await.unwrap(), sum);
+        }
+    });
+}
+
+/// The others lock as PyTorch does, and hold the lock as long as a slow file system makes them.
+#[test]
+fn a_writer_gets_its_turns_among_others_that_queue_for_the_lock() {
+    const ADDS: u32 = 20;
+    const MOST_TURNS: u32 = 50 * ADDS;
+    let place = Place::new("file");
+    let (their_turns, is_done) = (AtomicU32::new(0), AtomicBool::new(false));
+    let take_turns = || {
+        while !is_done.load(SeqCst) && their_turns.fetch_add(1, SeqCst) < MOST_TURNS {
+            let file = File::open(&place.path).unwrap();
+            fs2::FileExt::lock_exclusive(&file).unwrap();
+            std::thread::sleep(Duration::from_millis(5));
+            fs2::FileExt::unlock(&file).unwrap();
+        }
+    };
+    std::thread::scope(|scope| {
+        patiently(async {
+            let store = place.open("").await;
+            for _ in 0..4 {
+                scope.spawn(take_turns);
+            }
+            for _ in 0..ADDS {
+                // Each add begins while the others have the lock.
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                store.add("n", 1).await.unwrap();
+            }
+            is_done.store(true, SeqCst);
+        });
+    });
+    let turns = their_turns.into_inner();
+    assert!(turns < MOST_TURNS, "they had {turns} turns to our {ADDS}");
+}
+
+#[test]
 fn bookkeeping_and_unknown_names_are_neither_counted_nor_listed() {
     let place = Place::new("file");
     let names = ["refcount/", "cleanup/", "#meta", "-#ext", "", "/k"];
@@ -159,7 +275,7 @@ fn a_lock_that_is_never_released_is_named_at_the_deadline() {
             async { store.get("k").await.map(drop) },
             async { place.try_open("timeout=1").await.map(drop) },
         );
-        let complaint = format!("holds the lock on {}", place.path.display());
+        let complaint = format!("holds the lock on {:?}", place.path);
         for outcome in <[_; 4]>::from(outcomes)
             .into_iter()
             .chain([store.close().await])
@@ -173,14 +289,10 @@ fn a_lock_that_is_never_released_is_named_at_the_deadline() {
 fn the_last_of_the_world_to_close_removes_the_file_and_visitors_do_not_count() {
     let place = Place::new("file");
     patiently(async {
-        let url: StoreUrl = format!("{}?world_size=2", place.url).parse().unwrap();
-        let visit = || async {
-            registry()
-                .open_url(url.clone().into_visitor())
-                .await
-                .unwrap()
-        };
-        let (brief, lasting) = (visit().await, visit().await);
+        let (brief, lasting) = (
+            place.visit("world_size=2").await,
+            place.visit("world_size=2").await,
+        );
         brief.set("k", b"v").await.unwrap();
         brief.close().await.unwrap();
         for is_last in [false, true] {

@@ -1,6 +1,8 @@
 //! What is particular to stores in files. The contract itself is in `conformance.rs`.
 
 mod both;
+#[cfg(target_os = "linux")]
+mod leases;
 mod log;
 #[path = "../place/mod.rs"]
 mod place;

@@ -1,6 +1,7 @@
 //! The SQLite format.
 
 use std::fs;
+use std::time::Duration;
 
 use rusqlite::Connection;
 use store_core::{ErrorKind, KeyListing, Queues, StoreExt};
@@ -109,9 +110,8 @@ fn a_busy_database_is_waited_for_and_named_at_the_deadline() {
         let holder = Connection::open(&place.path).unwrap();
         holder.execute_batch("BEGIN IMMEDIATE").unwrap();
         let releasing = async {
-            let complaint = format!("holds the lock on {}", place.path.display());
+            let complaint = format!("holds the lock on {:?}", place.path);
             assert_fails(hasty.add("n", 1).await, ErrorKind::Timeout, &complaint);
-            // Its turn comes only when the add has been given up.
             assert_eq!(hasty.try_get("n").await.unwrap(), None);
             holder.execute_batch("COMMIT").unwrap();
         };
@@ -137,13 +137,59 @@ fn a_pop_that_timed_out_on_the_lock_gives_up() {
 }
 
 #[test]
+fn a_pop_behind_a_waiting_write_gives_up_too() {
+    let place = Place::new("sqlite");
+    patiently(async {
+        let store = place.open("timeout=none").await;
+        let queues = store.capability::<dyn Queues>().unwrap();
+        queues.queue_push("q", b"item").await.unwrap();
+        let holder = Connection::open(&place.path).unwrap();
+        holder.execute_batch("BEGIN IMMEDIATE").unwrap();
+        let popping = async {
+            let popped = queues.queue_pop_for("q", Duration::ZERO).await;
+            assert_fails(popped, ErrorKind::Timeout, "lock");
+            assert_eq!(queues.queue_len("q").await.unwrap(), 1);
+            holder.execute_batch("COMMIT").unwrap();
+        };
+        tokio::join!(store.set("k", b"v"), popping).0.unwrap();
+    });
+}
+
+#[test]
+fn a_long_read_by_another_program_holds_up_no_write_and_the_log_shrinks_after_it() {
+    let place = Place::new("sqlite");
+    let log_len = || {
+        fs::metadata(format!("{}-wal", place.path.display()))
+            .unwrap()
+            .len()
+    };
+    patiently(async {
+        let store = place.open("").await;
+        let reader = Connection::open(&place.path).unwrap();
+        reader.execute_batch("BEGIN").unwrap();
+        reader
+            .pragma_query(None, "user_version", |_| Ok(()))
+            .unwrap();
+        for byte in 0..20 {
+            store.set("k", &vec![byte; 1 << 20]).await.unwrap();
+        }
+        assert!(log_len() > 20 << 20);
+        reader.execute_batch("COMMIT").unwrap();
+        for byte in 0..20 {
+            store.set("k", &vec![byte; 1 << 20]).await.unwrap();
+        }
+        assert!(log_len() < 10 << 20, "{} bytes", log_len());
+    });
+}
+
+#[test]
 fn removing_the_log_is_a_reset() {
     let place = Place::new("sqlite");
     patiently(async {
         let store = place.open("").await;
         fs::remove_file(format!("{}-wal", place.path.display())).unwrap();
         let set = store.set("k", b"v").await;
-        assert_fails(set, ErrorKind::StoreReset, "-wal was removed");
+        assert_fails(set, ErrorKind::StoreReset, "-wal\" was removed");
     });
 }
 
@@ -182,7 +228,7 @@ fn a_link_is_judged_by_its_target() {
     let place = Place::new("sqlite");
     std::os::unix::fs::symlink("no/store", &place.path).unwrap();
     let opened = patiently(place.try_open(""));
-    assert_fails(opened, ErrorKind::Io, "/no does not exist");
+    assert_fails(opened, ErrorKind::Io, "/no\" does not exist");
 }
 
 #[test]
@@ -195,5 +241,21 @@ fn data_outlasts_its_handles_whatever_the_world_size() {
             store.close().await.unwrap();
             assert_eq!(files(&place).len(), 1, "closing folds the log in");
         }
+    });
+}
+
+#[test]
+fn a_queue_longer_than_one_transaction_goes_with_its_prefix() {
+    let place = Place::new("sqlite");
+    patiently(async {
+        let store = place.open("").await;
+        let queues = store.capability::<dyn Queues>().unwrap();
+        for queue in ["job/q"; 2001].into_iter().chain(["jobs"]) {
+            queues.queue_push(queue, b"").await.unwrap();
+        }
+        let deletion = store.as_prefix_deletion().unwrap();
+        assert_eq!(deletion.delete_prefix("job/").await.unwrap(), 0);
+        assert_eq!(queues.queue_len("job/q").await.unwrap(), 0);
+        assert_eq!(queues.queue_len("jobs").await.unwrap(), 1);
     });
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use store_core::{Registry, Result, Store};
+use store_core::{Registry, Result, Store, StoreUrl};
 use tempfile::TempDir;
 
 pub const SCHEMES: [&str; 2] = ["file", "sqlite"];
@@ -28,6 +28,13 @@ impl Place {
 
     pub async fn try_open(&self, options: &str) -> Result<Arc<dyn Store>> {
         registry().open(&format!("{}?{options}", self.url)).await
+    }
+
+    /// Opens it as the command line does, with no write.
+    #[allow(dead_code)] // Not every test program needs it.
+    pub async fn visit(&self, options: &str) -> Arc<dyn Store> {
+        let url: StoreUrl = format!("{}?{options}", self.url).parse().unwrap();
+        registry().open_url(url.into_visitor()).await.unwrap()
     }
 
     pub async fn open(&self, options: &str) -> Arc<dyn Store> {

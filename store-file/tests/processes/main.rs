@@ -1,6 +1,7 @@
 //! Real processes on one file. This program is its own worker.
 
 mod disks;
+mod growth;
 #[path = "../place/mod.rs"]
 mod place;
 mod pytorch;
@@ -31,6 +32,13 @@ fn main() -> ExitCode {
                 disks::in_a_private_mount_namespace(&unshare, scheme);
             },
         );
+    }
+    tests.add(
+        "sqlite::eight_writers_keep_the_log_short",
+        growth::write_ahead_log,
+    );
+    if cfg!(target_os = "linux") {
+        tests.add("file::a_torn_tail_is_scanned_once", growth::torn_tail);
     }
     for (version, peer) in [("pytorch", Peer::Torch), ("pytorch_2_3", Peer::OldTorch)] {
         let name = |test| format!("{version}::{test}");

@@ -1,6 +1,5 @@
 use std::collections::HashSet;
 
-use store_core::StoreExt;
 use test_support::{Process, Signal, patiently};
 
 use crate::place::Place;
@@ -49,10 +48,14 @@ pub fn kill_writers(scheme: &str) {
         }
     }
     patiently(async {
-        let store = place.open("timeout=0").await;
+        let store = place.open("").await;
         for (writer, sums) in acknowledged.iter().enumerate() {
             for serial in 0..sums.len() {
-                let value = store.get(&format!("{writer}/{serial}")).await.unwrap();
+                let value = store
+                    .try_get(&format!("{writer}/{serial}"))
+                    .await
+                    .unwrap()
+                    .unwrap();
                 assert!(
                     value == worker::value_of(serial),
                     "{writer}/{serial} changed"

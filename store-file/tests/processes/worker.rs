@@ -1,6 +1,6 @@
 use std::process::{Command, ExitCode};
 
-use store_core::{Store, StoreExt};
+use store_core::{Store, StoreExt, StoreUrl};
 use test_support::{Process, patiently};
 
 use crate::place::registry;
@@ -39,8 +39,16 @@ pub fn run_if_asked() -> Option<ExitCode> {
         if task == "disks" {
             return crate::disks::fill_and_freeze(url).await;
         }
-        let store = registry().open(url).await.unwrap();
+        let url: StoreUrl = url.parse().unwrap();
+        let url = if task == "read" {
+            url.into_visitor()
+        } else {
+            url
+        };
+        let store = registry().open_url(url).await.unwrap();
         match &**task {
+            "add" => add(&*store, number).await,
+            "read" => crate::growth::read_repeatedly(&*store, number).await,
             "count" => count(&*store, number).await,
             _ => write_until_killed(&*store, number).await,
         }
@@ -55,7 +63,11 @@ async fn count(store: &dyn Store, world_size: usize) {
         store.set("go", b"").await.unwrap();
     }
     store.wait(&["go"]).await.unwrap();
-    for _ in 0..200 {
+    add(store, 200).await;
+}
+
+async fn add(store: &dyn Store, times: usize) {
+    for _ in 0..times {
         println!("{}", store.add("n", 1).await.unwrap());
     }
 }

@@ -9,7 +9,7 @@ use store_core::{Error, ErrorKind};
 
 use super::schema::{APPLICATION_ID, FOREIGN};
 use crate::disk::{self, io_error};
-use crate::engine::{Attempt, Setback};
+use crate::engine::{Attempt, AttemptError};
 
 /// SQLite's smallest page. It would take a file of one byte for an empty one, and overwrite it.
 const SHORTEST_DATABASE: u64 = 512;
@@ -19,8 +19,8 @@ const MOST_LINKS: usize = 40;
 
 pub(super) const NO_DATABASE: &str = "is not a SQLite database";
 
-pub(super) fn refusal(path: &Path, why: &str) -> Setback {
-    let message = format!("{} {why}; it was left untouched", path.display());
+pub(super) fn refusal(path: &Path, why: &str) -> AttemptError {
+    let message = format!("{path:?} {why}; it was left untouched");
     Error::new(ErrorKind::CorruptData, message).into()
 }
 
@@ -32,14 +32,14 @@ fn target(path: &Path) -> PathBuf {
 }
 
 /// SQLite puts its other files beside the real one, if the path is a link.
-fn companion(path: &Path, suffix: &str) -> PathBuf {
+fn sidecar_file(path: &Path, suffix: &str) -> PathBuf {
     let mut name = target(path).into_os_string();
     name.push(suffix);
     name.into()
 }
 
 pub(super) fn write_ahead_log(path: &Path) -> PathBuf {
-    companion(path, "-wal")
+    sidecar_file(path, "-wal")
 }
 
 pub(super) fn check(path: &Path, is_one_machine: bool) -> Attempt<()> {
@@ -48,14 +48,13 @@ pub(super) fn check(path: &Path, is_one_machine: bool) -> Attempt<()> {
     if len.is_some_and(|len| (1..SHORTEST_DATABASE).contains(&len)) {
         return Err(refusal(path, NO_DATABASE));
     }
-    if len.is_some() && has_strangers_journal(path) {
+    if len.is_some() && has_foreign_journal(path) {
         return Err(refusal(path, FOREIGN));
     }
     if let (Some(system), false) = (disk::network_file_system(path), is_one_machine) {
         let message = format!(
-            "{} is on a network file system ({system}), where SQLite's log cannot be shared between \
-             machines; use file://, or add one_machine=true if all processes run on this one",
-            path.display()
+            "{path:?} is on a network file system ({system}), where SQLite's log cannot be shared \
+             between machines; use file://, or add one_machine=true if all processes run on this one"
         );
         return Err(Error::new(ErrorKind::Unsupported, message).into());
     }
@@ -69,9 +68,9 @@ pub(super) fn check(path: &Path, is_one_machine: bool) -> Attempt<()> {
 
 /// Merely reading a database rolls back a journal that a crash left. We write one only to fill a
 /// blank database, and to switch to WAL, when it holds the page with our id.
-fn has_strangers_journal(path: &Path) -> bool {
+fn has_foreign_journal(path: &Path) -> bool {
     let mut journal = Vec::new();
-    let read = File::open(companion(path, "-journal"))
+    let read = File::open(sidecar_file(path, "-journal"))
         .and_then(|file| file.take(256 << 10).read_to_end(&mut journal));
     let pages_before = journal.get(16..).and_then(<[u8]>::first_chunk);
     read.is_ok()
@@ -81,15 +80,14 @@ fn has_strangers_journal(path: &Path) -> bool {
 }
 
 /// Adds the likely cause to a bare "disk I/O error" while opening.
-pub(super) fn blame_leftovers(path: &Path, error: Error) -> Error {
-    let index = companion(path, "-shm");
+pub(super) fn explain_leftover_files(path: &Path, error: Error) -> Error {
+    let index = sidecar_file(path, "-shm");
     if !error.to_string().ends_with("disk I/O error") || !index.exists() {
         return error;
     }
     let message = format!(
         "{error}; if some of its files were removed while in use, stop the processes that have it \
-         open, and remove {} too",
-        index.display()
+         open, and remove {index:?} too"
     );
     Error::new(error.kind(), message)
 }

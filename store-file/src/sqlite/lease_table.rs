@@ -1,0 +1,69 @@
+//! The statements on leases. A write reads the clock within its transaction, and so under the lock.
+
+use store_core::Leases;
+use store_core::backend::LeaseClaim;
+
+use super::clock::Clock;
+use super::database::{Database, bounds};
+use super::schema::LEASE_TABLE;
+use crate::engine::Attempt;
+
+impl Database {
+    fn has_lease_table(&self) -> Attempt<bool> {
+        let sql = "SELECT 1 FROM sqlite_schema WHERE name = 'leases'";
+        Ok(self.first::<i64>(sql, [])?.is_some())
+    }
+
+    pub(super) fn acquire_lease(&self, claim: &LeaseClaim, clock: &Clock) -> Attempt<Option<u64>> {
+        for sql in LEASE_TABLE {
+            self.execute(sql, [])?;
+        }
+        // Unlike `!=`, these use the index.
+        let sql = "DELETE FROM leases WHERE boot < ?1 OR boot > ?1 OR (boot = ?1 AND expiry <= ?2)";
+        self.execute(sql, (&*clock.boot, clock.now()))?;
+        let sql = "INSERT INTO leases (name, value, holder, boot, expiry) VALUES (?, ?, ?, ?, ?)
+                   ON CONFLICT (name) DO UPDATE SET expiry = excluded.expiry
+                   WHERE holder = excluded.holder RETURNING token";
+        let (name, holder) = (claim.name.as_bytes(), claim.holder as i64);
+        let expiry = clock.now() + claim.ttl.as_nanos() as i64;
+        let token = self.first(sql, (name, &claim.value[..], holder, &*clock.boot, expiry))?;
+        Ok(token.map(i64::unsigned_abs))
+    }
+
+    pub(super) fn renew_lease(&self, claim: &LeaseClaim, clock: &Clock) -> Attempt<bool> {
+        let sql =
+            "UPDATE leases SET expiry = ?3 + ?4 WHERE name = ?1 AND holder = ?2 AND expiry > ?3";
+        let (name, holder) = (claim.name.as_bytes(), claim.holder as i64);
+        let ttl = claim.ttl.as_nanos() as i64;
+        Ok(self.execute(sql, (name, holder, clock.now(), ttl))? > 0)
+    }
+
+    pub(super) fn release_lease(&self, claim: &LeaseClaim, _: &Clock) -> Attempt<()> {
+        if self.has_lease_table()? {
+            let sql = "DELETE FROM leases WHERE name = ? AND holder = ?";
+            self.execute(sql, (claim.name.as_bytes(), claim.holder as i64))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn leases(&self, prefix: &str, clock: &Clock) -> Attempt<Leases> {
+        // Before the first read fixes the snapshot, or a lease that was renewed since could seem over.
+        let now = clock.now();
+        if !self.has_lease_table()? {
+            return Ok(Leases::new(prefix, []));
+        }
+        // The `+` keeps SQLite to the index of names.
+        let sql = "SELECT name, token, value FROM leases
+                   WHERE name >= ? AND name < ? AND +boot = ? AND expiry > ?";
+        let (first, past) = bounds(prefix);
+        let rows = self.rows::<(Vec<u8>, i64, Vec<u8>)>(sql, (first, past, &*clock.boot, now))?;
+        let held = rows.into_iter().filter_map(|(name, token, value)| {
+            Some((
+                String::from_utf8(name).ok()?,
+                token.unsigned_abs(),
+                value.into(),
+            ))
+        });
+        Ok(Leases::new(prefix, held))
+    }
+}

@@ -1,0 +1,81 @@
+//! A connection as a source of leases.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use store_core::backend::{Effect, LeaseClaim, LeaseSource, Wakeups};
+use store_core::{Leases, Result, async_trait};
+
+use super::clock::Clock;
+use super::database::{Database, Settings};
+use crate::engine::Attempt;
+use crate::worker::Worker;
+
+pub(super) struct SqliteLeases {
+    worker: Arc<Worker<Database>>,
+    settings: Settings,
+    clock: Clock,
+}
+
+impl SqliteLeases {
+    pub(super) fn offer(
+        worker: Arc<Worker<Database>>,
+        settings: Settings,
+    ) -> Option<Arc<dyn LeaseSource>> {
+        Some(Arc::new(Self {
+            worker,
+            settings,
+            clock: Clock::of_this_machine()?,
+        }))
+    }
+
+    async fn write<T: Send + 'static>(
+        &self,
+        claim: &LeaseClaim,
+        change: fn(&Database, &LeaseClaim, &Clock) -> Attempt<T>,
+    ) -> Result<T> {
+        let _pending = self.settings.lease_writes.begin();
+        let (claim, clock) = (claim.clone(), self.clock.clone());
+        let body = move |db: &mut Database| change(db, &claim, &clock);
+        self.worker.transact(Effect::Write, body).await
+    }
+}
+
+#[async_trait]
+impl LeaseSource for SqliteLeases {
+    async fn with_own_connections(self: Arc<Self>) -> Result<Arc<dyn LeaseSource>> {
+        let settings = Settings {
+            is_for_leases: true,
+            ..self.settings.clone()
+        };
+        let open = move |_| Database::open(&settings, Wakeups::default());
+        let worker = Worker::start(&self.settings.path, Duration::MAX, Wakeups::default(), open);
+        Ok(Arc::new(Self {
+            worker: Arc::new(worker.await?),
+            settings: self.settings.clone(),
+            clock: self.clock.clone(),
+        }))
+    }
+
+    async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
+        self.write(claim, Database::acquire_lease).await
+    }
+
+    async fn renew(&self, claim: &LeaseClaim) -> Result<bool> {
+        self.write(claim, Database::renew_lease).await
+    }
+
+    async fn release(&self, claim: &LeaseClaim) -> Result<()> {
+        self.write(claim, Database::release_lease).await
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Leases> {
+        let (prefix, clock) = (prefix.to_owned(), self.clock.clone());
+        let body = move |db: &mut Database| db.leases(&prefix, &clock);
+        self.worker.transact(Effect::Read, body).await
+    }
+
+    async fn disconnect(&self) {
+        let _ = self.worker.leave(Duration::MAX).await;
+    }
+}
