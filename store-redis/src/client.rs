@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use redis::{FromRedisValue, Value};
-use store_core::internal::{Reconnection, nonce};
+use store_core::backend::{Reconnection, nonce};
 use store_core::{Bytes, Error, Result};
 
+use crate::discovery::Discovery;
 use crate::failure::unexpected_reply;
+use crate::history::LastSeen;
 use crate::layout::{Kind, Layout, Shard};
-use crate::receipts::{Receipts, Ticket};
-use crate::routes::{Atlas, Routes};
+use crate::receipts::{PendingWrite, Receipts};
+use crate::routes::Routes;
 use crate::script::Invocation;
 use crate::settings::Settings;
 
@@ -28,25 +30,38 @@ pub(crate) struct Outcome {
 pub(crate) struct Client {
     pub(crate) routes: Routes,
     pub(crate) reconnection: Arc<Reconnection>,
-    /// Of each shard. It is empty until the greeting.
-    pub(crate) epochs: Vec<String>,
+    /// Of each shard. It is empty until the epochs are loaded.
+    epochs: Vec<String>,
+    /// Of each shard.
+    last_seen: Arc<[LastSeen]>,
     id: String,
     receipts: Receipts,
 }
 
 impl Client {
-    pub(crate) fn new(atlas: Arc<Atlas>, epochs: Vec<String>) -> Self {
+    pub(crate) fn new(discovery: Arc<Discovery>) -> Self {
+        let shards = discovery.settings.layout.shards();
         Self {
-            reconnection: Arc::new(Reconnection::new(atlas.settings.reconnect)),
-            routes: Routes::new(atlas),
-            epochs,
+            reconnection: Arc::new(Reconnection::new(discovery.settings.reconnect)),
+            routes: Routes::new(discovery),
+            epochs: Vec::new(),
+            last_seen: shards.map(|_| LastSeen::default()).collect(),
             id: nonce(),
             receipts: Receipts::default(),
         }
     }
 
+    /// Another client, which takes the store for reset exactly when this one does.
+    pub(crate) fn with_own_connections(&self) -> Self {
+        Self {
+            epochs: self.epochs.clone(),
+            last_seen: Arc::clone(&self.last_seen),
+            ..Self::new(Arc::clone(&self.routes.discovery))
+        }
+    }
+
     pub(crate) fn settings(&self) -> &Settings {
-        &self.routes.atlas.settings
+        &self.routes.discovery.settings
     }
 
     pub(crate) fn layout(&self) -> &Layout {
@@ -54,31 +69,31 @@ impl Client {
     }
 
     /// Learns each shard's epoch, or gives it one.
-    pub(crate) async fn greet(&mut self) -> Result<()> {
+    pub(crate) async fn load_epochs(&mut self) -> Result<()> {
         self.epochs = self.layout().shards().map(|_| nonce()).collect();
         let client = &*self;
-        let greetings = client.layout().shards().map(|shard| async move {
-            let greeting = client.invocation(shard, "greet", None, Vec::new(), &[]);
-            decode(client.run(shard, &greeting, Duration::MAX).await?)
+        let requests = client.layout().shards().map(|shard| async move {
+            let request = client.invocation(shard, "greet", None, Vec::new(), &[]);
+            decode(client.run(shard, &request, Duration::MAX).await?)
         });
-        self.epochs = try_join_all(greetings).await?;
+        self.epochs = try_join_all(requests).await?;
         Ok(())
     }
 
     pub(crate) fn invocation<'a>(
-        &self,
+        &'a self,
         shard: Shard,
         operation: &str,
-        ticket: Option<&Ticket>,
+        pending: Option<&PendingWrite>,
         names: Vec<String>,
         arguments: &'a [&'a [u8]],
     ) -> Invocation<'a> {
         let receipts = self.layout().name(shard, Kind::Receipts, &self.id);
-        let (id, floor) = ticket.map_or((0, 0), |ticket| (ticket.id, ticket.floor));
+        let (id, floor) = pending.map_or((0, 0), |pending| (pending.id, pending.floor));
         let ttl = self.settings().ttl.unwrap_or_default();
         Invocation {
-            keys: [self.layout().epoch(shard), receipts]
-                .into_iter()
+            keys: (self.layout().records(shard).into_iter())
+                .chain([receipts])
                 .chain(names)
                 .collect(),
             header: [
@@ -90,24 +105,30 @@ impl Client {
                 RECEIPT_LIFE.as_millis().to_string(),
             ],
             arguments,
-            replicas: ticket.map_or(0, |_| self.settings().replicas),
+            last_seen: &self.last_seen[usize::from(shard)],
+            replicas: pending.map_or(0, |_| self.settings().replicas),
             may_have_run: false.into(),
-            has_stray_copy: false.into(),
+            has_copy_in_flight: false.into(),
         }
     }
 
-    /// A request that may have run is not sent again after `patience`.
-    async fn run(&self, shard: Shard, call: &Invocation<'_>, patience: Duration) -> Result<Value> {
+    /// A request that may have run is not sent again after `resend_window`.
+    async fn run(
+        &self,
+        shard: Shard,
+        call: &Invocation<'_>,
+        resend_window: Duration,
+    ) -> Result<Value> {
         let started = Instant::now();
         let attempt = || async {
             let map = self.routes.map().await?;
-            if call.may_have_run.load(Ordering::Relaxed) && started.elapsed() > patience {
+            if call.may_have_run.load(Ordering::Relaxed) && started.elapsed() > resend_window {
                 return Err(Error::timeout(started.elapsed()));
             }
             let sending = call.send(&self.routes, map.master(shard));
             self.routes.on_master(&map, shard, sending).await
         };
-        self.reconnection.persist(attempt).await
+        self.reconnection.retry(attempt).await
     }
 
     /// For an operation that can be repeated without harm.
@@ -122,6 +143,21 @@ impl Client {
         decode(self.run(shard, &call, Duration::MAX).await?)
     }
 
+    /// As [`ask`](Self::ask), and it waits for the replicas as a write does.
+    pub(crate) async fn ask_replicated<T: FromRedisValue>(
+        &self,
+        shard: Shard,
+        operation: &str,
+        names: Vec<String>,
+        arguments: &[&[u8]],
+    ) -> Result<T> {
+        let call = Invocation {
+            replicas: self.settings().replicas,
+            ..self.invocation(shard, operation, None, names, arguments)
+        };
+        decode(self.run(shard, &call, Duration::MAX).await?)
+    }
+
     pub(crate) async fn write(
         &self,
         shard: Shard,
@@ -129,11 +165,11 @@ impl Client {
         names: Vec<String>,
         arguments: &[&[u8]],
     ) -> Result<Outcome> {
-        let mut ticket = self.receipts.issue(shard);
-        let call = self.invocation(shard, operation, Some(&ticket), names, arguments);
+        let mut pending = self.receipts.issue(shard);
+        let call = self.invocation(shard, operation, Some(&pending), names, arguments);
         // A copy must arrive while its receipt is still there.
         let reply = self.run(shard, &call, RECEIPT_LIFE / 2).await;
-        ticket.is_settled = !call.has_stray_copy.into_inner();
+        pending.is_settled = !call.has_copy_in_flight.into_inner();
         match reply {
             Ok(Value::BulkString(reply)) if !reply.is_empty() => Ok(Outcome {
                 is_done: reply[0] == b'+',

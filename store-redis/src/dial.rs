@@ -5,36 +5,19 @@ use std::time::Duration;
 
 use redis::io::tcp::TcpSettings;
 use redis::{
-    ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, ProtocolVersion, RedisConnectionInfo,
+    AsyncConnectionConfig, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, RedisResult,
     TlsCertificates, Value,
 };
-use store_core::backend::Wakeups;
-use store_core::internal::{TlsPems, bad_url};
-use store_core::{Endpoint, Error, Result};
+use store_core::backend::{TlsPems, Wakeups, bad_url};
+use store_core::{Endpoint, Error, ErrorKind, Result};
 
-use crate::failure::{classify, outage};
-use crate::link::Link;
+use crate::connection::{Connection, LastReplaced};
+use crate::failure::{MAXCLIENTS_REACHED, classify, is_wrong_name, outage};
+use crate::host_names::{FixedAddress, HostNames, ip};
+use crate::settings::{Login, Settings};
 
 /// For the whole handshake, after which another attempt is made.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(crate) struct Login(RedisConnectionInfo);
-
-impl Login {
-    pub(crate) fn new(user: Option<&str>, password: Option<&str>, database: u32) -> Self {
-        let mut login = RedisConnectionInfo::default()
-            .set_protocol(ProtocolVersion::RESP3)
-            .set_skip_set_lib_name()
-            .set_db(database.into());
-        if let Some(user) = user {
-            login = login.set_username(user);
-        }
-        if let Some(password) = password {
-            login = login.set_password(password);
-        }
-        Self(login)
-    }
-}
 
 /// What a server runs as.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,17 +27,35 @@ pub(crate) enum Mode {
     Cluster,
 }
 
+/// The reply to `HELLO`.
+type Hello = HashMap<String, Value>;
+
+fn field(hello: &Hello, name: &str) -> Option<String> {
+    redis::from_redis_value_ref(hello.get(name)?).ok()
+}
+
+fn mode_of(hello: &Hello) -> Mode {
+    match field(hello, "mode").as_deref() {
+        Some("cluster") => Mode::Cluster,
+        Some("sentinel") => Mode::Sentinel,
+        _ => Mode::Standalone,
+    }
+}
+
 pub(crate) struct Connected {
-    pub(crate) link: Link,
+    pub(crate) connection: Connection,
     pub(crate) is_replica: bool,
 }
 
 pub(crate) struct Dialler {
     tls: Option<TlsCertificates>,
+    is_unix: bool,
+    pub(crate) names: HostNames,
+    last_replaced: LastReplaced,
 }
 
 impl Dialler {
-    pub(crate) fn new(pems: Option<TlsPems>) -> Self {
+    pub(crate) fn new(pems: Option<TlsPems>, settings: &Settings) -> Self {
         let tls = pems.map(|pems| {
             // The crate uses the process's provider. This fails if the program has chosen one.
             #[allow(deprecated)] // Only for lacking post-quantum key exchange. It needs no CMake.
@@ -69,7 +70,12 @@ impl Dialler {
                     }),
             }
         });
-        Self { tls }
+        Self {
+            tls,
+            is_unix: settings.is_unix,
+            names: HostNames::new(&settings.seeds),
+            last_replaced: LastReplaced::default(),
+        }
     }
 
     pub(crate) async fn dial(
@@ -79,49 +85,94 @@ impl Dialler {
         mode: Mode,
         wakeups: Wakeups,
     ) -> Result<Connected> {
-        let client = self.client(address, login)?;
-        let handshake = async {
-            let link = Link::connect(&client, wakeups).await?;
-            let hello = link.query(redis::cmd("HELLO").arg(3)).await?;
-            Ok::<(_, HashMap<String, Value>), _>((link, hello))
+        let names = match self.tls {
+            Some(_) => self.names.candidates(address),
+            None => vec![address.host().to_owned()],
         };
-        let Ok(greeted) = tokio::time::timeout(DIAL_TIMEOUT, handshake).await else {
-            return Err(outage(address, self.with_hint("it does not answer")));
-        };
-        let (link, hello) = greeted.map_err(|cause: redis::RedisError| {
-            match cause.is_connection_dropped() && !cause.is_connection_refusal() {
-                true => outage(address, self.with_hint(&cause.to_string())),
-                false => classify(address, &cause),
+        let mut refusal = String::new();
+        for name in &names {
+            let client = self.client(name, address.port(), login)?;
+            let handshake = self.handshake(client, address, login, wakeups.clone());
+            match tokio::time::timeout(DIAL_TIMEOUT, handshake).await {
+                Ok(Ok((connection, hello))) => {
+                    if *name != names[0] {
+                        self.names.learn(address, name.clone());
+                    }
+                    if mode_of(&hello) != mode {
+                        return Err(self.wrong_mode(address, mode_of(&hello)));
+                    }
+                    let is_replica = field(&hello, "role").as_deref() == Some("replica");
+                    return Ok(Connected {
+                        connection,
+                        is_replica,
+                    });
+                }
+                Ok(Err(cause)) if is_wrong_name(&cause) => refusal = cause.to_string(),
+                Ok(Err(cause))
+                    if cause.is_connection_dropped() && !cause.is_connection_refusal() =>
+                {
+                    // Under TLS, a full server hangs up without a word.
+                    let cause = format!(
+                        "{cause} ({}? has it {MAXCLIENTS_REACHED}?)",
+                        self.tls_hint()
+                    );
+                    return Err(outage(address, cause));
+                }
+                Ok(Err(cause)) => return Err(classify(address, &cause)),
+                Err(_) => {
+                    return Err(outage(
+                        address,
+                        format!("it does not answer ({}?)", self.tls_hint()),
+                    ));
+                }
             }
-        })?;
-        let field = |name| {
-            (hello.get(name)).and_then(|value| redis::from_redis_value_ref::<String>(value).ok())
-        };
-        let found = match field("mode").as_deref() {
-            Some("cluster") => Mode::Cluster,
-            Some("sentinel") => Mode::Sentinel,
-            _ => Mode::Standalone,
-        };
-        if found != mode {
-            return Err(wrong_mode(address, found));
         }
-        Ok(Connected {
-            link,
-            is_replica: field("role").as_deref() == Some("replica"),
-        })
+        let fix = match mode {
+            Mode::Cluster => "; list its name in the URL, or set cluster-announce-hostname",
+            _ => "; write its name in the URL, or under Sentinel set announce-hostnames",
+        };
+        let message =
+            format!("TLS failed: the certificate of {address} is for none of {names:?}{fix}");
+        Err(Error::new(ErrorKind::CredentialsRefused, message).with_source(refusal))
+    }
+
+    async fn handshake(
+        &self,
+        client: redis::Client,
+        address: &Endpoint,
+        login: &Login,
+        wakeups: Wakeups,
+    ) -> RedisResult<(Connection, Hello)> {
+        let mut config = AsyncConnectionConfig::new();
+        if let Some(ip) = ip(address) {
+            config = config.set_dns_resolver(FixedAddress(ip));
+        }
+        let mut connection =
+            Connection::connect(client, config, wakeups, self.last_replaced.clone()).await?;
+        let mut hello = redis::cmd("HELLO");
+        let (hello, server) =
+            tokio::try_join!(connection.query(hello.arg(3)), connection.server_info())?;
+        if login.database != 0 && mode_of(&hello) == Mode::Standalone {
+            connection
+                .query::<()>(redis::cmd("SELECT").arg(login.database))
+                .await?;
+        }
+        connection.server = server;
+        Ok((connection, hello))
     }
 
     /// A server with TLS hangs up on plain text, and one without it waits for more.
-    fn with_hint(&self, cause: &str) -> String {
+    fn tls_hint(&self) -> &str {
         match self.tls {
-            Some(_) => format!("{cause} (does it use TLS?)"),
-            None => format!("{cause} (does it need TLS, by rediss:// or tls=true?)"),
+            Some(_) => "does it use TLS",
+            None => "does it need TLS, by rediss:// or tls=true",
         }
     }
 
-    fn client(&self, address: &Endpoint, login: &Login) -> Result<redis::Client> {
-        let (host, port) = (address.host().to_owned(), address.port());
+    fn client(&self, host: &str, port: u16, login: &Login) -> Result<redis::Client> {
+        let host = host.to_owned();
         let target = match self.tls {
+            None if self.is_unix => ConnectionAddr::Unix(host.into()),
             None => ConnectionAddr::Tcp(host, port),
             Some(_) => ConnectionAddr::TcpTls {
                 host,
@@ -139,7 +190,7 @@ impl Dialler {
         let client = target.into_connection_info().and_then(|info| {
             let info = info
                 .set_tcp_settings(tcp)
-                .set_redis_settings(login.0.clone());
+                .set_redis_settings(login.credentials.clone());
             match self.tls.clone() {
                 Some(certificates) => redis::Client::build_with_tls(info, certificates),
                 None => redis::Client::open(info),
@@ -147,16 +198,25 @@ impl Dialler {
         });
         client.map_err(|cause| bad_url("cannot use the TLS files").with_source(cause.to_string()))
     }
-}
 
-fn wrong_mode(address: &Endpoint, found: Mode) -> Error {
-    bad_url(match found {
-        Mode::Cluster => {
-            format!("{address} is a node of a Redis Cluster; write redis+cluster://{address}")
-        }
-        Mode::Sentinel => {
-            format!("{address} is a Sentinel; write redis+sentinel://{address}/MASTER_NAME")
-        }
-        Mode::Standalone => format!("{address} is a single server; write redis://{address}"),
-    })
+    fn wrong_mode(&self, address: &Endpoint, found: Mode) -> Error {
+        let (what, suffix, path) = match found {
+            Mode::Cluster => ("a node of a Redis Cluster", "+cluster", ""),
+            Mode::Sentinel => ("a Sentinel", "+sentinel", "/MASTER_NAME"),
+            Mode::Standalone => ("a single server", "", ""),
+        };
+        let scheme = if self.tls.is_some() {
+            "rediss"
+        } else {
+            "redis"
+        };
+        let server = if self.is_unix {
+            "HOST:PORT".to_owned()
+        } else {
+            address.to_string()
+        };
+        bad_url(format!(
+            "the server is {what}; write {scheme}{suffix}://{server}{path}"
+        ))
+    }
 }

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use redis::FromRedisValue;
-use store_core::backend::{self, Deadline, Driven, Driver, QueueSource, Wake};
-use store_core::internal::{self, TlsFiles, size_limits, written_in_parts};
+use store_core::backend::{
+    self, Deadline, Driven, Driver, LeaseSource, QueueSource, TlsFiles, Wake, written_in_parts,
+};
 use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
-use crate::RedisStore;
 use crate::client::{Client, Outcome};
 use crate::dial::Dialler;
+use crate::discovery::Discovery;
 use crate::failure::unexpected_reply;
-use crate::feed::Subscriptions;
-use crate::keeper::{self, Keeper};
 use crate::layout::{Kind, Shard};
-use crate::routes::Atlas;
+use crate::leases::RedisLeases;
+use crate::renewal::{self, Renewer};
 use crate::settings::Settings;
+use crate::subscriptions::Subscriptions;
 
 /// Redis takes 512 MiB, but serves nobody else while a script copies a value.
 const MAX_VALUE_LEN: usize = 64 << 20;
@@ -27,35 +28,40 @@ const MAX_KEY_LEN: usize = 64 << 10;
 const KEYS_PER_SCRIPT: usize = 1000;
 const BYTES_PER_SCRIPT: usize = 4 << 20;
 
-const LIMITS: Limits = size_limits(MAX_KEY_LEN, MAX_VALUE_LEN);
+const LIMITS: Limits = Limits::of_lengths(MAX_KEY_LEN, MAX_VALUE_LEN);
+
+/// A store on Redis. It has every capability.
+pub type RedisStore = Driven<Redis>;
 
 /// The driver of a [`RedisStore`].
 #[allow(missing_debug_implementations)] // No caller can get at one.
 pub struct Redis {
-    client: Client,
-    subscriptions: Subscriptions,
-    keeper: Mutex<Option<Keeper>>,
+    client: Arc<Client>,
+    subscriptions: Arc<Subscriptions>,
+    renewer: Mutex<Option<Renewer>>,
 }
 
 pub(crate) async fn open(url: StoreUrl) -> Result<RedisStore> {
     let mut settings = Settings::from_url(&url)?;
     let info = url.finish()?.with_limits(LIMITS);
     let pems = TlsFiles::read(settings.tls.take()).await?;
-    let mut client = Client::new(Atlas::new(settings, Dialler::new(pems)), Vec::new());
+    let dialler = Dialler::new(pems, &settings);
+    let mut client = Client::new(Discovery::new(settings, dialler));
     let reconnection = Arc::clone(&client.reconnection);
     let opening = async {
-        client.greet().await?;
+        client.load_epochs().await?;
         let Some(ttl) = client.settings().ttl else {
             return Ok(None);
         };
-        keeper::renew(&client, ttl).await?;
-        Keeper::start(&client, ttl).map(Some)
+        renewal::renew(&client, ttl).await?;
+        Renewer::start(&client, ttl).map(Some)
     };
-    let keeper = reconnection.open(&info, opening).await?;
+    let renewer = reconnection.open(&info, opening).await?;
+    let subscriptions = Subscriptions::new(client.settings().reconnect);
     let driver = Redis {
-        client,
-        subscriptions: Subscriptions::default(),
-        keeper: Mutex::new(keeper),
+        client: Arc::new(client),
+        subscriptions: Arc::new(subscriptions),
+        renewer: Mutex::new(renewer),
     };
     Ok(Driven::with_queues(driver, info))
 }
@@ -80,7 +86,7 @@ impl Redis {
             sizes.push(key.len() + value_len);
         }
         let batched = shards.into_iter().map(|(shard, (indices, sizes))| {
-            let batches = internal::batches(sizes, KEYS_PER_SCRIPT, BYTES_PER_SCRIPT).into_iter();
+            let batches = backend::batches(sizes, KEYS_PER_SCRIPT, BYTES_PER_SCRIPT).into_iter();
             (
                 shard,
                 batches.map(|batch| indices[batch].to_vec()).collect(),
@@ -89,19 +95,30 @@ impl Redis {
         batched.collect()
     }
 
+    /// A script may answer for only the first of its keys, since sizes are not known beforehand.
     async fn read_each<T>(&self, operation: &str, keys: &[&str]) -> Result<Vec<T>>
     where
         T: FromRedisValue + Default + Clone,
     {
         let plan = self.plan(keys.iter().map(|key| (*key, 0)));
+        // The shards are read at once, so they share the bytes.
+        let room = (BYTES_PER_SCRIPT / plan.len().max(1)).to_string();
+        let arguments = &[room.as_bytes()];
         let reads = plan.into_iter().map(|(shard, batches)| async move {
-            let mut found = Vec::new();
-            for batch in batches {
-                let name =
-                    |&index: &usize| self.client.layout().name(shard, Kind::Key, keys[index]);
-                let names = batch.iter().map(name).collect();
-                let replies: Vec<T> = self.client.ask(shard, operation, names, &[]).await?;
-                found.extend(batch.into_iter().zip(replies));
+            let name = |&index: &usize| self.client.layout().name(shard, Kind::Key, keys[index]);
+            let (mut found, mut most) = (Vec::new(), KEYS_PER_SCRIPT);
+            for mut unread in batches.iter().map(Vec::as_slice) {
+                while !unread.is_empty() {
+                    let names = unread.iter().take(most).map(name).collect();
+                    let replies: Vec<T> =
+                        self.client.ask(shard, operation, names, arguments).await?;
+                    let (read, rest) = (unread.split_at_checked(replies.len()))
+                        .filter(|(read, _)| !read.is_empty())
+                        .ok_or_else(unexpected_reply)?;
+                    found.extend(read.iter().copied().zip(replies));
+                    // Among large values, the same names would be sent over and over.
+                    (unread, most) = (rest, 2 * read.len());
+                }
             }
             Ok::<_, Error>(found)
         });
@@ -185,6 +202,16 @@ impl Driver for Redis {
         })
     }
 
+    fn offered(&self) -> &[&str] {
+        &[
+            "Appending",
+            "KeyDeletion",
+            "KeyCounting",
+            "KeyListing",
+            "PrefixDeletion",
+        ]
+    }
+
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let limit = MAX_VALUE_LEN.to_string();
         let outcome = (self.change("append", Kind::Key, key, &[bytes, limit.as_bytes()])).await?;
@@ -212,17 +239,58 @@ impl Driver for Redis {
         Ok(keys)
     }
 
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        let layout = self.client.layout();
+        let mut groups = BTreeMap::<(Shard, bool), Vec<String>>::new();
+        for name in self.client.scan(&[Kind::Key, Kind::Queue], prefix).await? {
+            let shard = layout.split(&name).map(|(shard, _)| shard);
+            if let Some(shard) = shard.filter(|shard| layout.shards().contains(shard)) {
+                let is_key = name.starts_with(&layout.name(shard, Kind::Key, ""));
+                groups.entry((shard, is_key)).or_default().push(name);
+            }
+        }
+        let batches = |names: &[String]| {
+            backend::batches(
+                names.iter().map(String::len),
+                KEYS_PER_SCRIPT,
+                BYTES_PER_SCRIPT,
+            )
+        };
+        let requests = groups.values().map(|names| batches(names).len()).sum();
+        let deletions = groups
+            .into_iter()
+            .map(|((shard, is_key), names)| async move {
+                let mut deleted = 0;
+                for batch in batches(&names) {
+                    let names = names[batch].to_vec();
+                    let outcome = self.client.write(shard, "delete_all", names, &[]).await?;
+                    deleted += number::<u64>(&outcome.data)?;
+                }
+                Ok(if is_key { deleted } else { 0 })
+            });
+        let counts = try_join_all(deletions).await;
+        let deleted = counts.iter().flatten().sum();
+        written_in_parts(requests, counts).map(|()| deleted)
+    }
+
+    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
+        Some(Arc::new(RedisLeases {
+            client: Arc::clone(&self.client),
+            subscriptions: Arc::clone(&self.subscriptions),
+        }))
+    }
+
     async fn leave(&self) -> Result<()> {
-        self.keeper.lock().take();
+        self.renewer.lock().take();
         // If this fails, they expire.
         Deadline::grace().run(self.client.remove_receipts()).await;
-        self.subscriptions.hang_up();
-        self.client.routes.hang_up();
+        self.subscriptions.disconnect();
+        self.client.routes.disconnect();
         Ok(())
     }
 
     fn explain(&self, error: Error) -> Error {
-        self.client.reconnection.explain(error)
+        (self.client.reconnection).explain(self.subscriptions.explain(error))
     }
 }
 

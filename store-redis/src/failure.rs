@@ -1,12 +1,57 @@
 //! Turns what Redis reports into our errors. `Unreachable` marks those that are worth a retry.
 
 use redis::RedisError;
-pub(crate) use store_core::internal::outage;
-use store_core::{Endpoint, Error, ErrorKind};
+use store_core::{Endpoint, Error, ErrorKind, backend};
 
-pub(crate) fn reset() -> Error {
-    let message = "the store lost its data: Redis was restarted or flushed, or the ttl ran out";
+/// What a server at its limit of connections is said to have done.
+pub(crate) const MAXCLIENTS_REACHED: &str = "reached maxclients";
+
+/// A Unix socket is kept as a path with port 0.
+fn shown(address: &Endpoint) -> String {
+    match address.host().starts_with('/') {
+        true => address.host().escape_debug().to_string(),
+        false => address.to_string(),
+    }
+}
+
+pub(crate) fn outage(address: &Endpoint, cause: impl std::fmt::Display) -> Error {
+    backend::outage(shown(address), cause.to_string())
+}
+
+pub(crate) fn too_many_clients(address: &Endpoint) -> Error {
+    let cause = format!(
+        "it has {MAXCLIENTS_REACHED} and refuses connections; a handle that waits needs two or more, so raise that limit"
+    );
+    outage(address, cause)
+}
+
+fn reset(cause: &str) -> Error {
+    let message = format!("the store lost its data: {cause}");
     Error::new(ErrorKind::StoreReset, message)
+}
+
+/// The code of a server's error. When a command fails in a script, Redis 6 puts its code in the
+/// text: `ERR Error running script (...): @user_script:1: @user_script: 1: -READONLY You can't...`.
+pub(crate) fn code(cause: &RedisError) -> Option<&str> {
+    let outer = cause.code()?;
+    if !matches!(outer, "ERR" | "@user_script:") {
+        return Some(outer);
+    }
+    let detail = cause.detail().unwrap_or_default();
+    let after_place = match detail.rsplit_once("@user_script:") {
+        Some((_, rest)) => rest,
+        None if outer == "ERR" => "",
+        None => detail,
+    };
+    let inner = after_place.split_once(": ");
+    let inner = inner.and_then(|(_line, text)| text.trim_start_matches('-').split(' ').next());
+    inner.or(Some(outer))
+}
+
+/// Whether a certificate was sound, but for other names.
+pub(crate) fn is_wrong_name(cause: &RedisError) -> bool {
+    let text = cause.to_string();
+    text.contains("not valid for name") || text.contains("NotValidForName")
 }
 
 pub(crate) fn unexpected_reply() -> Error {
@@ -16,16 +61,21 @@ pub(crate) fn unexpected_reply() -> Error {
 pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
     let text = cause.to_string();
     let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
-    let failed = |kind, what: &str| Error::new(kind, format!("{what}: {address}: {text}"));
-    match cause.code() {
-        Some("RESET") => reset(),
+    let server = shown(address);
+    let failed = |kind, what: &str| Error::new(kind, format!("{what}: {server}: {text}"));
+    match code(cause) {
+        Some("RESET") => reset("Redis was restarted or flushed, or the ttl ran out"),
+        Some("ROLLBACK") => {
+            reset("Redis was restarted from an older copy, without the last writes")
+        }
         Some(
             "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "LOADING" | "MASTERDOWN" | "READONLY"
             | "BUSY" | "NOREPLICAS" | "UNBLOCKED",
         ) => outage(address, text),
+        _ if says(&["max number of clients"]) => too_many_clients(address),
         // Such a server may quote the password back.
         _ if says(&["unknown command"]) && says(&["HELLO"]) || says(&["RESP3"]) => {
-            let message = format!("{address} does not speak RESP3, as Redis 6 and later do");
+            let message = format!("{server} does not speak RESP3, as Redis 6 and later do");
             Error::new(ErrorKind::Unsupported, message)
         }
         _ if says(&["WRONGPASS", "NOAUTH"])
@@ -47,10 +97,8 @@ pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
             ErrorKind::CredentialsRefused,
             "TLS failed; see ca, cert and key",
         ),
-        _ if cause.is_io_error() || says(&["max number of clients"]) => outage(address, text),
-        _ if says(&["DB index", "switch database"]) => {
-            failed(ErrorKind::BadUrl, "no such database")
-        }
+        _ if cause.is_io_error() => outage(address, text),
+        _ if says(&["DB index"]) => failed(ErrorKind::BadUrl, "no such database"),
         // Only by its text does the crate tell a reply that was cut short from a malformed one.
         None if cause.kind() == redis::ErrorKind::Parse => match says(&["end of input"]) {
             true => outage(address, "the connection closed in the middle of a reply"),
@@ -66,6 +114,7 @@ pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
 pub(crate) fn is_refusal(cause: &RedisError) -> bool {
     let before_any_write = [
         "RESET",
+        "ROLLBACK",
         "MOVED",
         "ASK",
         "TRYAGAIN",
@@ -80,7 +129,5 @@ pub(crate) fn is_refusal(cause: &RedisError) -> bool {
         "MISCONF",
         "WRONGTYPE",
     ];
-    cause
-        .code()
-        .is_some_and(|code| before_any_write.contains(&code))
+    code(cause).is_some_and(|code| before_any_write.contains(&code))
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use store_core::Result;
-use store_core::internal::bad_url;
+use store_core::backend::bad_url;
 
 /// A script can touch only one hash slot, so each shard has its own epoch and receipts. This many
 /// spread a job over a cluster, and keep that bookkeeping small.
@@ -17,13 +17,15 @@ pub(crate) enum Kind {
     Key = b'k' as isize,
     Queue = b'q' as isize,
     Epoch = b'e' as isize,
+    History = b'h' as isize,
     Receipts = b'r' as isize,
     Turn = b't' as isize,
+    Leases = b'l' as isize,
 }
 
 pub(crate) struct Layout {
     /// All that comes before the shard.
-    stem: String,
+    key_prefix: String,
     shards: Shard,
     /// With a ttl, what the job's keys start with.
     expiring_job: Option<String>,
@@ -49,7 +51,7 @@ impl Layout {
         }
         let with_slash = |prefix: Option<&str>| prefix.map(|prefix| format!("{prefix}/"));
         Ok(Self {
-            stem: format!("{namespace}:v1:"),
+            key_prefix: format!("{namespace}:v1:"),
             shards: if is_cluster { CLUSTER_SHARDS } else { 1 },
             expiring_job: expiring_job.map(|prefix| with_slash(prefix).unwrap_or_default()),
         })
@@ -65,22 +67,22 @@ impl Layout {
 
     pub(crate) fn name(&self, shard: Shard, kind: Kind, name: &str) -> String {
         let kind = char::from(kind as u8);
-        format!("{}{{{shard:02x}}}:{kind}:{name}", self.stem)
+        format!("{}{{{shard:02x}}}:{kind}:{name}", self.key_prefix)
     }
 
     /// The reverse of [`name`](Self::name).
     pub(crate) fn split<'a>(&self, stored: &'a str) -> Option<(Shard, &'a str)> {
-        let rest = stored.strip_prefix(&self.stem)?;
+        let rest = stored.strip_prefix(&self.key_prefix)?;
         let shard = Shard::from_str_radix(rest.get(1..3)?, 16).ok()?;
         Some((shard, rest.get("{00}:k:".len()..)?))
     }
 
-    /// A job that expires has an epoch of its own, which goes with it.
-    pub(crate) fn epoch(&self, shard: Shard) -> String {
-        match &self.expiring_job {
-            Some(job) => self.name(shard, Kind::Epoch, &format!("ttl:{job}")),
-            None => self.name(shard, Kind::Epoch, "lasting"),
-        }
+    /// The shard's epoch and history. A job that expires has its own, which go with it.
+    pub(crate) fn records(&self, shard: Shard) -> [String; 2] {
+        [Kind::Epoch, Kind::History].map(|kind| match &self.expiring_job {
+            Some(job) => self.name(shard, kind, &format!("ttl:{job}")),
+            None => self.name(shard, kind, "lasting"),
+        })
     }
 
     pub(crate) fn job(&self) -> &str {
@@ -92,7 +94,7 @@ impl Layout {
         let kinds = String::from_iter(kinds.iter().map(|kind| char::from(*kind as u8)));
         format!(
             "{}{{??}}:[{kinds}]:{}*",
-            literal(&self.stem),
+            literal(&self.key_prefix),
             literal(prefix)
         )
     }

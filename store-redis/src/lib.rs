@@ -4,28 +4,36 @@
 //! `replicas` makes each write wait for that many copies.
 
 mod client;
+mod connection;
 mod dial;
+mod discovery;
 mod driver;
 mod failure;
-mod feed;
-mod keeper;
+mod history;
+mod host_names;
 mod layout;
-mod link;
+mod leases;
 mod receipts;
+mod redis_py;
+mod refusals;
+mod renewal;
 mod routes;
 mod scan;
 mod script;
+mod server_info;
 mod settings;
+mod subscriptions;
 
 use store_core::Registry;
-use store_core::backend::Driven;
 
-/// A store on Redis. It has every capability.
-pub type RedisStore = Driven<driver::Redis>;
+pub use driver::RedisStore;
 
-/// Adds the schemes `redis`, `rediss`, `redis+sentinel` and `redis+cluster`.
+/// Adds the schemes `redis`, `redis+sentinel`, `redis+cluster` and `valkey`, each also with an added
+/// `s` for TLS, as in `rediss+cluster` and `valkeys`, and `unix` for Redis's Unix socket.
 pub fn register(registry: &mut Registry) {
-    for scheme in ["redis", "rediss", "redis+sentinel", "redis+cluster"] {
+    let plain = ["redis", "redis+sentinel", "redis+cluster", "valkey", "unix"];
+    let secure = ["rediss", "rediss+sentinel", "rediss+cluster", "valkeys"];
+    for scheme in plain.into_iter().chain(secure) {
         registry.register(scheme, driver::open);
     }
 }

@@ -7,9 +7,9 @@ use futures_util::future::try_join_all;
 use store_core::{Endpoint, Result};
 
 use crate::client::Client;
+use crate::discovery::ShardMap;
 use crate::failure::classify;
 use crate::layout::{Kind, Shard};
-use crate::routes::Map;
 
 const KEYS_PER_STEP: u32 = 1000;
 
@@ -29,25 +29,25 @@ impl Client {
             });
             Ok(try_join_all(scans).await?.into_iter().flatten().collect())
         };
-        self.reconnection.persist(attempt).await
+        self.reconnection.retry(attempt).await
     }
 
     async fn scan_master(
         &self,
-        map: &Arc<Map>,
+        map: &Arc<ShardMap>,
         shards: &[Shard],
         pattern: &str,
     ) -> Result<Vec<String>> {
         let master = map.master(shards[0]);
-        let link = self.routes.link(master, false).await?;
+        let connection = self.routes.connection(master, false).await?;
         let (mut found, mut cursor) = (Vec::new(), 0);
         loop {
             let mut step = redis::cmd("SCAN");
             step.arg(cursor).arg("MATCH").arg(pattern);
-            let reply = link.query(step.arg("COUNT").arg(KEYS_PER_STEP));
+            let reply = connection.query(step.arg("COUNT").arg(KEYS_PER_STEP));
             let (next, names): (u64, Vec<Vec<u8>>) = reply.await.map_err(|cause| {
                 if cause.code().is_none() {
-                    self.routes.discard(master, &link);
+                    self.routes.discard(master, &connection);
                 }
                 classify(master, &cause)
             })?;

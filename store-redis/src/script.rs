@@ -4,14 +4,14 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use redis::{Cmd, RedisError, RedisResult, Script, Value};
-use store_core::internal::endpoint;
-use store_core::{Endpoint, Result};
+use store_core::{Endpoint, ErrorKind, Result};
 
-use crate::failure::{classify, is_refusal, outage, unexpected_reply};
-use crate::link::Link;
+use crate::connection::Connection;
+use crate::failure::{classify, code, is_refusal, outage, unexpected_reply};
+use crate::history::{LastSeen, Position};
 use crate::routes::Routes;
 
-const SOURCE: &str = include_str!("store.lua");
+const SOURCE: &str = concat!(include_str!("leases.lua"), include_str!("store.lua"));
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 /// WAIT holds up the whole connection, so it is short, and the request is repeated instead.
@@ -19,15 +19,16 @@ const REPLICA_WAIT_MS: u32 = 250;
 
 pub(crate) struct Invocation<'a> {
     pub(crate) keys: Vec<String>,
-    /// The six arguments that every operation has.
+    /// The first arguments of every operation, which are the same for any server.
     pub(crate) header: [String; 6],
     pub(crate) arguments: &'a [&'a [u8]],
+    pub(crate) last_seen: &'a LastSeen,
     /// How many replicas must have it before it counts as done.
     pub(crate) replicas: u16,
     /// Whether a copy was sent that has not certainly been refused.
     pub(crate) may_have_run: AtomicBool,
     /// Whether a copy was sent that may still be on its way.
-    pub(crate) has_stray_copy: AtomicBool,
+    pub(crate) has_copy_in_flight: AtomicBool,
 }
 
 impl Invocation<'_> {
@@ -39,12 +40,17 @@ impl Invocation<'_> {
                     .redirect_node()
                     .and_then(|(node, _)| node.rsplit_once(':'))
                     .ok_or_else(unexpected_reply)?;
-                let target = endpoint(
+                let target = Endpoint::new(
                     if host.is_empty() { master.host() } else { host },
                     port.parse().map_err(|_| unexpected_reply())?,
                 );
-                (self.send_to(routes, &target, true).await?)
-                    .map_err(|cause| classify(&target, &cause))
+                match self.send_to(routes, &target, true).await {
+                    // A new node's host name is not known until it has a slot.
+                    Err(error) if error.kind() == ErrorKind::CredentialsRefused => {
+                        Err(outage(&target, error))
+                    }
+                    sent => sent?.map_err(|cause| classify(&target, &cause)),
+                }
             }
             reply => reply.map_err(|cause| classify(master, &cause)),
         }
@@ -57,29 +63,33 @@ impl Invocation<'_> {
         address: &Endpoint,
         is_asking: bool,
     ) -> Result<RedisResult<Value>> {
-        let link = routes.link(address, self.replicas > 0).await?;
+        let connection = routes.connection(address, self.replicas > 0).await?;
         let was_in_doubt = self.may_have_run.swap(true, Ordering::Relaxed);
-        let had_stray_copy = self.has_stray_copy.swap(true, Ordering::Relaxed);
-        let mut exchanged = (self.exchange(&link, "EVALSHA", SCRIPT.get_hash(), is_asking)).await;
+        let had_copy_in_flight = self.has_copy_in_flight.swap(true, Ordering::Relaxed);
+        let mut exchanged =
+            (self.exchange(&connection, "EVALSHA", SCRIPT.get_hash(), is_asking)).await;
         if matches!(&exchanged, Ok((Value::ServerError(error), _)) if error.code() == "NOSCRIPT") {
-            exchanged = self.exchange(&link, "EVAL", SOURCE, is_asking).await;
+            exchanged = self.exchange(&connection, "EVAL", SOURCE, is_asking).await;
         }
         let (reply, copies) = exchanged.map_err(|cause| {
-            routes.discard(address, &link);
+            routes.discard(address, &connection);
             classify(address, &cause)
         })?;
-        self.has_stray_copy.store(had_stray_copy, Ordering::Relaxed);
+        self.has_copy_in_flight
+            .store(had_copy_in_flight, Ordering::Relaxed);
         if let Value::ServerError(error) = reply {
             let error = RedisError::from(error);
             if is_refusal(&error) {
                 self.may_have_run.store(was_in_doubt, Ordering::Relaxed);
             }
-            if error.code() == Some("READONLY") {
+            if code(&error) == Some("READONLY") {
                 // The name may lead to the new master by now.
-                routes.discard(address, &link);
+                routes.discard(address, &connection);
             }
             return Ok(Err(error));
         }
+        let (reply, position) = split_reply(reply).ok_or_else(unexpected_reply)?;
+        self.last_seen.record(&connection.server, position);
         match copies {
             Some(Value::ServerError(error)) => Ok(Err(error.into())),
             Some(Value::Int(copies)) if copies < self.replicas.into() => {
@@ -93,7 +103,7 @@ impl Invocation<'_> {
     /// Gives the replies to the script and to WAIT.
     async fn exchange(
         &self,
-        link: &Link,
+        connection: &Connection,
         command: &str,
         script: &str,
         is_asking: bool,
@@ -105,6 +115,10 @@ impl Invocation<'_> {
         let mut call = Cmd::new();
         call.arg(command).arg(script).arg(self.keys.len());
         call.arg(&self.keys).arg(&self.header[..]);
+        let required = self.last_seen.required_of(&connection.server);
+        call.arg(&connection.server.run_id)
+            .arg(required.run_id)
+            .arg(required.number);
         for argument in self.arguments {
             call.arg(argument);
         }
@@ -112,11 +126,21 @@ impl Invocation<'_> {
         if self.replicas > 0 {
             pipeline.cmd("WAIT").arg(self.replicas).arg(REPLICA_WAIT_MS);
         }
-        let mut replies = link
+        let mut replies = connection
             .pipeline(&pipeline)
             .await?
             .into_iter()
             .skip(is_asking.into());
         Ok((replies.next().unwrap_or(Value::Nil), replies.next()))
     }
+}
+
+/// The operation's own reply, and the shard's newest write.
+fn split_reply(reply: Value) -> Option<(Value, Position)> {
+    let [reply, run_id, number] = reply.into_sequence().ok()?.try_into().ok()?;
+    let position = Position {
+        run_id: redis::from_redis_value(run_id).ok()?,
+        number: redis::from_redis_value(number).ok()?,
+    };
+    Some((reply, position))
 }

@@ -1,49 +1,74 @@
 -- Every request of a handle.
--- KEYS: the shard's epoch, the handle's receipts, then the keys that the operation is about.
+-- KEYS: the shard's epoch and history, the handle's receipts, then the keys that the operation is about.
 -- ARGV: the epoch, the operation, the ttl in ms or 0, the request's id, the lowest id still in use,
---       the receipts' life in ms, then the operation's arguments.
+--       the receipts' life in ms, the id of this run of the server, the run and number of a write
+--       that must be here, then the operation's arguments.
+-- It gives the operation's reply, and the run and number of the shard's newest write.
 -- A key's name is also the channel on which its arrival is announced.
 local call = redis.call
 local epoch, operation, ttl = ARGV[1], ARGV[2], ARGV[3]
-local key, argument = KEYS[3], ARGV[7]
+local history, key, argument = KEYS[2], KEYS[4], ARGV[10]
 
 if operation == 'greet' then
   -- A user without the channels learns so now.
   call('PUBLISH', KEYS[1], '')
   local found = call('GET', KEYS[1])
-  if found then return found end
-  call('SET', KEYS[1], epoch)
-  if ttl ~= '0' then call('PEXPIRE', KEYS[1], ttl) end
-  return epoch
+  if not found then
+    call('SET', KEYS[1], epoch)
+    if ttl ~= '0' then call('PEXPIRE', KEYS[1], ttl) end
+  end
+  return {found or epoch, '', 0}
 end
 
 if call('GET', KEYS[1]) ~= epoch then
   return redis.error_reply('RESET the epoch has changed')
 end
 
+-- The history is a sorted set of the server's runs, scored by the number of the last write in each.
+if ARGV[9] ~= '0' and tonumber(call('ZSCORE', history, ARGV[8]) or 0) < tonumber(ARGV[9]) then
+  return redis.error_reply('ROLLBACK a write is gone')
+end
+local newest = call('ZREVRANGE', history, 0, 0, 'WITHSCORES')
+local run, number = newest[1] or '', tonumber(newest[2] or 0)
+
+local function answer(reply) return {reply, run, number} end
+
 local function each(action)
   local replies = {}
-  for index = 3, #KEYS do replies[index - 2] = action(KEYS[index]) end
+  for index = 4, #KEYS do replies[index - 3] = action(KEYS[index]) end
   return replies
 end
 
 -- These can be repeated without harm.
 if operation == 'get' then
-  return each(function(name) return call('GET', name) end)
+  -- It stops once it has as many bytes as the argument says.
+  local values, room = {}, tonumber(argument)
+  for index = 4, #KEYS do
+    local value = call('GET', KEYS[index])
+    values[index - 3] = value
+    room = room - (value and #value or 0)
+    if room <= 0 then break end
+  end
+  return answer(values)
 elseif operation == 'exists' then
-  return each(function(name) return call('EXISTS', name) end)
+  return answer(each(function(name) return call('EXISTS', name) end))
 elseif operation == 'length' then
-  return call('LLEN', key)
+  return answer(call('LLEN', key))
+elseif operation:sub(1, 6) == 'lease_' then
+  return answer(on_leases(operation))
 elseif operation == 'forget' then
-  return call('DEL', KEYS[2])
+  return answer(call('DEL', KEYS[3]))
 elseif operation == 'take_turn' then
+  -- A holder that leaves the value empty does not renew the history, so its turn does not count.
+  if call('GET', key) == 'history' then return answer(0) end
   -- A full server refuses this, and then everyone renews.
-  return redis.pcall('SET', key, '', 'NX', 'PX', argument) and 1 or 0
+  redis.pcall('SET', key, 'history', 'PX', argument)
+  return answer(1)
 elseif operation == 'renew' then
-  return each(function(name)
+  return answer(each(function(name)
     local left = call('PTTL', name)
     return left >= 0 and left < tonumber(ttl) and call('PEXPIRE', name, ttl) or 0
-  end)
+  end))
 end
 
 local function set_expiry(name)
@@ -62,7 +87,7 @@ end
 -- Gives '+' if it was done or '-' if not, and then any data.
 local function write()
   if operation == 'set' then
-    for index = 3, #KEYS do change('SET', KEYS[index], ARGV[index + 4]) end
+    for index = 4, #KEYS do change('SET', KEYS[index], ARGV[index + 6]) end
     return '+'
   elseif operation == 'add' then
     -- The sum is read back as text, because Lua's numbers are doubles.
@@ -80,15 +105,18 @@ local function write()
   elseif operation == 'compare_set' then
     local current = call('GET', key)
     if (current or '') ~= argument then return current and '-=' .. current or '-' end
-    change('SET', key, ARGV[8])
+    change('SET', key, ARGV[11])
     return '+'
   elseif operation == 'append' then
     local length = call('STRLEN', key) + #argument
-    if length > tonumber(ARGV[8]) then return '-' .. length end
+    if length > tonumber(ARGV[11]) then return '-' .. length end
     change('APPEND', key, argument)
     return '+'
   elseif operation == 'delete' then
     return call('DEL', key) == 1 and '+' or '-'
+  elseif operation == 'delete_all' then
+    -- UNLINK frees a long queue on another thread.
+    return '+' .. call('UNLINK', unpack(KEYS, 4))
   elseif operation == 'push' then
     change('RPUSH', key, argument)
     return '+'
@@ -100,7 +128,7 @@ end
 
 -- The receipts are a sorted set of 'ID OUTCOME', scored by id. Its member 'floor' has the lowest id
 -- in use, negated: anything below that is a stray copy of a request that is over.
-local receipts, id, floor = KEYS[2], ARGV[4], ARGV[5]
+local receipts, id, floor = KEYS[3], ARGV[4], ARGV[5]
 local known_floor = -tonumber(call('ZSCORE', receipts, 'floor') or 0)
 if tonumber(id) < known_floor then return redis.error_reply('STALE the request is over') end
 
@@ -111,6 +139,10 @@ else
   outcome = write()
   if type(outcome) == 'table' then return outcome end
   call('ZADD', receipts, id, id .. ' ' .. outcome)
+  if outcome:sub(1, 1) == '+' then
+    run, number = ARGV[7], number + 1
+    if call('ZADD', history, number, run) == 1 then set_expiry(history) end
+  end
 end
 if tonumber(floor) > known_floor then
   call('ZADD', receipts, '-' .. floor, 'floor')
@@ -118,4 +150,4 @@ if tonumber(floor) > known_floor then
 end
 -- This also gives a WAIT after a repeated request something to wait for.
 call('PEXPIRE', receipts, ARGV[6])
-return outcome
+return answer(outcome)

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use conformance_tests::{Fixture, Suite};
-use test_support::{ALL_CAPABILITIES, Peer, ProxiedServer, RedisService};
+use conformance_tests::{Fixture, ProxiedServer, Suite};
+use test_support::{ALL_CAPABILITIES, Peer, RedisService};
 
 /// Services take seconds to form, so a case that is over leaves its own to the next.
 type Idle = Arc<Mutex<Vec<Arc<RedisService>>>>;
@@ -40,12 +40,12 @@ fn proxied_suite(program: PathBuf) -> Suite {
     let start = move || {
         let service = RedisService::single(&program);
         let address = service.masters[0].daemon.address();
-        (service, address)
+        Ok((service, address))
     };
     let suite = Suite::new("single", move || {
         let starting = ProxiedServer::start(start.clone());
         async move {
-            let server = starting.await;
+            let server = starting.await?;
             let registry = test_support::registry(&[store_redis::register]);
             let url = format!("redis://{}", server.address());
             Ok(Fixture::from_url(registry, &url)?.with_faults(server))
@@ -57,11 +57,12 @@ fn proxied_suite(program: PathBuf) -> Suite {
 fn main() -> std::process::ExitCode {
     let suite = |name, start| Peer::Redis.suite(|program| suite(name, start, program));
     conformance_tests::main([
-        Peer::Redis.suite(proxied_suite),
-        suite("tls", RedisService::with_tls),
+        Peer::Redis.suite(proxied_suite).without_prefix(),
+        suite("tls", RedisService::with_tls).without_prefix(),
         suite("sentinel", |program| {
             RedisService::with_sentinels(program, 60_000)
-        }),
-        suite("cluster", |program| RedisService::cluster(program, false)),
+        })
+        .without_prefix(),
+        suite("cluster", |program| RedisService::cluster(program, false)).without_prefix(),
     ])
 }

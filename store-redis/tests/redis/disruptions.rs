@@ -1,4 +1,5 @@
 use std::path::Path;
+use std::time::Duration;
 
 use store_core::{ErrorKind, KeyCounting, StoreExt};
 use test_support::{
@@ -118,19 +119,52 @@ pub async fn scripts_are_flushed_and_the_server_restarts_with_its_data(program: 
     server.run::<()>("SCRIPT FLUSH");
     assert_eq!(store.add("n", 1).await.unwrap(), 1);
     server.run::<()>("SAVE");
-    server.daemon.kill();
-    server.daemon.start(&["redis.conf".into()]);
+    server.restart();
     assert_eq!(store.add("n", 1).await.unwrap(), 2);
     server.run::<()>("FLUSHALL");
     assert_fails(store.add("n", 1).await, ErrorKind::StoreReset, "flushed");
 }
 
-pub async fn a_silent_connection_is_replaced(program: &Path) {
+pub async fn a_silent_connection_is_replaced_within_a_short_timeout(program: &Path) {
     let redis = RedisService::single(program);
     let proxy = Proxy::start(redis.masters[0].daemon.address()).await;
-    let store = open(&format!("redis://{}", proxy.address())).await;
-    let held = proxy.hold_next_reply();
-    assert_eq!(tokio::join!(store.add("n", 1), held).0.unwrap(), 1);
+    let url = |timeout| format!("redis://{}?timeout={timeout}", proxy.address());
+    let (store, hasty) = (open(&url(15)).await, open(&url(1)).await);
+    proxy.silence();
+    // No one of these calls lasts long enough to notice.
+    let retrying = async {
+        for _ in 0..8 {
+            if hasty.try_get("k").await.is_ok() {
+                return;
+            }
+        }
+        panic!("the connection was kept");
+    };
+    assert_eq!(tokio::join!(store.add("n", 1), retrying).0.unwrap(), 1);
+}
+
+/// Longer than a silent connection is kept.
+const LONG_PAUSE: Duration = Duration::from_secs(7);
+
+pub async fn a_stalled_server_is_waited_for(program: &Path) {
+    let redis = RedisService::single(program);
+    let server = &redis.masters[0];
+    let store = open(&format!("{}reconnect=0", redis.url)).await;
+    server.daemon.signal(Signal::STOP);
+    let resuming = async {
+        tokio::time::sleep(LONG_PAUSE).await;
+        server.daemon.signal(Signal::CONT);
+    };
+    assert_eq!(tokio::join!(store.add("n", 1), resuming).0.unwrap(), 1);
+}
+
+pub async fn a_reply_that_is_always_slow_arrives(program: &Path) {
+    let redis = RedisService::single(program);
+    let server = &redis.masters[0];
+    let store = open(&format!("{}reconnect=1s", redis.url)).await;
+    // This holds up writes on any connection, and lets new connections in.
+    server.run::<()>("CLIENT PAUSE 12000 WRITE");
+    assert_eq!(store.add("n", 1).await.unwrap(), 1);
 }
 
 pub async fn writes_that_await_replicas_hold_up_no_read(program: &Path) {

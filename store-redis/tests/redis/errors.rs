@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 
 use crate::{open, registry};
 
-async fn refuses(url: &str, kind: ErrorKind, part: &str) {
+pub async fn refuses(url: &str, kind: ErrorKind, part: &str) {
     let text = assert_fails(registry().open(url).await, kind, part);
     assert!(!text.contains("hunter"), "{text}");
 }
@@ -49,6 +49,7 @@ pub async fn a_user_needs_only_the_documented_permissions(program: &Path) {
     let url = format!("redis://job:hunter%2F@{}?ttl=1h", server.daemon.address());
     server.run::<()>("ACL SETUSER job on >hunter/ ~rankstore:* +@all -@dangerous");
     refuses(&url, CredentialsRefused, "permission").await;
+    // Without INFO, which only adds to what a handle can tell.
     server.run::<()>("ACL SETUSER job &rankstore:*");
     let store = open(&url).await;
     let waiter = std::sync::Arc::clone(&store);
@@ -58,6 +59,16 @@ pub async fn a_user_needs_only_the_documented_permissions(program: &Path) {
     assert_eq!(waiting.await.unwrap().unwrap(), "7");
     let listed = store.as_key_listing().unwrap().list_keys("").await;
     assert_eq!(listed.unwrap(), ["k"]);
+    let leasing = store.as_leasing().unwrap();
+    let none = leasing.leases("").await.unwrap();
+    let watching = leasing.leases_changed(&none, test_support::PATIENCE);
+    let acquiring = async {
+        while !server.run::<bool>("EXISTS rankstore:v1:{00}:l:watched") {
+            tokio::task::yield_now().await;
+        }
+        test_support::hold(&*store, "l", test_support::PATIENCE).await
+    };
+    assert_eq!(tokio::join!(watching, acquiring).0.unwrap().len(), 1);
 }
 
 pub async fn tls(program: &Path) {
@@ -172,17 +183,24 @@ pub async fn a_full_server_refuses_writes_and_keeps_its_data(program: &Path) {
     let store = open(&redis.url).await;
     store.add("n", 1).await.unwrap();
     redis.masters[0].run::<()>("CONFIG SET maxmemory 1");
-    assert_fails(store.set("k", b"v").await, ErrorKind::Io, "maxmemory");
-    assert_fails(store.add("n", 1).await, ErrorKind::Io, "maxmemory");
+    for refused in [
+        store.set("k", b"v").await,
+        store.add("n", 1).await.map(drop),
+    ] {
+        assert!(!refused.as_ref().unwrap_err().outcome_unknown());
+        assert_fails(refused, ErrorKind::Io, "maxmemory");
+    }
     assert_eq!(store.get("n").await.unwrap(), "1");
     assert_eq!(store.try_get("k").await.unwrap(), None);
+    let deletion = store.as_prefix_deletion().unwrap();
+    assert_eq!(deletion.delete_prefix("").await.unwrap(), 1);
 }
 
 pub async fn bad_urls(_: &Path) {
     let (_reserved, port) = reserve_port();
     for (url, part) in [
         ("redis://HOST,HOST", "redis+cluster://"),
-        ("redis://HOST/job", "?prefix=job"),
+        ("redis://HOST/job", "?prefix="),
         ("redis://hunter2@HOST", ":PASSWORD@"),
         ("redis://HOST?ttl=5ms", "at least 1s"),
         ("redis://HOST?namespace={a}", "braces"),

@@ -42,12 +42,19 @@ pub async fn all_data_is_in_the_namespace_and_strangers_are_not_seen(program: &P
     assert!(!commands.contains("cmdstat_keys") && !commands.contains("cmdstat_flush"));
     let expected = [
         "a*:v1:{00}:e:lasting",
+        "a*:v1:{00}:h:lasting",
         "a*:v1:{00}:k:k",
         "a*:v1:{00}:q:q",
         "ab:v1:{00}:k:x",
         "k",
     ];
     assert_eq!(keys(server, "*"), expected);
+
+    let store = open(&format!("{}namespace=a*", redis.url)).await;
+    let deletion = store.as_prefix_deletion().unwrap();
+    assert_eq!(deletion.delete_prefix("").await.unwrap(), 1);
+    store.close().await.unwrap();
+    assert_eq!(keys(server, "*"), [&expected[..2], &expected[4..]].concat());
 }
 
 pub async fn version_1_opens_whole(program: &Path) {

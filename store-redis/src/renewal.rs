@@ -1,6 +1,5 @@
 //! Keeps a job's keys from expiring while any of its handles is open.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use redis::Value;
@@ -13,14 +12,14 @@ use crate::layout::Kind;
 const KEYS_PER_RENEWAL: usize = 1000;
 
 /// Dropping it stops the renewals.
-pub(crate) struct Keeper {
+pub(crate) struct Renewer {
     _stop: oneshot::Sender<()>,
 }
 
-impl Keeper {
+impl Renewer {
     /// It has its own thread and connections, so a rank that computes for long loses nothing.
     pub(crate) fn start(handle: &Client, ttl: Duration) -> Result<Self> {
-        let client = Client::new(Arc::clone(&handle.routes.atlas), handle.epochs.clone());
+        let client = handle.with_own_connections();
         let (stop, stopped) = oneshot::channel();
         let renewing = async move {
             loop {
@@ -66,7 +65,7 @@ pub(crate) async fn renew(client: &Client, ttl: Duration) -> Result<()> {
         return Ok(());
     }
     // Each shard's epoch comes first, so that it is the first to go and no loss is silent.
-    let mut shards = Vec::from_iter(layout.shards().map(|shard| vec![layout.epoch(shard)]));
+    let mut shards = Vec::from_iter(layout.shards().map(|shard| layout.records(shard).to_vec()));
     for name in client.scan(&[Kind::Key, Kind::Queue], layout.job()).await? {
         let shard = layout.split(&name).map(|(shard, _)| usize::from(shard));
         if let Some(names) = shard.and_then(|shard| shards.get_mut(shard)) {

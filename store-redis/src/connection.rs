@@ -1,0 +1,220 @@
+//! A connection that knows when it is lost.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use redis::aio::{MultiplexedConnection, SendError};
+use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, PushInfo, PushKind, RedisResult, Value};
+use store_core::backend::Wakeups;
+use tokio::sync::watch;
+
+use crate::server_info::ServerInfo;
+
+/// A caller that waits for room here keeps its place while it is not polled, and so holds up others.
+const UNSENT_REQUESTS: usize = 1 << 14;
+/// A connection that owes a reply for this long is compared with a new one.
+const PROBE_AFTER_SILENCE: Duration = Duration::from_secs(2);
+/// After this long it is taken for dead, whatever a new one does.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+/// How often silence is looked for, and how long after a new connection the old one may answer.
+const TICK: Duration = Duration::from_secs(1);
+/// How long after the last sign of a slow network no connection is replaced early.
+const SLOW_PERIOD: Duration = Duration::from_secs(60);
+
+/// When one of a handle's connections was last replaced early.
+pub(crate) type LastReplaced = Arc<Mutex<Option<Instant>>>;
+
+pub(crate) struct Connection {
+    pub(crate) server: ServerInfo,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// Since when a reply has been awaited with none coming.
+    silent_since: Mutex<Option<Instant>>,
+    inner: MultiplexedConnection,
+    is_lost: watch::Sender<bool>,
+}
+
+impl Connection {
+    /// A message on a subscribed channel wakes that name in `wakeups`.
+    pub(crate) async fn connect(
+        client: redis::Client,
+        config: AsyncConnectionConfig,
+        wakeups: Wakeups,
+        last_replaced: LastReplaced,
+    ) -> RedisResult<Self> {
+        let is_lost = watch::Sender::new(false);
+        let to_lose = is_lost.clone();
+        let on_push = move |push: PushInfo| {
+            match (push.kind, push.data.first()) {
+                (PushKind::Message, Some(Value::BulkString(channel))) => wakeups.wake(channel),
+                (PushKind::Disconnection, _) => drop(to_lose.send_replace(true)),
+                _ => {}
+            }
+            Ok::<_, SendError>(())
+        };
+        // Calls have deadlines of their own.
+        let config = config
+            .set_response_timeout(None)
+            .set_connection_timeout(None);
+        let listening = config
+            .clone()
+            .set_pipeline_buffer_size(UNSENT_REQUESTS)
+            .set_push_sender(on_push);
+        let connecting = client.get_multiplexed_async_connection_with_config(&listening);
+        let shared = Arc::new(Shared {
+            inner: connecting.await?,
+            is_lost,
+            silent_since: Mutex::default(),
+        });
+        let watched = Arc::clone(&shared);
+        tokio::spawn(async move {
+            tokio::select! {
+                () = watched.lost() => {}
+                () = watched.until_dead(&client, &config, &last_replaced) => watched.abort(),
+            }
+        });
+        let server = ServerInfo::default();
+        Ok(Self { server, shared })
+    }
+
+    pub(crate) async fn lost(&self) {
+        self.shared.lost().await;
+    }
+
+    /// Fails all that is pending.
+    pub(crate) fn abort(&self) {
+        self.shared.abort();
+    }
+
+    pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        self.shared.query(command).await
+    }
+
+    pub(crate) async fn server_info(&self) -> RedisResult<ServerInfo> {
+        let text = self.info(&["server", "stats", "replication"]).await?;
+        Ok(ServerInfo::parse(&text))
+    }
+
+    pub(crate) async fn rejected_connections(&self) -> RedisResult<Option<u64>> {
+        Ok(ServerInfo::parse(&self.info(&["stats"]).await?).rejected_connections)
+    }
+
+    /// It is empty if the command is forbidden or removed.
+    async fn info(&self, sections: &[&str]) -> RedisResult<String> {
+        let mut pipeline = redis::pipe();
+        // Redis 6 takes one section at a time.
+        for section in sections {
+            pipeline.cmd("INFO").arg(section);
+        }
+        let mut text = String::new();
+        for reply in self.pipeline(&pipeline).await? {
+            match reply {
+                Value::ServerError(error) if error.code() == "BUSY" => {
+                    return Err(error.into());
+                }
+                reply => text.extend(redis::from_redis_value::<String>(reply).ok()),
+            }
+        }
+        Ok(text)
+    }
+
+    /// The server's errors are among the replies.
+    pub(crate) async fn pipeline(&self, pipeline: &redis::Pipeline) -> RedisResult<Vec<Value>> {
+        let mut connection = self.shared.inner.clone();
+        let sending = connection.send_packed_commands(pipeline, 0, pipeline.len());
+        self.shared.unless_lost(sending).await
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}
+
+impl Shared {
+    async fn lost(&self) {
+        drop(self.is_lost.subscribe().wait_for(|is_lost| *is_lost).await);
+    }
+
+    fn abort(&self) {
+        self.is_lost.send_replace(true);
+    }
+
+    /// The crate never answers a request that it takes just as its connection breaks.
+    async fn unless_lost<T>(
+        &self,
+        request: impl Future<Output = RedisResult<T>>,
+    ) -> RedisResult<T> {
+        // The reply to another request clears the mark.
+        let awaiting = async {
+            loop {
+                self.silent_since.lock().get_or_insert_with(Instant::now);
+                tokio::time::sleep(TICK).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = request => {
+                self.silent_since.lock().take();
+                reply
+            }
+            () = self.lost() => {
+                let cause = "the connection broke or fell silent";
+                Err(std::io::Error::new(std::io::ErrorKind::ConnectionReset, cause).into())
+            }
+            never = awaiting => never,
+        }
+    }
+
+    async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        (self.unless_lost(command.query_async(&mut self.inner.clone()))).await
+    }
+
+    /// Ends once the connection stays silent though a new one is answered, as behind a NAT that
+    /// forgot it. A stalled server answers neither, and is waited for.
+    ///
+    /// A large value on a slow network looks the same. So a connection that replaces another gets
+    /// the full time, for as long as replies keep being late.
+    async fn until_dead(
+        &self,
+        client: &redis::Client,
+        config: &AsyncConnectionConfig,
+        last_replaced: &LastReplaced,
+    ) {
+        let mut last_slow = *last_replaced.lock();
+        loop {
+            tokio::time::sleep(TICK).await;
+            let since = *self.silent_since.lock();
+            if since.is_none_or(|since| since.elapsed() < PROBE_AFTER_SILENCE) {
+                continue;
+            }
+            last_slow =
+                (last_slow.filter(|slow| slow.elapsed() < SLOW_PERIOD)).map(|_| Instant::now());
+            let probe = async {
+                let connecting = client.get_multiplexed_async_connection_with_config(config);
+                if last_slow.is_some() || connecting.await.is_err() {
+                    std::future::pending::<()>().await;
+                }
+                tokio::time::sleep(TICK).await;
+            };
+            // Whoever awaited the reply may have left, so that nobody would notice it.
+            let ping = redis::cmd("PING");
+            let was_probe_answered = tokio::select! {
+                biased;
+                _ = self.query::<()>(&ping) => continue,
+                () = probe => true,
+                () = tokio::time::sleep(LONGEST_SILENCE - PROBE_AFTER_SILENCE) => false,
+            };
+            if *self.silent_since.lock() == since {
+                if was_probe_answered {
+                    *last_replaced.lock() = Some(Instant::now());
+                }
+                return;
+            }
+        }
+    }
+}

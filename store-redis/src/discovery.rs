@@ -1,0 +1,162 @@
+//! Finds the master of each shard, by asking the sentinels or the nodes of a cluster.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use redis::Value;
+use store_core::backend::{Wakeups, bad_url};
+use store_core::{Endpoint, ErrorKind, Result};
+
+use crate::connection::Connection;
+use crate::dial::{Dialler, Mode};
+use crate::failure::{classify, outage};
+use crate::layout::{self, Shard};
+use crate::settings::{Settings, Topology};
+
+/// How long a sentinel or node has to answer before the next is asked.
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct ShardMap {
+    /// The master of each shard.
+    masters: Vec<Endpoint>,
+    pub(crate) found_at: Instant,
+}
+
+impl ShardMap {
+    pub(crate) fn master(&self, shard: Shard) -> &Endpoint {
+        &self.masters[usize::from(shard)]
+    }
+}
+
+/// How to reach the servers. It holds no connection.
+pub(crate) struct Discovery {
+    pub(crate) settings: Settings,
+    dialler: Dialler,
+    /// The cluster's masters when it was last asked, for when the seeds are gone.
+    known_masters: Mutex<Vec<Endpoint>>,
+}
+
+impl Discovery {
+    pub(crate) fn new(settings: Settings, dialler: Dialler) -> Arc<Self> {
+        Arc::new(Self {
+            settings,
+            dialler,
+            known_masters: Mutex::default(),
+        })
+    }
+
+    pub(crate) async fn dial_master(
+        &self,
+        address: &Endpoint,
+        wakeups: Wakeups,
+    ) -> Result<Connection> {
+        let mode = match self.settings.topology {
+            Topology::Cluster => Mode::Cluster,
+            _ => Mode::Standalone,
+        };
+        let dialled = (self.dialler).dial(address, &self.settings.login, mode, wakeups);
+        let connected = dialled.await?;
+        match connected.is_replica {
+            true => Err(outage(address, "it is a replica, not the master")),
+            false => Ok(connected.connection),
+        }
+    }
+
+    pub(crate) async fn find_masters(self: Arc<Self>) -> Result<ShardMap> {
+        let mut nodes = [&self.settings.seeds[..], &self.known_masters.lock()].concat();
+        fastrand::shuffle(&mut nodes);
+        let mut failure = None::<store_core::Error>;
+        for node in &nodes {
+            let asked = tokio::time::timeout(DISCOVERY_TIMEOUT, self.ask(node)).await;
+            match asked.unwrap_or_else(|_| Err(outage(node, "it does not answer"))) {
+                Ok(masters) => {
+                    return Ok(ShardMap {
+                        masters,
+                        found_at: Instant::now(),
+                    });
+                }
+                // A refusal says more than a node that is down.
+                Err(error) if error.kind() != ErrorKind::Unreachable => failure = Some(error),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        Err(failure.unwrap_or_else(|| bad_url("the URL has no host")))
+    }
+
+    async fn ask(&self, node: &Endpoint) -> Result<Vec<Endpoint>> {
+        let dial = |login, mode| (self.dialler).dial(node, login, mode, Default::default());
+        let failed = |cause| classify(node, &cause);
+        match &self.settings.topology {
+            Topology::Single => Ok(vec![node.clone()]),
+            Topology::Sentinel { master, login } => {
+                let dialled =
+                    dial(login, Mode::Sentinel)
+                        .await
+                        .map_err(|error| match error.kind() {
+                            ErrorKind::CredentialsRefused => error.with_source(
+                                "a Sentinel takes sentinel_user and sentinel_password",
+                            ),
+                            _ => error,
+                        });
+                let mut question = redis::cmd("SENTINEL");
+                question.arg("get-master-addr-by-name").arg(master);
+                let answer: Option<(String, u16)> =
+                    dialled?.connection.query(&question).await.map_err(failed)?;
+                let (host, port): (String, _) = answer.ok_or_else(|| {
+                    bad_url(format!(
+                        "the Sentinel at {node} has no master named {master:?}"
+                    ))
+                })?;
+                Ok(vec![Endpoint::new(host, port)])
+            }
+            Topology::Cluster => {
+                let connection = dial(&self.settings.login, Mode::Cluster).await?.connection;
+                let ranges: Vec<Vec<Value>> =
+                    (connection.query(redis::cmd("CLUSTER").arg("SLOTS")).await).map_err(failed)?;
+                let ranges = Vec::from_iter(ranges.iter().filter_map(|row| slot_range(row, node)));
+                for range in &ranges {
+                    if let Some(name) = &range.host_name {
+                        self.dialler.names.learn(&range.master, name.clone());
+                    }
+                }
+                let masters = self.settings.layout.shards().map(|shard| {
+                    let slot = layout::slot(shard);
+                    let range = ranges.iter().find(|range| range.slots.contains(&slot));
+                    let master = range.map(|range| range.master.clone());
+                    master.ok_or_else(|| outage(node, format!("no node serves slot {slot}")))
+                });
+                let masters = masters.collect::<Result<Vec<_>>>()?;
+                let distinct = std::collections::HashSet::<_>::from_iter(masters.iter().cloned());
+                *self.known_masters.lock() = distinct.into_iter().collect();
+                Ok(masters)
+            }
+        }
+    }
+}
+
+struct SlotRange {
+    slots: std::ops::RangeInclusive<u16>,
+    master: Endpoint,
+    /// Its `cluster-announce-hostname`.
+    host_name: Option<String>,
+}
+
+fn slot_range(row: &[Value], node: &Endpoint) -> Option<SlotRange> {
+    let [first, last, Value::Array(master), ..] = row else {
+        return None;
+    };
+    let number = |value| redis::from_redis_value_ref::<u16>(value).ok();
+    let host = redis::from_redis_value_ref::<String>(master.first()?).ok();
+    // No host means the one that was asked.
+    let host = host.as_deref().filter(|host| !host.is_empty());
+    let details = master
+        .get(3)
+        .map(redis::from_redis_value_ref::<HashMap<String, String>>);
+    Some(SlotRange {
+        slots: number(first)?..=number(last)?,
+        master: Endpoint::new(host.unwrap_or(node.host()), number(master.get(1)?)?),
+        host_name: details.and_then(|details| details.ok()?.remove("hostname")),
+    })
+}
