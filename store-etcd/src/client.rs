@@ -1,22 +1,29 @@
-//! Runs transactions on the epoch that the handle knows, through outages and exactly once.
+//! Runs transactions on the history that the handle knows, through outages and exactly once.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use store_core::internal::{Reconnection, nonce};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use store_core::backend::{Reconnection, nonce};
 use store_core::{Bytes, Error, ErrorKind, Result};
 
-use crate::failure::{reset, unexpected_reply};
+use crate::failure::{is_full, restored, unexpected_reply};
+use crate::history::{History, KnownPut};
 use crate::layout::Layout;
-use crate::members::Members;
-use crate::messages::{Compare, Operation, Range, RangeReply, Txn, TxnReply};
+use crate::members::{Member, Members};
+use crate::messages::{
+    Compare, Delete, DeleteReply, KeyValue, Operation, Range, RangeReply, Txn, TxnReply,
+};
 use crate::receipts::{Lease, Receipts, Slot};
 
-const TXN: &str = "/etcdserverpb.KV/Txn";
+pub(crate) const TXN: &str = "/etcdserverpb.KV/Txn";
+const DELETE: &str = "/etcdserverpb.KV/DeleteRange";
 const APPLIED: &[u8] = b"applied";
 const NOT_APPLIED: &[u8] = b"not applied";
+const RANGES_IN_FLIGHT: usize = 16;
 
 pub(crate) struct Reading {
+    /// At or before all of the reads.
     pub(crate) revision: i64,
     pub(crate) ranges: Vec<RangeReply>,
 }
@@ -26,7 +33,7 @@ pub(crate) struct Client {
     pub(crate) reconnection: Reconnection,
     pub(crate) layout: Layout,
     pub(crate) receipts: Receipts,
-    epoch: Bytes,
+    pub(crate) history: Arc<History>,
 }
 
 impl Client {
@@ -34,55 +41,84 @@ impl Client {
         members: Arc<Members>,
         reconnection: Reconnection,
         layout: Layout,
-        epoch: Bytes,
+        history: History,
     ) -> Self {
         Self {
             members,
             reconnection,
             layout,
             receipts: Receipts::default(),
-            epoch,
+            history: Arc::new(history),
         }
     }
 
-    /// Learns the namespace's epoch, or gives it one.
-    pub(crate) async fn greet(members: &Arc<Members>, layout: &Layout) -> Result<Bytes> {
-        let read = Operation::range(Range::of(layout.epoch()));
-        let greeting = Txn {
-            compare: vec![Compare::has_version(layout.epoch(), 0)],
-            success: vec![
-                Operation::put(layout.epoch(), nonce().into(), 0),
-                read.clone(),
-            ],
-            failure: vec![read],
-        };
-        let reply: TxnReply = members.call(TXN, greeting).await?;
-        let epoch = reply.into_ranges().flat_map(|range| range.kvs).next();
-        epoch.map(|epoch| epoch.value).ok_or_else(unexpected_reply)
+    /// Another client, which takes the store for reset exactly when this one does.
+    pub(crate) fn with_own_connection(&self) -> Self {
+        Self {
+            members: self.members.with_own_connection(),
+            reconnection: Reconnection::new(self.reconnection.window()),
+            layout: self.layout.clone(),
+            receipts: Receipts::default(),
+            history: Arc::clone(&self.history),
+        }
     }
 
-    fn same_epoch(&self) -> Compare {
-        Compare::has_value(self.layout.epoch(), self.epoch.clone())
+    /// Learns the namespace's epoch, or gives it one. Reading comes first, since a full etcd refuses
+    /// any transaction that might write.
+    pub(crate) async fn load_history(members: &Arc<Members>, layout: &Layout) -> Result<History> {
+        loop {
+            let mut found = members.range(Range::of(layout.epoch())).await?;
+            if let Some(epoch) = found.kvs.pop() {
+                return Ok(History::new(epoch, found.header.revision));
+            }
+            let creation = Txn {
+                compare: vec![Compare::has_version(layout.epoch(), 0)],
+                success: vec![Operation::put(layout.epoch(), nonce().into(), 0)],
+                failure: Vec::new(),
+            };
+            members.call::<TxnReply>(TXN, creation).await?;
+        }
     }
 
     pub(crate) async fn read(&self, ranges: Vec<Range>) -> Result<Reading> {
+        let attempt = || async {
+            let seen = self.history.seen();
+            let all = ranges.iter().cloned().chain(seen.probes()).collect();
+            let mut reading = self.fetch(all).await?;
+            let answers = reading.ranges.split_off(ranges.len());
+            (self.history)
+                .verify(&self.members, &seen, reading.revision, &answers)
+                .await?;
+            Ok(reading)
+        };
+        let reading = self.reconnection.retry(attempt).await?;
+        // Items and turns are about to be deleted, so they are no use for noticing a restore.
+        let values = self.layout.key("");
+        let found = reading.ranges.iter().flat_map(|range| &range.kvs);
+        let found = found.filter(|found| found.key.starts_with(&values));
+        if let Some(newest) = found.max_by_key(|found| found.mod_revision) {
+            self.history.note_read(newest);
+        }
+        Ok(reading)
+    }
+
+    async fn fetch(&self, ranges: Vec<Range>) -> Result<Reading> {
         let count = ranges.len();
         let txn = Txn {
-            compare: vec![self.same_epoch()],
-            success: ranges.into_iter().map(Operation::range).collect(),
-            failure: Vec::new(),
+            success: ranges.iter().cloned().map(Operation::range).collect(),
+            ..Txn::default()
         };
-        let attempt = || async {
-            let reply: TxnReply = self.members.call(TXN, txn.clone()).await?;
-            if reply.succeeded {
-                Ok(reply)
-            } else {
-                Err(reset())
+        let (revision, ranges) = match self.members.call::<TxnReply>(TXN, txn).await {
+            // Past its quota, etcd refuses even a transaction that only reads.
+            Err(error) if is_full(&error) => {
+                let reads = stream::iter(ranges).map(|range| self.members.range(range));
+                let ranges: Vec<_> = reads.buffered(RANGES_IN_FLIGHT).try_collect().await?;
+                let revisions = ranges.iter().map(|range| range.header.revision);
+                (revisions.min().unwrap_or(0), ranges)
             }
+            Err(error) => return Err(error),
+            Ok(reply) => (reply.header.revision, reply.into_ranges().collect()),
         };
-        let reply = self.reconnection.persist(attempt).await?;
-        let revision = reply.header.as_ref().ok_or_else(unexpected_reply)?.revision;
-        let ranges: Vec<_> = reply.into_ranges().collect();
         (ranges.len() == count)
             .then_some(Reading { revision, ranges })
             .ok_or_else(unexpected_reply)
@@ -97,40 +133,59 @@ impl Client {
         Ok((revision, ranges.pop().unwrap_or_default()))
     }
 
-    /// Makes the changes if the conditions hold, and says whether they did.
-    pub(crate) async fn commit(
-        &self,
-        conditions: &[Compare],
-        changes: &[Operation],
-    ) -> Result<bool> {
+    /// Deletes in the one way that a full etcd allows. That leaves no receipt, so it is never sent again.
+    pub(crate) async fn delete_once(&self, delete: Delete) -> Result<DeleteReply> {
+        let deleting = |member: Arc<Member>| async move {
+            let reply = member.call(DELETE, delete).await;
+            reply.map_err(|status| self.members.failed(&member, &status))
+        };
+        self.reconnection
+            .once(|| self.members.current(), deleting)
+            .await
+    }
+
+    pub(crate) async fn lease(&self) -> Result<Arc<Lease>> {
+        let attempt = || self.receipts.lease(&self.members);
+        self.reconnection.retry(attempt).await
+    }
+
+    /// Makes the changes, and gives their revision.
+    pub(crate) async fn write(&self, changes: &[Operation]) -> Result<i64> {
         loop {
-            let lease = (self
-                .reconnection
-                .persist(|| self.receipts.lease(&self.members)))
-            .await?;
-            let copies = AtomicU32::new(0);
-            let slot = lease.take_slot();
-            let attempt = || self.send_copy(&lease, slot, conditions, changes, &copies);
-            let outcome = self.reconnection.persist(attempt).await;
-            let was_resent = copies.load(Ordering::Relaxed) > 1;
-            match outcome {
-                Ok(Some((is_applied, version))) => {
-                    lease.return_slot(Slot { version, ..slot });
-                    return Ok(is_applied);
-                }
-                Ok(None) if was_resent => {
-                    let message = "the answer to a write was lost, and its receipt has expired";
-                    return Err(
-                        Error::new(ErrorKind::ConnectionLost, message).with_unknown_outcome()
-                    );
-                }
-                Ok(None) => self.receipts.discard(&lease),
-                Err(error) => return Err(error),
+            if let Some(revision) = self.commit(&[], changes).await? {
+                return Ok(revision);
             }
         }
     }
 
-    /// Gives whether the changes were made and the slot's new version, or `None` if the lease is gone.
+    /// Gives the revision of the changes. It makes none if a condition fails, nor, rarely, if a known put
+    /// or the lease is gone. Another try then goes without those.
+    pub(crate) async fn commit(
+        &self,
+        conditions: &[Compare],
+        changes: &[Operation],
+    ) -> Result<Option<i64>> {
+        let lease = self.lease().await?;
+        let copies = AtomicU32::new(0);
+        let slot = lease.take_slot();
+        let attempt = || self.send_copy(&lease, slot, conditions, changes, &copies);
+        match self.reconnection.retry(attempt).await? {
+            Some((revision, version)) => {
+                lease.return_slot(Slot { version, ..slot });
+                Ok(revision)
+            }
+            None if copies.load(Ordering::Relaxed) > 1 => {
+                let message = "the answer to a write was lost, and its receipt has expired";
+                Err(Error::new(ErrorKind::ConnectionLost, message).with_unknown_outcome())
+            }
+            None => {
+                self.receipts.discard(&lease);
+                Ok(None)
+            }
+        }
+    }
+
+    /// Gives the revision of any changes and the slot's new version, or `None` if the lease is gone.
     async fn send_copy(
         &self,
         lease: &Lease,
@@ -138,54 +193,81 @@ impl Client {
         conditions: &[Compare],
         changes: &[Operation],
         copies: &AtomicU32,
-    ) -> Result<Option<(bool, i64)>> {
+    ) -> Result<Option<(Option<i64>, i64)>> {
         let member = self.members.current().await?;
         let is_resent = copies.fetch_add(1, Ordering::Relaxed) > 0;
-        let receipt = self.layout.receipt(lease.id, slot.number);
-        let sign = |text| Operation::put(receipt.clone(), Bytes::from_static(text), lease.id);
+        let (seen, receipt) = (
+            self.history.seen(),
+            self.layout.receipt(lease.id, slot.number),
+        );
+        let has_no_receipt = Compare::has_version(receipt.clone(), slot.version);
+        let put_receipt =
+            |text| Operation::put(receipt.clone(), Bytes::from_static(text), lease.id);
+        // This fences off an earlier copy that is still on its way.
+        let fence = is_resent.then(|| Txn {
+            compare: vec![seen.same_epoch(), has_no_receipt.clone()],
+            success: vec![put_receipt(NOT_APPLIED)],
+            failure: Vec::new(),
+        });
+        let probes = seen.probes().chain([Range::of(receipt.clone())]);
+        let guards = seen.guards().chain([has_no_receipt]);
         let write = Txn {
-            compare: conditions.to_vec(),
-            success: [changes, &[sign(APPLIED)]].concat(),
-            // This shuts out an earlier copy that is still on its way.
-            failure: Vec::from_iter(is_resent.then(|| sign(NOT_APPLIED))),
+            compare: guards.chain(conditions.iter().cloned()).collect(),
+            // Not in a nested transaction, whose puts etcd leaves out of its quota.
+            success: [changes, &[put_receipt(APPLIED)]].concat(),
+            failure: (probes.map(Operation::range))
+                .chain(fence.map(Operation::txn))
+                .collect(),
         };
-        let read = |key| Operation::range(Range::of(key));
-        let guarded = Txn {
-            compare: vec![
-                self.same_epoch(),
-                Compare::has_version(receipt.clone(), slot.version),
-            ],
-            success: vec![Operation::txn(write)],
-            failure: vec![read(self.layout.epoch()), read(receipt.clone())],
+        let applied_at = |revision| {
+            self.history.note_write(KnownPut {
+                key: receipt.clone(),
+                revision,
+                kept_until: Some(lease.held_until),
+            });
+            Ok(Some((Some(revision), slot.version + 1)))
         };
-        let reply: TxnReply = match member.call(TXN, guarded).await {
+        let is_own_receipt = |found: &KeyValue| found.version == slot.version + 1;
+        let reply: TxnReply = match member.call(TXN, write).await {
             Ok(reply) => reply,
             Err(status) if status.message().contains("lease not found") => return Ok(None),
             Err(status) => {
                 let error = self.members.failed(&member, &status);
+                // The write that crosses the quota may be both refused and applied.
+                if is_full(&error)
+                    && let Ok(mut found) = self.members.range(Range::of(receipt.clone())).await
+                {
+                    return match found.kvs.pop().filter(is_own_receipt) {
+                        Some(found) if found.value == APPLIED => applied_at(found.mod_revision),
+                        _ => Err(error),
+                    };
+                }
                 return Err(match error.kind() {
                     ErrorKind::CredentialsRefused | ErrorKind::TooLarge => error,
-                    // Even a write that is refused for lack of space may have been applied.
                     _ => error.with_unknown_outcome(),
                 });
             }
         };
+        let revision = reply.header.revision;
         if reply.succeeded {
-            let inner = reply.responses.first().and_then(|reply| reply.txn.as_ref());
-            let is_applied = inner.ok_or_else(unexpected_reply)?.succeeded;
-            return Ok(Some((
-                is_applied,
-                slot.version + i64::from(is_applied || is_resent),
-            )));
+            (self.history.advance(&seen, revision)).map_err(Error::with_unknown_outcome)?;
+            return applied_at(revision);
         }
-        let mut found = reply.into_ranges().map(|mut range| range.kvs.pop());
-        if found
-            .next()
-            .flatten()
-            .is_none_or(|epoch| epoch.value != self.epoch)
-        {
-            return Err(reset());
+        let mut answers = Vec::from_iter(reply.into_ranges());
+        let found = answers.pop().and_then(|mut range| range.kvs.pop());
+        (self
+            .history
+            .verify(&self.members, &seen, revision, &answers))
+        .await?;
+        match found {
+            Some(found) if is_own_receipt(&found) => match found.value == APPLIED {
+                true => applied_at(found.mod_revision),
+                false => Ok(Some((None, found.version))),
+            },
+            // Only this write can have put it, so this is the receipt of an earlier one.
+            Some(found) if found.version != slot.version => Err(restored()),
+            None if slot.version > 0 => Ok(None),
+            _ => Ok(Some((None, slot.version + i64::from(is_resent)))),
         }
-        Ok((found.next().flatten()).map(|receipt| (receipt.value == APPLIED, receipt.version)))
     }
 }

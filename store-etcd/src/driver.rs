@@ -2,43 +2,49 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use store_core::backend::{self, Backoff, Deadline, Driven, Driver, QueueSource, Wake};
-use store_core::internal::{
-    self, Reconnection, TlsFiles, bad_url, reconnect_window, size_limits, written_in_parts,
+use store_core::backend::{
+    self, Deadline, Driven, Driver, LeaseSource, QueueSource, Reconnection, TlsFiles, Wake,
+    bad_url, written_in_parts,
 };
 use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
-use crate::EtcdStore;
 use crate::client::Client;
+use crate::failure::is_full;
+use crate::fronts::Fronts;
 use crate::layout::Layout;
+use crate::leases::EtcdLeases;
 use crate::members::Members;
-use crate::messages::{Authenticate, Compare, KeyValue, Operation, Range};
+use crate::messages::{Authenticate, Compare, Delete, KeyValue, NO_DELETIONS, Operation, Range};
+use crate::race::Race;
+use crate::url::reject_inner_schemes;
 use crate::watches::Watches;
 
 const MAX_KEY_LEN: usize = 16 << 10;
 const MAX_NAMESPACE_LEN: usize = 256;
-/// etcd's 1.5 MiB for a request, less room for the key, twice, and for the guards.
+/// etcd's 1.5 MiB for a request, less room for the key, three times, and for the guards.
 const MAX_VALUE_LEN: usize = (1536 - 64) << 10;
 /// Of etcd's 128 operations for a transaction, the guards take a few.
 const KEYS_PER_TXN: usize = 120;
 const BYTES_PER_TXN: usize = 1 << 20;
 const TXNS_IN_FLIGHT: usize = 8;
-const KEYS_PER_PAGE: i64 = 10_000;
-const LONGEST_RACE_PAUSE: Duration = Duration::from_secs(1);
 
-const LIMITS: Limits = size_limits(MAX_KEY_LEN, MAX_VALUE_LEN);
+const LIMITS: Limits = Limits::of_lengths(MAX_KEY_LEN, MAX_VALUE_LEN);
+
+/// A store on etcd. It has every capability.
+pub type EtcdStore = Driven<Etcd>;
 
 /// The driver of an [`EtcdStore`].
 #[allow(missing_debug_implementations)] // No caller can get at one.
 pub struct Etcd {
-    client: Client,
-    watches: Watches,
+    client: Arc<Client>,
+    watches: Arc<Watches>,
+    fronts: Fronts,
 }
 
 pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
+    reject_inner_schemes(&url)?;
     url.reject_path()?;
     let endpoints = url.endpoints(Some(2379))?;
     let login = match (url.username(), url.password()) {
@@ -62,55 +68,25 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
         ));
     }
     let layout = Layout::new(namespace);
-    let window = reconnect_window(&url)?;
+    let reconnection = Reconnection::from_url(&url)?;
     let tls = TlsFiles::from_url(&url, false)?;
     let info = url.finish()?.with_limits(LIMITS);
 
     let pems = TlsFiles::read(tls).await?;
-    let (members, reconnection) = (
-        Members::new(endpoints, login, pems)?,
-        Reconnection::new(window),
-    );
-    let greeting = reconnection.persist(|| Client::greet(&members, &layout));
-    let epoch = reconnection.open(&info, greeting).await?;
+    let members = Members::new(endpoints, login, pems)?;
+    let loading = reconnection.retry(|| Client::load_history(&members, &layout));
+    let history = reconnection.open(&info, loading).await?;
     let driver = Etcd {
-        client: Client::new(members, reconnection, layout, epoch),
-        watches: Watches::default(),
+        client: Arc::new(Client::new(members, reconnection, layout, history)),
+        fronts: Fronts::default(),
+        watches: Arc::default(),
     };
     Ok(Driven::with_queues(driver, info))
 }
 
-/// What to do about something that was read.
-enum Step<T> {
-    Done(T),
-    /// Make the change if the condition still holds, or else read again.
-    Commit(Box<(Compare, Operation)>, T),
-}
-
 impl Etcd {
-    /// Reads, decides and commits, until no other writer comes in between.
-    async fn race<T>(
-        &self,
-        range: Range,
-        decide: impl Fn(i64, Option<KeyValue>) -> Result<Step<T>>,
-    ) -> Result<T> {
-        let mut pauses = None::<Backoff>;
-        loop {
-            let started = Instant::now();
-            let (revision, mut found) = self.client.read_one(range.clone()).await?;
-            let (change, outcome) = match decide(revision, found.kvs.pop())? {
-                Step::Done(outcome) => return Ok(outcome),
-                Step::Commit(change, outcome) => (change, outcome),
-            };
-            let (condition, change) = *change;
-            if self.client.commit(&[condition], &[change]).await? {
-                return Ok(outcome);
-            }
-            // Someone else got through. Pausing for about a round's length thins the race out.
-            let first = started.elapsed().max(Duration::from_millis(2));
-            let pauses = pauses.get_or_insert_with(|| Backoff::new(first, LONGEST_RACE_PAUSE));
-            pauses.pause().await;
-        }
+    fn race(&self, action: &str, name: &str) -> Race<'_> {
+        Race::new(&self.client, self.client.layout.turn(action, name))
     }
 
     /// `decide` gives the outcome, and any new value. The comparison is by revision, so that two
@@ -120,37 +96,45 @@ impl Etcd {
         key: &str,
         decide: impl Fn(Option<Bytes>) -> Result<(T, Option<Bytes>)>,
     ) -> Result<T> {
-        let key = self.client.layout.key(key);
-        let step = |_, found: Option<KeyValue>| {
+        let (mut race, key) = (self.race("update", key), self.client.layout.key(key));
+        loop {
+            let found = race.read(Range::of(key.clone())).await?.1.kvs.pop();
             let revision = found.as_ref().map_or(0, |found| found.mod_revision);
-            Ok(match decide(found.map(|found| found.value))? {
-                (outcome, None) => Step::Done(outcome),
-                (outcome, Some(value)) => {
-                    let unchanged = Compare::modified_at(key.clone(), revision);
-                    let put = Operation::put(key.clone(), value, 0);
-                    Step::Commit(Box::new((unchanged, put)), outcome)
+            let (outcome, value) = match decide(found.map(|found| found.value)) {
+                Ok((outcome, Some(value))) => (outcome, value),
+                unchanged => {
+                    race.withdraw().await;
+                    return Ok(unchanged?.0);
                 }
-            })
-        };
-        self.race(Range::of(key.clone()), step).await
+            };
+            let unchanged = Compare::modified_at(key.clone(), revision);
+            let put = Operation::put(key.clone(), value, 0);
+            if race.commit(unchanged, put).await? {
+                return Ok(outcome);
+            }
+        }
     }
 
-    /// Deletes the first key in `range`, and gives its value.
-    async fn take_first(&self, range: Range) -> Result<Option<Bytes>> {
-        let step = |_, found: Option<KeyValue>| {
-            Ok(found.map_or(Step::Done(None), |found| {
-                let unchanged = Compare::modified_at(found.key.clone(), found.mod_revision);
-                let change = Box::new((unchanged, Operation::delete(found.key)));
-                Step::Commit(change, Some(found.value))
-            }))
-        };
-        self.race(Range { limit: 1, ..range }, step).await
+    /// Deletes what `race` has found, and gives its value, unless it is time to read again.
+    async fn take(&self, race: &mut Race<'_>, found: KeyValue) -> Result<Option<Bytes>> {
+        let unchanged = Compare::modified_at(found.key.clone(), found.mod_revision);
+        match (race.commit(unchanged, Operation::delete(found.key.clone()))).await {
+            Err(error) if is_full(&error) && !error.outcome_unknown() => {
+                let delete = Delete {
+                    prev_kv: true,
+                    ..Delete::of(Range::of(found.key))
+                };
+                let mut deleted = self.client.delete_once(delete).await?.prev_kvs;
+                Ok(deleted.pop().map(|deleted| deleted.value))
+            }
+            is_deleted => Ok(is_deleted?.then_some(found.value)),
+        }
     }
 
     /// Gives a revision at or before all of the reads too.
     async fn read_each(&self, keys: &[&str], keys_only: bool) -> Result<(i64, Vec<Option<Bytes>>)> {
         let sizes = keys.iter().map(|key| key.len());
-        let reads = internal::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN)
+        let reads = backend::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN)
             .into_iter()
             .map(|batch| {
                 let ranges = keys[batch].iter().map(|key| Range {
@@ -202,7 +186,10 @@ impl Driver for Etcd {
                 return Ok(());
             };
             let range = Range::of(self.client.layout.key(key));
-            (self.watches.until_change(&self.client, &range, revision)).await?;
+            (self
+                .watches
+                .until_change(&self.client, &range, revision, &[NO_DELETIONS]))
+            .await?;
         }
     }
 
@@ -215,7 +202,7 @@ impl Driver for Etcd {
             .filter(|((key, _), index)| last[key] == *index);
         let pairs: Vec<_> = kept.map(|(pair, _): (_, usize)| *pair).collect();
         let sizes = pairs.iter().map(|(key, value)| key.len() + value.len());
-        let batches = internal::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN);
+        let batches = backend::batches(sizes, KEYS_PER_TXN, BYTES_PER_TXN);
         let requests = batches.len();
         let pairs = &pairs;
         let commit = |batch: std::ops::Range<usize>| async move {
@@ -226,7 +213,7 @@ impl Driver for Etcd {
                     0,
                 )
             }));
-            self.client.commit(&[], &puts).await.map(drop)
+            self.client.write(&puts).await.map(drop)
         };
         let writing = stream::iter(batches)
             .map(Ok)
@@ -261,6 +248,16 @@ impl Driver for Etcd {
         self.update(key, decide).await
     }
 
+    fn offered(&self) -> &[&str] {
+        &[
+            "Appending",
+            "KeyDeletion",
+            "KeyCounting",
+            "KeyListing",
+            "PrefixDeletion",
+        ]
+    }
+
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let decide = |current: Option<Bytes>| {
             let longer = [&current.unwrap_or_default()[..], bytes].concat();
@@ -271,44 +268,58 @@ impl Driver for Etcd {
     }
 
     async fn delete(&self, key: &str) -> Result<bool> {
-        let range = Range {
-            keys_only: true,
-            ..Range::of(self.client.layout.key(key))
-        };
-        Ok(self.take_first(range).await?.is_some())
+        let (mut race, key) = (self.race("update", key), self.client.layout.key(key));
+        while let Some(found) = race
+            .read(Range::presence_of(key.clone()))
+            .await?
+            .1
+            .kvs
+            .pop()
+        {
+            if self.take(&mut race, found).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        race.withdraw().await;
+        Ok(false)
     }
 
     async fn count(&self) -> Result<u64> {
-        Ok(self.count_under(self.client.layout.key("")).await?.1)
+        self.count_prefix("").await
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let stem_len = self.client.layout.key("").len();
-        let mut page = Range {
-            keys_only: true,
-            limit: KEYS_PER_PAGE,
-            ..Range::under(self.client.layout.key(prefix))
-        };
-        let mut keys = Vec::new();
-        loop {
-            let (_, found) = self.client.read_one(page.clone()).await?;
-            let names = found
-                .kvs
-                .iter()
-                .filter_map(|entry| entry.key.get(stem_len..));
-            keys.extend(names.flat_map(|name| String::from_utf8(name.to_vec())));
-            match found.kvs.last() {
-                Some(last) if found.more => page.key = [&last.key[..], b"\0"].concat().into(),
-                _ => return Ok(keys),
-            }
-        }
+        let prefix_len = self.client.layout.key("").len();
+        let names = self
+            .client
+            .names_under(self.client.layout.key(prefix))
+            .await?;
+        let keys = names.iter().filter_map(|name| name.get(prefix_len..));
+        Ok(keys
+            .flat_map(|key| String::from_utf8(key.to_vec()))
+            .collect())
+    }
+
+    async fn count_prefix(&self, prefix: &str) -> Result<u64> {
+        Ok(self.count_under(self.client.layout.key(prefix)).await?.1)
+    }
+
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        self.client.delete_prefix(prefix).await
+    }
+
+    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
+        Some(Arc::new(EtcdLeases {
+            client: Arc::clone(&self.client),
+            watches: Arc::clone(&self.watches),
+        }))
     }
 
     async fn leave(&self) -> Result<()> {
         // If this fails, the lease expires.
         (Deadline::grace().run(self.client.receipts.revoke(&self.client.members))).await;
-        self.watches.hang_up();
-        self.client.members.hang_up();
+        self.watches.disconnect();
+        self.client.members.disconnect();
         Ok(())
     }
 
@@ -324,22 +335,31 @@ impl QueueSource for Etcd {
             Bytes::copy_from_slice(item),
             Range::under(layout.queue(queue)).range_end,
         );
-        let step = |revision, _| {
+        let mut race = self.race("push", queue);
+        loop {
+            // Only the revision matters, so any small read will do.
+            let (revision, _) = race.read(Range::presence_of(layout.epoch())).await?;
             let key = layout.item(queue, revision);
             let is_last = Compare {
                 range_end: range_end.clone(),
                 ..Compare::has_version(key.clone(), 0)
             };
             let put = Operation::put(key, item.clone(), 0);
-            Ok(Step::Commit(Box::new((is_last, put)), ()))
-        };
-        // Only the revision matters, so any small read will do.
-        self.race(Range::of(layout.epoch()), step).await
+            if race.commit(is_last, put).await? {
+                return Ok(());
+            }
+        }
     }
 
     async fn pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        self.take_first(Range::under(self.client.layout.queue(queue)))
-            .await
+        let (mut race, layout) = (self.race("pop", queue), &self.client.layout);
+        while let Some(front) = self.fronts.find(&mut race, layout, queue).await? {
+            if let Some(item) = self.take(&mut race, front).await? {
+                return Ok(Some(item));
+            }
+        }
+        race.withdraw().await;
+        Ok(None)
     }
 
     async fn len(&self, queue: &str) -> Result<u64> {
@@ -350,7 +370,10 @@ impl QueueSource for Etcd {
         let prefix = self.client.layout.queue(queue);
         if let (revision, 0) = self.count_under(prefix.clone()).await? {
             let items = Range::under(prefix);
-            (self.watches.until_change(&self.client, &items, revision)).await?;
+            (self
+                .watches
+                .until_change(&self.client, &items, revision, &[NO_DELETIONS]))
+            .await?;
         }
         Ok(Wake::default())
     }

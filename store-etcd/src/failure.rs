@@ -1,12 +1,32 @@
 //! Turns what etcd reports into our errors. `Unreachable` marks those that are worth a retry.
 
-pub(crate) use store_core::internal::outage;
+pub(crate) use store_core::backend::outage;
 use store_core::{Endpoint, Error, ErrorKind};
 use tonic::{Code, Status};
+
+const NO_SPACE: &str = "database space exceeded";
 
 pub(crate) fn reset() -> Error {
     let message = "the store lost its data: etcd was replaced, or the namespace was deleted";
     Error::new(ErrorKind::StoreReset, message)
+}
+
+pub(crate) fn restored() -> Error {
+    let message = "the store lost its latest data: etcd was restored from an older snapshot";
+    Error::new(ErrorKind::StoreReset, message)
+}
+
+// These go by the text, since a proxy passes that on but not the code.
+pub(crate) fn is_full(error: &Error) -> bool {
+    error.to_string().contains(NO_SPACE)
+}
+
+pub(crate) fn is_compacted(error: &Error) -> bool {
+    error.to_string().contains("revision has been compacted")
+}
+
+pub(crate) fn is_future_revision(error: &Error) -> bool {
+    error.to_string().contains("is a future revision")
 }
 
 pub(crate) fn unexpected_reply() -> Error {
@@ -46,6 +66,13 @@ pub(crate) fn classify(member: &Endpoint, status: &Status) -> Error {
             ErrorKind::TooLarge,
             "this etcd has less than the default limits",
         ),
+        _ if says(&[NO_SPACE]) => failed(
+            ErrorKind::Io,
+            "etcd has reached its quota (--quota-backend-bytes); compact and defragment it, and \
+             disarm its alarm",
+        ),
+        _ if says(&["required revision"]) => failed(ErrorKind::Io, "etcd lacks a revision"),
+        _ if says(&["not supported for learner"]) => outage(member, text),
         // A token that has expired is replaced with the connection.
         _ if says(&[
             "too many requests",

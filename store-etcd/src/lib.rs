@@ -3,17 +3,21 @@
 mod client;
 mod driver;
 mod failure;
+mod fronts;
+mod history;
 mod layout;
+mod leases;
 mod members;
 mod messages;
+mod prefixes;
+mod race;
 mod receipts;
+mod url;
 mod watches;
 
 use store_core::Registry;
-use store_core::backend::Driven;
 
-/// A store on etcd. It has every capability.
-pub type EtcdStore = Driven<driver::Etcd>;
+pub use driver::EtcdStore;
 
 /// Adds the scheme `etcd`.
 pub fn register(registry: &mut Registry) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::Stream;
 use prost::Message;
-use store_core::internal::{Redial, TlsPems};
+use store_core::backend::{Cached, TlsPems};
 use store_core::{Endpoint, Error, ErrorKind, Result};
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -16,7 +16,7 @@ use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
 use crate::failure::{classify, outage, transport_failure, unexpected_reply};
-use crate::messages::{Authenticate, AuthenticateReply, Ignored, WatchReply, WatchRequest};
+use crate::messages::{Authenticate, AuthenticateReply, Ignored, Range, RangeReply};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// etcd drops a client that pings more often than every 5 s.
@@ -58,12 +58,13 @@ impl Member {
         Ok(reply.await?.into_inner())
     }
 
-    pub(crate) async fn watch(
+    pub(crate) async fn stream<R: Message + Default + 'static>(
         &self,
-        requests: impl Stream<Item = WatchRequest> + Send + 'static,
-    ) -> Result<Streaming<WatchReply>, Status> {
+        method: &'static str,
+        requests: impl Stream<Item: Message + 'static> + Send + 'static,
+    ) -> Result<Streaming<R>, Status> {
         let (mut grpc, request) = self.prepare(requests).await?;
-        let method = PathAndQuery::from_static("/etcdserverpb.Watch/Watch");
+        let method = PathAndQuery::from_static(method);
         let replies = grpc.streaming(request, method, ProstCodec::default());
         Ok(replies.await?.into_inner())
     }
@@ -74,8 +75,8 @@ pub(crate) struct Members {
     login: Option<Authenticate>,
     uses_tls: bool,
     /// It starts anywhere, which spreads a job's ranks over the members.
-    next_target: AtomicUsize,
-    current: Redial<Member>,
+    next_target: Arc<AtomicUsize>,
+    current: Cached<Member>,
 }
 
 impl Members {
@@ -95,12 +96,23 @@ impl Members {
         });
         let targets: Vec<_> = targets.collect::<Result<_>>()?;
         Ok(Arc::new(Self {
-            next_target: fastrand::usize(..targets.len().max(1)).into(),
+            next_target: Arc::new(fastrand::usize(..targets.len().max(1)).into()),
             targets,
             login,
             uses_tls: tls.is_some(),
-            current: Redial::default(),
+            current: Cached::default(),
         }))
+    }
+
+    /// They take the members in one order, so that a connection which replaces another goes to the next.
+    pub(crate) fn with_own_connection(&self) -> Arc<Self> {
+        Arc::new(Self {
+            targets: self.targets.clone(),
+            login: self.login.clone(),
+            uses_tls: self.uses_tls,
+            next_target: Arc::clone(&self.next_target),
+            current: Cached::default(),
+        })
     }
 
     pub(crate) async fn current(self: &Arc<Self>) -> Result<Arc<Member>> {
@@ -110,7 +122,7 @@ impl Members {
     async fn dial(self: Arc<Self>) -> Result<Member> {
         let turn = self.next_target.fetch_add(1, Ordering::Relaxed);
         let (endpoint, target) = &self.targets[turn % self.targets.len()];
-        let greeting = async {
+        let connecting = async {
             let channel = target.connect().await;
             let member = Member {
                 endpoint: endpoint.clone(),
@@ -129,14 +141,15 @@ impl Members {
                 _ => Ok(member),
             }
         };
-        let greeted = tokio::time::timeout(DIAL_TIMEOUT, greeting).await;
-        let mut member = greeted.unwrap_or_else(|_| Err(outage(endpoint, "it does not answer")))?;
+        let connected = tokio::time::timeout(DIAL_TIMEOUT, connecting).await;
+        let mut member =
+            connected.unwrap_or_else(|_| Err(outage(endpoint, "it does not answer")))?;
         member.token = self.authenticate(&member).await?;
         Ok(member)
     }
 
     fn with_hint(&self, error: Error) -> Error {
-        error.with_source(match self.uses_tls {
+        Error::new(error.kind(), error.to_string()).with_source(match self.uses_tls {
             true => "does it need cert and key?",
             false => "is it etcd's client port, and does it need tls=true?",
         })
@@ -181,7 +194,11 @@ impl Members {
         (member.call(method, message).await).map_err(|status| self.failed(&member, &status))
     }
 
-    pub(crate) fn hang_up(&self) {
+    pub(crate) async fn range(self: &Arc<Self>, range: Range) -> Result<RangeReply> {
+        self.call("/etcdserverpb.KV/Range", range).await
+    }
+
+    pub(crate) fn disconnect(&self) {
         self.current.clear();
     }
 }

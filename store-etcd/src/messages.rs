@@ -24,6 +24,8 @@ pub(crate) struct KeyValue {
     pub(crate) version: i64,
     #[prost(bytes = "bytes", tag = "5")]
     pub(crate) value: Bytes,
+    #[prost(int64, tag = "6")]
+    pub(crate) lease: i64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -34,6 +36,9 @@ pub(crate) struct Range {
     pub(crate) range_end: Bytes,
     #[prost(int64, tag = "3")]
     pub(crate) limit: i64,
+    /// 0 is the latest.
+    #[prost(int64, tag = "4")]
+    pub(crate) revision: i64,
     #[prost(bool, tag = "8")]
     pub(crate) keys_only: bool,
     #[prost(bool, tag = "9")]
@@ -42,6 +47,8 @@ pub(crate) struct Range {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct RangeReply {
+    #[prost(message, required, tag = "1")]
+    pub(crate) header: Header,
     #[prost(message, repeated, tag = "2")]
     pub(crate) kvs: Vec<KeyValue>,
     #[prost(bool, tag = "3")]
@@ -64,6 +71,18 @@ pub(crate) struct Put {
 pub(crate) struct Delete {
     #[prost(bytes = "bytes", tag = "1")]
     pub(crate) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) range_end: Bytes,
+    #[prost(bool, tag = "3")]
+    pub(crate) prev_kv: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct DeleteReply {
+    #[prost(int64, tag = "2")]
+    pub(crate) deleted: i64,
+    #[prost(message, repeated, tag = "3")]
+    pub(crate) prev_kvs: Vec<KeyValue>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -82,13 +101,13 @@ pub(crate) struct Operation {
 pub(crate) struct OperationReply {
     #[prost(message, optional, tag = "1")]
     pub(crate) range: Option<RangeReply>,
-    #[prost(message, optional, tag = "4")]
-    pub(crate) txn: Option<TxnReply>,
 }
 
-/// Always for equality.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Compare {
+    /// 0 is equal, 1 greater and 2 less.
+    #[prost(int32, tag = "1")]
+    pub(crate) result: i32,
     #[prost(int32, tag = "2")]
     pub(crate) target: i32,
     #[prost(bytes = "bytes", tag = "3")]
@@ -115,8 +134,8 @@ pub(crate) struct Txn {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct TxnReply {
-    #[prost(message, optional, tag = "1")]
-    pub(crate) header: Option<Header>,
+    #[prost(message, required, tag = "1")]
+    pub(crate) header: Header,
     #[prost(bool, tag = "2")]
     pub(crate) succeeded: bool,
     #[prost(message, repeated, tag = "3")]
@@ -169,16 +188,24 @@ pub(crate) struct WatchReply {
 pub(crate) struct LeaseGrant {
     #[prost(int64, tag = "1")]
     pub(crate) ttl: i64,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct LeaseGrantReply {
+    /// With 0, etcd chooses.
     #[prost(int64, tag = "2")]
     pub(crate) id: i64,
 }
 
+/// To a grant, or a keep-alive.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct LeaseRevoke {
+pub(crate) struct LeaseReply {
+    #[prost(int64, tag = "2")]
+    pub(crate) id: i64,
+    /// It is not positive if the lease is gone.
+    #[prost(int64, tag = "3")]
+    pub(crate) ttl: i64,
+}
+
+/// A revocation, or a keep-alive.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct LeaseId {
     #[prost(int64, tag = "1")]
     pub(crate) id: i64,
 }
@@ -222,6 +249,22 @@ impl Compare {
     }
 
     /// It fails for a missing key.
+    pub(crate) fn modified_since(key: Bytes, revision: i64) -> Self {
+        Self {
+            result: 1,
+            ..Self::modified_at(key, revision.saturating_sub(1))
+        }
+    }
+
+    /// It fails for a missing key.
+    pub(crate) fn has_value_below(key: Bytes, value: Bytes) -> Self {
+        Self {
+            result: 2,
+            ..Self::has_value(key, value)
+        }
+    }
+
+    /// It fails for a missing key.
     pub(crate) fn has_value(key: Bytes, value: Bytes) -> Self {
         Self {
             target: 3,
@@ -240,6 +283,13 @@ impl Range {
         }
     }
 
+    pub(crate) fn presence_of(key: Bytes) -> Self {
+        Self {
+            keys_only: true,
+            ..Self::of(key)
+        }
+    }
+
     pub(crate) fn under(prefix: Bytes) -> Self {
         // UTF-8 never has this byte.
         let range_end = [&prefix[..], &[0xff]].concat().into();
@@ -248,6 +298,21 @@ impl Range {
             ..Self::of(prefix)
         }
     }
+}
+
+impl Delete {
+    pub(crate) fn of(range: Range) -> Self {
+        Self {
+            key: range.key,
+            range_end: range.range_end,
+            prev_kv: false,
+        }
+    }
+}
+
+/// The first key that sorts after `key`.
+pub(crate) fn successor(key: &[u8]) -> Bytes {
+    [key, b"\0"].concat().into()
 }
 
 impl Operation {
@@ -267,8 +332,12 @@ impl Operation {
     }
 
     pub(crate) fn delete(key: Bytes) -> Self {
+        Self::delete_range(Delete::of(Range::of(key)))
+    }
+
+    pub(crate) fn delete_range(delete: Delete) -> Self {
         Self {
-            delete: Some(Delete { key }),
+            delete: Some(delete),
             ..Self::default()
         }
     }

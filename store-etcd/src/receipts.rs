@@ -2,17 +2,20 @@
 //!
 //! Each write in flight has a receipt key to itself, and goes through only if that key's version is
 //! the one that the handle knows. It bumps the version, so a second copy finds its own receipt. The
-//! keys hang on a lease, which removes them after a crash and refuses any copy that comes later.
+//! keys are attached to a lease, which removes them after a crash and refuses any copy that comes later.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use store_core::Result;
-use store_core::internal::Redial;
+use store_core::backend::Cached;
 
 use crate::members::Members;
-use crate::messages::{Ignored, LeaseGrant, LeaseGrantReply, LeaseRevoke};
+use crate::messages::{Ignored, LeaseGrant, LeaseId, LeaseReply};
+
+pub(crate) const GRANT: &str = "/etcdserverpb.Lease/LeaseGrant";
+pub(crate) const REVOKE: &str = "/etcdserverpb.Lease/LeaseRevoke";
 
 /// A lease is not renewed, but replaced once half of this has passed.
 const LEASE_LIFE: Duration = Duration::from_secs(600);
@@ -26,6 +29,8 @@ pub(crate) struct Slot {
 pub(crate) struct Lease {
     pub(crate) id: i64,
     granted: Instant,
+    /// It does not expire before this. The wall clock also runs while a machine is suspended.
+    pub(crate) held_until: SystemTime,
     /// The number of slots made, and those that are free.
     slots: Mutex<(u64, Vec<Slot>)>,
 }
@@ -50,7 +55,7 @@ impl Lease {
 
 #[derive(Default)]
 pub(crate) struct Receipts {
-    lease: Redial<Lease>,
+    lease: Cached<Lease>,
     last_lease_id: Mutex<Option<i64>>,
 }
 
@@ -75,20 +80,21 @@ impl Receipts {
         let Some(id) = self.last_lease_id.lock().take() else {
             return Ok(());
         };
-        let revoking =
-            members.call::<Ignored>("/etcdserverpb.Lease/LeaseRevoke", LeaseRevoke { id });
+        let revoking = members.call::<Ignored>(REVOKE, LeaseId { id });
         revoking.await.map(drop)
     }
 }
 
 async fn grant(members: Arc<Members>) -> Result<Lease> {
     let granted = Instant::now();
+    let held_until = SystemTime::now() + LEASE_LIFE * 9 / 10;
     let ttl = LEASE_LIFE.as_secs() as i64;
-    let granting = members.call("/etcdserverpb.Lease/LeaseGrant", LeaseGrant { ttl });
-    let LeaseGrantReply { id } = granting.await?;
+    let granting = members.call(GRANT, LeaseGrant { ttl, id: 0 });
+    let LeaseReply { id, .. } = granting.await?;
     Ok(Lease {
         id,
         granted,
+        held_until,
         slots: Mutex::default(),
     })
 }

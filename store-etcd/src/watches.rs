@@ -5,40 +5,42 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use store_core::internal::Redial;
+use store_core::backend::Cached;
 use store_core::{Error, ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
 use crate::client::Client;
 use crate::members::{Member, Members};
-use crate::messages::{NO_DELETIONS, Range, WatchCancel, WatchCreate, WatchRequest};
+use crate::messages::{Range, WatchCancel, WatchCreate, WatchReply, WatchRequest};
 
 /// Deleting the namespace wakes no watch.
-const SAFETY_NET: Duration = Duration::from_secs(30);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct Watchers {
-    last_id: i64,
+    /// `grpc-proxy` ignores the ids that we choose, and numbers a stream's watches from 0 as they
+    /// come. So we do the same.
+    next_id: i64,
     waiting: HashMap<i64, oneshot::Sender<()>>,
     /// Why the stream ended.
     end: Option<Error>,
 }
 
-struct Feed {
+struct WatchStream {
     requests: mpsc::UnboundedSender<WatchRequest>,
     watchers: Arc<Mutex<Watchers>>,
     reader: tokio::task::AbortHandle,
 }
 
-impl Feed {
+impl WatchStream {
     async fn dial(members: Arc<Members>) -> Result<Self> {
         let member = members.current().await?;
-        let (requests, outbox) = mpsc::unbounded_channel();
+        let (requests, outgoing) = mpsc::unbounded_channel();
         let watchers = Arc::<Mutex<Watchers>>::default();
         let to_wake = Arc::clone(&watchers);
         let reader = tokio::spawn(async move {
-            let Err(status) = relay(&member, outbox, &to_wake).await;
+            let Err(status) = dispatch_events(&member, outgoing, &to_wake).await;
             let mut watchers = to_wake.lock();
             watchers.end = Some(members.failed(&member, &status));
             watchers.waiting.clear();
@@ -50,39 +52,45 @@ impl Feed {
         })
     }
 
-    async fn until_change(&self, range: &Range, start_revision: i64) -> Result<()> {
+    async fn until_change(
+        &self,
+        range: &Range,
+        start_revision: i64,
+        filters: &[i32],
+    ) -> Result<()> {
         let (wake, woken) = oneshot::channel();
         let watch_id = {
             let mut watchers = self.watchers.lock();
             watchers.end.clone().map_or(Ok(()), Err)?;
-            watchers.last_id += 1;
-            let watch_id = watchers.last_id;
+            let watch_id = watchers.next_id;
+            watchers.next_id += 1;
             watchers.waiting.insert(watch_id, wake);
+            let create = Some(WatchCreate {
+                key: range.key.clone(),
+                range_end: range.range_end.clone(),
+                start_revision,
+                filters: filters.to_vec(),
+                watch_id,
+            });
+            // Under the lock, which keeps the requests in the order of their ids.
+            let _ = self.requests.send(WatchRequest {
+                create,
+                cancel: None,
+            });
             watch_id
         };
         let _watch = Watch {
-            feed: self,
+            stream: self,
             watch_id,
         };
-        let create = Some(WatchCreate {
-            key: range.key.clone(),
-            range_end: range.range_end.clone(),
-            start_revision,
-            filters: vec![NO_DELETIONS],
-            watch_id,
-        });
-        let _ = self.requests.send(WatchRequest {
-            create,
-            cancel: None,
-        });
-        match tokio::time::timeout(SAFETY_NET, woken).await {
+        match tokio::time::timeout(RECHECK_INTERVAL, woken).await {
             Ok(Err(_)) => self.watchers.lock().end.clone().map_or(Ok(()), Err),
             _ => Ok(()),
         }
     }
 }
 
-impl Drop for Feed {
+impl Drop for WatchStream {
     fn drop(&mut self) {
         self.reader.abort();
     }
@@ -90,29 +98,31 @@ impl Drop for Feed {
 
 /// Cancels the watch when it is dropped.
 struct Watch<'a> {
-    feed: &'a Feed,
+    stream: &'a WatchStream,
     watch_id: i64,
 }
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
         let watch_id = self.watch_id;
-        self.feed.watchers.lock().waiting.remove(&watch_id);
+        self.stream.watchers.lock().waiting.remove(&watch_id);
         let cancel = Some(WatchCancel { watch_id });
-        let _ = self.feed.requests.send(WatchRequest {
+        let _ = self.stream.requests.send(WatchRequest {
             create: None,
             cancel,
         });
     }
 }
 
-async fn relay(
+async fn dispatch_events(
     member: &Member,
-    mut outbox: mpsc::UnboundedReceiver<WatchRequest>,
+    mut outgoing: mpsc::UnboundedReceiver<WatchRequest>,
     watchers: &Mutex<Watchers>,
 ) -> Result<std::convert::Infallible, Status> {
-    let requests = futures_util::stream::poll_fn(move |context| outbox.poll_recv(context));
-    let mut replies = member.watch(requests).await?;
+    let requests = futures_util::stream::poll_fn(move |context| outgoing.poll_recv(context));
+    let mut replies = member
+        .stream::<WatchReply>("/etcdserverpb.Watch/Watch", requests)
+        .await?;
     while let Some(reply) = replies.message().await? {
         let is_compacted = reply.compact_revision > 0;
         if reply.canceled && !is_compacted && !reply.cancel_reason.is_empty() {
@@ -136,21 +146,26 @@ async fn relay(
 
 /// The stream is opened by the first wait.
 #[derive(Default)]
-pub(crate) struct Watches(Redial<Feed>);
+pub(crate) struct Watches(Cached<WatchStream>);
 
 impl Watches {
-    /// Ends when it is time to read again: something in `range` may have been put after `revision`.
+    /// Ends when it is time to read again: something in `range` may have changed after `revision`, in
+    /// a way that `filters` let through.
     pub(crate) async fn until_change(
         &self,
         client: &Client,
         range: &Range,
         revision: i64,
+        filters: &[i32],
     ) -> Result<()> {
-        let dial = || self.0.get(|| Feed::dial(Arc::clone(&client.members)));
-        let feed = client.reconnection.persist(dial).await?;
-        match feed.until_change(range, revision + 1).await {
+        let dial = || {
+            self.0
+                .get(|| WatchStream::dial(Arc::clone(&client.members)))
+        };
+        let stream = client.reconnection.retry(dial).await?;
+        match stream.until_change(range, revision + 1, filters).await {
             Err(error) => {
-                self.0.discard(&feed);
+                self.0.discard(&stream);
                 // The read that follows finds out whether the store is there, and still the same.
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(20..100))).await;
                 if error.kind() == ErrorKind::Unreachable {
@@ -163,7 +178,7 @@ impl Watches {
         }
     }
 
-    pub(crate) fn hang_up(&self) {
+    pub(crate) fn disconnect(&self) {
         self.0.clear();
     }
 }

@@ -49,6 +49,11 @@ impl Faults for Proxies {
         select_all(cuts.map(|proxy| Box::pin(proxy.cut_replies_after(len)))).await;
         Ok(())
     }
+
+    async fn silence_connections(&self) -> Result<()> {
+        self.proxies.iter().for_each(Proxy::silence);
+        Ok(())
+    }
 }
 
 fn suite(program: PathBuf) -> Suite {
@@ -68,7 +73,10 @@ fn suite(program: PathBuf) -> Suite {
             }))
         }
     });
-    suite.networked().expecting(&ALL_CAPABILITIES)
+    suite
+        .networked()
+        .without_prefix()
+        .expecting(&ALL_CAPABILITIES)
 }
 
 fn main() -> std::process::ExitCode {

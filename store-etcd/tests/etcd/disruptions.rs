@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use store_core::StoreExt;
 use test_support::{EtcdCluster, Loss, Proxy, Signal, lose_an_answer, under_load};
 
-use crate::{open, registry};
+use crate::{compact, open, registry};
 
 pub async fn the_leader_dies(program: &Path) {
     let etcd = EtcdCluster::start(program, 3, &[]);
@@ -44,11 +44,7 @@ pub async fn a_wait_outlasts_the_compaction_of_its_revision(program: &Path) {
             for key in ["filler", &key, "filler", "filler"] {
                 writer.set(key, b"v").await.unwrap();
             }
-            let fields = etcd.control("get none --write-out fields");
-            let revision = fields
-                .lines()
-                .find_map(|line| line.strip_prefix("\"Revision\" : "));
-            etcd.control(&format!("compaction --physical {}", revision.unwrap()));
+            compact(&etcd);
             proxy.pass_held_reply();
         };
         let keys = [&key];

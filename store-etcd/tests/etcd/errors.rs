@@ -100,3 +100,33 @@ pub async fn bad_urls(_: &Path) {
         .await;
     }
 }
+
+pub async fn endpoints_written_for_etcdctl(_: &Path) {
+    let (_reserved, port) = reserve_port();
+    let host = format!("127.0.0.1:{port}");
+    for (written, right) in [
+        ("http://HOST", "HOST"),
+        ("HTTP://HOST/", "HOST"),
+        ("https://HOST", "HOST?tls=true"),
+        ("http://HOST/,http://HOST", "HOST,HOST"),
+        ("HOST, https://HOST", "HOST,HOST?tls=true"),
+        ("http://HOST?prefix=job", "HOST?prefix=job"),
+        ("https://HOST?timeout=1", "HOST?timeout=1&tls=true"),
+        ("job:hunter2@http://HOST", "USER:PASSWORD@HOST"),
+    ] {
+        let url = format!("etcd://{written}").replace("HOST", &host);
+        let text = assert_fails(registry().open(&url).await, BadUrl, "http://");
+        let right = format!("write etcd://{right}").replace("HOST", &host);
+        assert!(text.ends_with(&right), "{text}");
+    }
+    for written in [
+        "http://job:hunter2@HOST",
+        "http://job:hunter2%40HOST",
+        "http://job:hunter2",
+        "http://HOST,password=hunter2",
+        "http://HOST?password=hunter2",
+    ] {
+        let url = format!("etcd://{written}").replace("HOST", &host);
+        refuses(&url, BadUrl, "write ").await;
+    }
+}

@@ -1,8 +1,9 @@
 use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 
 use store_core::{ErrorKind, Queues, StoreExt};
-use test_support::{EtcdCluster, Proxy, assert_fails};
+use test_support::{EtcdCluster, Process, Proxy, assert_fails};
 
 use crate::open;
 
@@ -70,4 +71,35 @@ pub async fn thousands_of_waiters_share_one_connection(program: &Path) {
     assert_eq!(proxy.connections(), 1);
     store.close().await.unwrap();
     proxy.until_connections(0).await;
+}
+
+pub async fn the_manuals_commands_remove_a_job(program: &Path) {
+    let manual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/etcd.md");
+    let manual = std::fs::read_to_string(manual).unwrap();
+    let blocks = manual.split("```sh\n").skip(1);
+    let commands = String::from_iter(blocks.map(|block| block.split("```").next().unwrap()));
+
+    let etcd = EtcdCluster::start(program, 1, &[]);
+    for options in ["prefix=job-7", "prefix=job-70", "namespace=job-7"] {
+        let store = open(&format!("{}{options}", etcd.url())).await;
+        store.set("k", b"v").await.unwrap();
+        for queue in ["work", "it's a/long name", "work"] {
+            let queues = store.as_queues().unwrap();
+            queues.queue_push(queue, b"item").await.unwrap();
+        }
+        store.close().await.unwrap();
+    }
+    let job = open(&format!("{}prefix=job-7", etcd.url())).await;
+    etcd.control("put rankstore/v1/q/00/stray x");
+    let deletion = job.as_prefix_deletion().unwrap();
+    assert_eq!(deletion.delete_prefix("").await.unwrap(), 1);
+    let path = std::env::var("PATH").unwrap();
+    let path = format!("{}:{path}", program.parent().unwrap().display());
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", &commands]).env("PATH", path);
+    Process::spawn(shell.env("ETCDCTL_ENDPOINTS", etcd.members[0].address().to_string())).succeed();
+
+    let left = etcd.control("get / --from-key --keys-only");
+    assert!(!left.contains("job-7/"), "{left}");
+    assert_eq!(left.matches("job-70/").count(), 4, "{left}");
 }

@@ -1,0 +1,189 @@
+//! A client as a source of leases. Each is a key on an etcd lease, whose id is the holder's number. Its
+//! token is the revision at which it was put.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use prost::Message;
+use store_core::backend::{LeaseClaim, LeaseSource};
+use store_core::{Error, ErrorKind, Leases, Result, async_trait};
+use tokio::sync::oneshot;
+use tonic::Status;
+
+use crate::client::{Client, TXN};
+use crate::members::Member;
+use crate::messages::{
+    Compare, Ignored, KeyValue, LeaseGrant, LeaseId, LeaseReply, Operation, Range, Txn, TxnReply,
+};
+use crate::receipts::{GRANT, REVOKE};
+use crate::watches::Watches;
+
+const KEEP_ALIVE: &str = "/etcdserverpb.Lease/LeaseKeepAlive";
+const NOT_FOUND: &str = "lease not found";
+/// etcd grants no less than one and a half election timeouts, rounded up. This is for its default.
+const MIN_TTL: Duration = Duration::from_secs(2);
+
+pub(crate) struct EtcdLeases {
+    pub(crate) client: Arc<Client>,
+    pub(crate) watches: Arc<Watches>,
+}
+
+fn id(claim: &LeaseClaim) -> i64 {
+    claim.holder as i64
+}
+
+/// Says whether the lease is still there.
+async fn keep_alive(member: &Member, id: i64) -> Result<bool, Status> {
+    // `grpc-proxy` does not answer once the requests have ended, so they end only with this call.
+    let (_open, ended) = oneshot::channel::<()>();
+    let until_ended = stream::once(ended).filter_map(|_| async { None });
+    let requests = stream::iter([LeaseId { id }]).chain(until_ended);
+    let mut replies = member.stream::<LeaseReply>(KEEP_ALIVE, requests).await?;
+    let reply = replies.message().await?;
+    Ok(reply
+        .ok_or_else(|| Status::unavailable("a keep-alive was not answered"))?
+        .ttl
+        > 0)
+}
+
+impl EtcdLeases {
+    /// Gives `None` if etcd refuses with the text `refusal`.
+    async fn call<R: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        message: impl Message + Clone + 'static,
+        refusal: &str,
+    ) -> Result<Option<R>> {
+        let attempt = || async {
+            let member = self.client.members.current().await?;
+            match member.call(method, message.clone()).await {
+                Ok(reply) => Ok(Some(reply)),
+                Err(status) if status.message().contains(refusal) => Ok(None),
+                Err(status) => Err(self.client.members.failed(&member, &status)),
+            }
+        };
+        self.client.reconnection.retry(attempt).await
+    }
+
+    async fn find(&self, claim: &LeaseClaim) -> Result<Option<KeyValue>> {
+        let range = Range::presence_of(self.client.layout.lease(&claim.name));
+        Ok(self.client.read_one(range).await?.1.kvs.pop())
+    }
+
+    async fn grant(&self, claim: &LeaseClaim) -> Result<()> {
+        let ttl = claim.ttl.as_nanos().div_ceil(1_000_000_000) as i64;
+        let grant = LeaseGrant { ttl, id: id(claim) };
+        match self.call(GRANT, grant, "lease already exists").await? {
+            Some(LeaseReply { ttl: least, .. }) if least > ttl => {
+                let message = format!(
+                    "a ttl of {:?} is below {least}s, the least that this etcd's election timeout allows",
+                    claim.ttl
+                );
+                Err(Error::new(ErrorKind::InvalidArgument, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the token, unless it is time to read again.
+    async fn put_if_free(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
+        let key = self.client.layout.lease(&claim.name);
+        let same_epoch = self.client.history.seen().same_epoch();
+        let put = Txn {
+            compare: vec![same_epoch, Compare::has_version(key.clone(), 0)],
+            success: vec![Operation::put(key, claim.value.clone(), id(claim))],
+            failure: Vec::new(),
+        };
+        let reply = self.call::<TxnReply>(TXN, put, NOT_FOUND).await?;
+        Ok((reply.filter(|reply| reply.succeeded))
+            .map(|reply| reply.header.revision.unsigned_abs()))
+    }
+
+    /// Gives a revision at or before the reads too.
+    async fn read(&self, prefix: &str) -> Result<(i64, Leases)> {
+        let layout = &self.client.layout;
+        let (revision, entries) = self
+            .client
+            .read_in_pages(Range::under(layout.lease(prefix)))
+            .await?;
+        let name_start = layout.lease("").len();
+        let held = entries.into_iter().filter_map(|entry| {
+            let name = str::from_utf8(entry.key.get(name_start..)?).ok()?;
+            Some((
+                name.to_owned(),
+                entry.mod_revision.unsigned_abs(),
+                entry.value,
+            ))
+        });
+        Ok((revision, Leases::new(prefix, held)))
+    }
+}
+
+#[async_trait]
+impl LeaseSource for EtcdLeases {
+    async fn with_own_connections(self: Arc<Self>) -> Result<Arc<dyn LeaseSource>> {
+        Ok(Arc::new(Self {
+            client: Arc::new(self.client.with_own_connection()),
+            watches: Arc::default(),
+        }))
+    }
+
+    async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
+        let mut is_granted = false;
+        loop {
+            // Reading first spares etcd three writes for a name that is held.
+            let token = match self.find(claim).await? {
+                Some(found) if found.lease == id(claim) => {
+                    (self.renew(claim).await?).then_some(found.mod_revision.unsigned_abs())
+                }
+                Some(_) if is_granted => return self.release(claim).await.map(|()| None),
+                Some(_) => return Ok(None),
+                None => {
+                    self.grant(claim).await?;
+                    is_granted = true;
+                    self.put_if_free(claim).await?
+                }
+            };
+            if token.is_some() {
+                return Ok(token);
+            }
+        }
+    }
+
+    async fn renew(&self, claim: &LeaseClaim) -> Result<bool> {
+        let attempt = || async {
+            let member = self.client.members.current().await?;
+            let kept = keep_alive(&member, id(claim)).await;
+            kept.map_err(|status| self.client.members.failed(&member, &status))
+        };
+        // A keep-alive also succeeds if the key was deleted, or on a leader that has lost its quorum.
+        Ok(self.client.reconnection.retry(attempt).await?
+            && (self.find(claim).await?).is_some_and(|found| found.lease == id(claim)))
+    }
+
+    async fn release(&self, claim: &LeaseClaim) -> Result<()> {
+        let revoking = self.call::<Ignored>(REVOKE, LeaseId { id: id(claim) }, NOT_FOUND);
+        revoking.await.map(drop)
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Leases> {
+        Ok(self.read(prefix).await?.1)
+    }
+
+    async fn until_change(&self, seen: &Leases) -> Result<()> {
+        let (revision, now) = self.read(seen.prefix()).await?;
+        if now != *seen {
+            return Ok(());
+        }
+        let range = Range::under(self.client.layout.lease(seen.prefix()));
+        (self
+            .watches
+            .until_change(&self.client, &range, revision, &[]))
+        .await
+    }
+
+    fn min_ttl(&self) -> Duration {
+        MIN_TTL
+    }
+}
