@@ -1,21 +1,32 @@
 //! Recipes for coordinating processes, which work on any [`Store`](store_core::Store).
 //!
+//! - [`Membership`]: names a process that dies, and replaces it.
 //! - [`Group`]: barrier, broadcast and gather among ranks, with timeouts that name the absent.
 //! - [`FanIn`]: the rounds of a parameter server.
 //! - [`Ledger`]: hands out work, and resumes from a [`Checkpoint`].
 
+mod deadlines;
+mod encoding;
+mod errors;
 mod fan_in;
 mod group;
+mod keys;
 mod ledger;
+mod liveness;
+mod long;
+mod membership;
 mod ranges;
-mod records;
 
 pub use fan_in::{Contributions, Delivery, FanIn, RoundResult};
 pub use group::{Group, Member};
-pub use ledger::{Checkpoint, Ledger};
+pub use ledger::{Checkpoint, Ledger, LedgerOptions};
+pub use membership::{Generation, Membership};
 
-/// What the command needs. It is no part of the API, and changes in any release.
+/// What the command and the Python package need. It is no part of the API, and changes in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::group::farewell::{leave, leave_last};
+    pub use crate::group::leave::leave_last;
+    pub use crate::membership::{
+        Job, JobReport, JobState, NodeReport, Outcome, job_states, remove_job,
+    };
 }

@@ -5,9 +5,21 @@ use serde::{Deserialize, Serialize};
 
 /// A set of numbers, stored as pairs of a first and one past a last. `RangeSet`'s own serde support
 /// panics on a pair that is empty.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Vec<(u64, u64)>", into = "Vec<(u64, u64)>")]
 pub(crate) struct Ranges(pub(crate) RangeSet<u64>);
+
+impl Ranges {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The numbers from 1 to `last` that are not in it.
+    pub(crate) fn missing_up_to(&self, last: u64) -> impl Iterator<Item = u64> + use<> {
+        let gaps = Vec::from_iter(self.0.gaps(&(1..last.saturating_add(1))));
+        gaps.into_iter().flatten()
+    }
+}
 
 impl From<Vec<(u64, u64)>> for Ranges {
     fn from(pairs: Vec<(u64, u64)>) -> Self {

@@ -1,54 +1,33 @@
 //! Joining, which must tell live ranks from what dead ones left.
 //!
-//! Ranks take seats in the group's current *generation*, and wait for its verdict, which is decided
+//! Ranks take slots in the group's current *generation*, and wait for its verdict, which is decided
 //! once, by `compare_set`. Any rank may end a generation by naming its successor, and everyone who is
-//! alive moves there. When rank 0 sees every seat taken, it does that to make the *final* generation.
+//! alive moves there. When rank 0 sees every slot taken, it does that to make the *final* generation.
 //! Only ranks that are alive now can fill that one, so when it is full the group has formed, and its
 //! id is new.
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use store_core::backend::Deadline;
-use store_core::internal::{borrowed, nonce};
+use store_core::backend::{Backoff, Deadline, nonce};
 use store_core::{Bytes, Error, ErrorKind, Result, Store, StoreExt};
 
-use super::meeting::{Litter, Meeting};
-use super::rank::{FIRST_CHECK, Rank};
-use crate::records::{first_wins, from_json, log_untidy, read_json, tidy, to_json};
+use super::generation::{Generation, Link, Purpose, Verdict, catch_up, linked, unswept_chain};
+use super::rank::Rank;
+use super::rendezvous::Rendezvous;
+use super::waiting::FIRST_CHECK;
+use crate::encoding::{from_json, to_json};
+use crate::keys::{first_wins, log_cleanup_error, read_json};
 
-/// The longest that a roll call comes before the deadline.
-const ROLL_CALL_LEAD: Duration = Duration::from_secs(5);
-/// Finding and deleting the keys of earlier runs holds rank 0 up no longer than these.
-const LISTING_TIME: Duration = Duration::from_secs(1);
-const SWEEPING_TIME: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-enum Purpose {
-    Gathering,
-    /// Empties the seats of the dead, so that a timeout can name them.
-    RollCall,
-    Final,
-}
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct Generation {
-    id: String,
-    purpose: Purpose,
-    /// The rank that made it, and that rank's world size.
-    maker: (u32, u32),
-}
-
-#[derive(Serialize, Deserialize)]
-enum Verdict {
-    Next(Generation),
-    Formed,
-    Disagreement(String),
-}
+/// The longest that a liveness check comes before the deadline.
+const LIVENESS_CHECK_LEAD: Duration = Duration::from_secs(5);
+/// Deleting the keys of earlier runs holds a rank up no longer than this. The next join goes on.
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(2);
+/// A rank that has begun to delete the last group, and takes longer than this, is taken for dead.
+const DELETION_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A generation, as this rank knows it.
 #[derive(Clone)]
-struct Visit {
+struct OpenGeneration {
     generation: Generation,
     /// Whether it was made after this rank began to join, and so by a live rank.
     is_fresh: bool,
@@ -56,40 +35,37 @@ struct Visit {
 
 struct Joining<'a> {
     rank: &'a Rank,
-    litter: &'a Litter,
     deadline: Deadline,
-    /// The generation last entered, and whether this very process holds its seat there.
-    seated: Option<(Generation, bool)>,
+    /// The generation last entered, and whether this very process holds its slot there.
+    entered: Option<(Generation, bool)>,
     own_final: Option<String>,
-    has_answered_roll_call: bool,
+    has_answered_liveness_check: bool,
     other_world_size: Option<u32>,
-    /// What rank 0 deletes once the group has formed.
-    leftovers: Vec<String>,
+    history: Vec<Link>,
+    was_left_behind: bool,
 }
 
-/// Gives the id of the generation that formed.
-pub(super) async fn join(rank: &Rank) -> Result<String> {
+/// Gives the generation that formed.
+pub(super) async fn join(rank: &Rank) -> Result<Generation> {
     let deadline = Deadline::for_call(rank.timeout);
     let mut joining = Joining {
         rank,
-        litter: &Litter::default(),
         deadline,
-        seated: None,
+        entered: None,
         own_final: None,
-        has_answered_roll_call: false,
+        has_answered_liveness_check: false,
         other_world_size: None,
-        leftovers: Vec::new(),
+        history: Vec::new(),
+        was_left_behind: false,
     };
-    let id = match deadline.run(joining.run()).await {
-        Some(id) => id?,
-        None => joining.give_up().await?,
+    let joined = match deadline.run(joining.run()).await {
+        Some(joined) => joined,
+        None => joining.give_up().await,
     };
-    (Deadline::after(SWEEPING_TIME).run(tidy(&*rank.store, &joining.leftovers))).await;
-    Ok(id)
-}
-
-pub(super) fn generation_stem(rank: &Rank, id: &str) -> String {
-    format!("{}g/{id}/", rank.stem)
+    if rank.store.as_key_deletion().is_some() {
+        log_cleanup_error(joining.sweep(&joined).await);
+    }
+    joined
 }
 
 impl<'a> Joining<'a> {
@@ -97,45 +73,70 @@ impl<'a> Joining<'a> {
         &*self.rank.store
     }
 
-    fn current_key(&self) -> String {
-        format!("{}current", self.rank.stem)
+    async fn sweep(&self, joined: &Result<Generation>) -> Result<()> {
+        let (rank, mut earlier) = (self.rank, Vec::new());
+        if let (Ok(formed), 0) = (joined, rank.member.rank) {
+            // Given more time, since a search that is cut short has to begin again.
+            let search = Deadline::after(self.deadline.remaining().max(SWEEP_TIMEOUT / 2));
+            let found = search
+                .run(unswept_chain(rank, formed.previous.clone()))
+                .await;
+            earlier = found.transpose()?.unwrap_or_default();
+        }
+        let is_superseded =
+            (joined.as_ref()).is_err_and(|error| error.kind() == ErrorKind::Superseded);
+        let sweeping = async {
+            for link in &earlier {
+                link.sweep_at_once(rank).await?;
+            }
+            if self.was_left_behind || is_superseded {
+                let linked = linked(rank).await?;
+                for link in self.history.iter().filter(|link| !linked.contains(link)) {
+                    link.sweep(rank).await?;
+                }
+            }
+            Ok(())
+        };
+        Deadline::after(SWEEP_TIMEOUT)
+            .run(sweeping)
+            .await
+            .unwrap_or(Ok(()))
     }
 
-    fn meeting(&self, generation: &Generation) -> Meeting<'a> {
-        Meeting {
-            rank: self.rank,
-            stem: generation_stem(self.rank, &generation.id),
-            litter: self.litter,
-        }
+    fn rendezvous(&self, generation: &Generation) -> Rendezvous<'a> {
+        generation.link().rendezvous(self.rank)
     }
 
     fn verdict_key(&self, generation: &Generation) -> String {
-        self.meeting(generation).key("verdict")
+        self.rendezvous(generation).key("verdict")
     }
 
-    fn new_generation(&self, purpose: Purpose) -> Generation {
+    fn new_generation(&self, purpose: Purpose, previous: Option<Link>) -> Generation {
         Generation {
             id: nonce()[..16].to_owned(),
             purpose,
             maker: (self.rank.member.rank, self.rank.member.world_size),
+            previous,
         }
     }
 
-    async fn run(&mut self) -> Result<String> {
+    async fn run(&mut self) -> Result<Generation> {
         self.rank.claim().await?;
-        let mut visit = self.find_open().await?;
+        let mut open = self.find_open().await?;
         loop {
-            let verdict = self.attend(&visit).await?;
-            visit = match verdict {
+            self.history.push(open.generation.link());
+            let verdict = self.take_part(&open).await?;
+            self.was_left_behind |= verdict.is_none();
+            open = match verdict {
                 Some(Verdict::Next(generation)) => {
-                    self.has_answered_roll_call |= generation.purpose == Purpose::RollCall;
-                    Visit {
+                    self.has_answered_liveness_check |= generation.purpose == Purpose::RollCall;
+                    OpenGeneration {
                         generation,
                         is_fresh: true,
                     }
                 }
-                Some(Verdict::Formed) if self.holds_seat(&visit.generation) => {
-                    return Ok(visit.generation.id);
+                Some(Verdict::Formed) if self.holds_slot(&open.generation) => {
+                    return Ok(open.generation);
                 }
                 Some(Verdict::Disagreement(how)) => return Err(self.disagreement(&how)),
                 Some(Verdict::Formed) | None => self.find_open().await?,
@@ -144,8 +145,8 @@ impl<'a> Joining<'a> {
         }
     }
 
-    fn holds_seat(&self, generation: &Generation) -> bool {
-        (self.seated.as_ref()).is_some_and(|(seated, holds)| seated == generation && *holds)
+    fn holds_slot(&self, generation: &Generation) -> bool {
+        (self.entered.as_ref()).is_some_and(|(entered, holds)| entered == generation && *holds)
     }
 
     fn disagreement(&self, how: &str) -> Error {
@@ -157,19 +158,28 @@ impl<'a> Joining<'a> {
     }
 
     /// The generation that has no verdict yet. If the last one is over, this starts another.
-    async fn find_open(&mut self) -> Result<Visit> {
-        let (store, key) = (self.store(), self.current_key());
-        let (mut current, mut is_fresh) = (store.try_get(&key).await?.unwrap_or_default(), false);
+    async fn find_open(&mut self) -> Result<OpenGeneration> {
+        let (store, key) = (self.store(), self.rank.current_key());
+        let (mut stored, mut is_fresh) = (store.try_get(&key).await?, false);
         loop {
-            let mut successor = None;
+            let current = self.once_deleted(stored).await?;
+            let (mut successor, mut previous) = (None, None);
             if !current.is_empty() {
                 let generation: Generation = from_json(&current)?;
+                previous = Some(generation.link());
                 if generation.maker.1 != self.rank.member.world_size {
                     self.other_world_size = Some(generation.maker.1);
                 }
                 match read_json(store, &self.verdict_key(&generation)).await? {
                     None => {
-                        return Ok(Visit {
+                        if generation.purpose == Purpose::Final {
+                            // Its verdict may be missing because it has just been deleted.
+                            stored = store.try_get(&key).await?;
+                            if stored.as_ref() != Some(&current) {
+                                continue;
+                            }
+                        }
+                        return Ok(OpenGeneration {
                             generation,
                             is_fresh,
                         });
@@ -181,36 +191,64 @@ impl<'a> Joining<'a> {
                     Some(_) => {}
                 }
             }
-            is_fresh |= successor.is_none();
-            let successor = successor.unwrap_or_else(|| self.new_generation(Purpose::Gathering));
-            let swapped = store
+            if successor.is_none() {
+                // A process that has been replaced would leave a generation that nobody enters.
+                self.rank.check_claim().await?;
+                is_fresh = true;
+            }
+            let successor =
+                successor.unwrap_or_else(|| self.new_generation(Purpose::Gathering, previous));
+            stored = store
                 .compare_set(&key, &current, &to_json(&successor))
                 .await?;
-            current = swapped.unwrap_or_default();
         }
+    }
+
+    /// An empty `current` is about to be deleted, and with it any generation that took its place.
+    async fn once_deleted(&self, mut current: Option<Bytes>) -> Result<Bytes> {
+        let deadline = Deadline::after(DELETION_TIMEOUT);
+        let mut pauses = Backoff::new(Duration::from_millis(1), DELETION_TIMEOUT / 10);
+        while current.as_ref().is_some_and(Bytes::is_empty) && !deadline.has_passed() {
+            pauses.pause().await;
+            current = self.store().try_get(&self.rank.current_key()).await?;
+        }
+        Ok(current.unwrap_or_default())
     }
 
     /// Proposes a verdict, and gives the one that stands.
     async fn decide(&self, generation: &Generation, proposal: Verdict) -> Result<Verdict> {
         let (store, proposed) = (self.store(), to_json(&proposal));
-        let standing = first_wins(store, &self.verdict_key(generation), &proposed).await?;
-        if let (true, Verdict::Next(next)) = (standing == proposed, proposal) {
-            (store.compare_set(&self.current_key(), &to_json(generation), &to_json(&next))).await?;
+        if let (Some(previous), Some(_)) = (&generation.previous, store.as_key_deletion()) {
+            (store.set(
+                &self.rendezvous(generation).key("previous"),
+                &to_json(previous),
+            ))
+            .await?;
         }
-        from_json(&standing)
+        let winner = first_wins(store, &self.verdict_key(generation), &proposed).await?;
+        if let (true, Verdict::Next(next)) = (winner == proposed, proposal) {
+            (store.compare_set(
+                &self.rank.current_key(),
+                &to_json(generation),
+                &to_json(&next),
+            ))
+            .await?;
+        }
+        from_json(&winner)
     }
 
     async fn replace(&self, generation: &Generation, purpose: Purpose) -> Result<Verdict> {
-        (self.decide(generation, Verdict::Next(self.new_generation(purpose)))).await
+        let next = self.new_generation(purpose, Some(generation.link()));
+        self.decide(generation, Verdict::Next(next)).await
     }
 
     /// Takes part in one generation. Gives no verdict if the others have gone elsewhere.
-    async fn attend(
+    async fn take_part(
         &mut self,
-        Visit {
+        OpenGeneration {
             generation,
             is_fresh,
-        }: &Visit,
+        }: &OpenGeneration,
     ) -> Result<Option<Verdict>> {
         let (rank, world_size) = (self.rank.member.rank, self.rank.member.world_size);
         let (maker, makers_size) = generation.maker;
@@ -224,42 +262,26 @@ impl<'a> Joining<'a> {
                 .await?;
             return Ok(Some(Verdict::Disagreement(how)));
         }
-        let meeting = self.meeting(generation);
-        // Noted first, for a deadline that passes while the seat is being taken.
-        self.seated = Some((generation.clone(), false));
-        let sitter = first_wins(
-            self.store(),
-            &meeting.own_seat(),
-            self.rank.nonce.as_bytes(),
-        )
-        .await?;
-        let holds_seat = sitter == self.rank.nonce;
-        self.seated = Some((generation.clone(), holds_seat));
-        if !holds_seat && generation.purpose == Purpose::Final {
+        let rendezvous = self.rendezvous(generation);
+        // Noted first, for a deadline that passes while the slot is being taken.
+        self.entered = Some((generation.clone(), false));
+        let holds_slot = rendezvous.take_slot().await?;
+        self.entered = Some((generation.clone(), holds_slot));
+        if !holds_slot && generation.purpose == Purpose::Final {
             return self.replace(generation, Purpose::Gathering).await.map(Some);
         }
-        meeting.outdate_census().await?;
+        rendezvous.invalidate_report().await?;
         let departure_before = match generation.purpose {
-            Purpose::RollCall => self.store().try_get(&meeting.key("departure")).await?,
+            Purpose::RollCall => self.store().try_get(&rendezvous.key("departure")).await?,
             _ => None,
         };
 
-        let (verdict_key, seats) = (
-            self.verdict_key(generation),
-            (rank == 0).then(|| meeting.seats()),
-        );
-        let store = self.store();
-        let is_full = async {
-            match &seats {
-                Some(seats) => store.wait_for(&borrowed(seats), Duration::MAX).await,
-                None => std::future::pending().await,
-            }
-        };
+        let (store, verdict_key) = (self.store(), self.verdict_key(generation));
         tokio::select! {
             biased;
             verdict = store.get_for(&verdict_key, Duration::MAX) => return from_json(&verdict?).map(Some),
-            is_full = is_full => is_full?,
-            due = self.until_roll_call(&meeting, departure_before) => {
+            is_full = rendezvous.until_full(), if rank == 0 => is_full?,
+            due = self.until_liveness_check(&rendezvous, departure_before) => {
                 due?;
                 return self.replace(generation, Purpose::RollCall).await.map(Some);
             }
@@ -267,36 +289,41 @@ impl<'a> Joining<'a> {
             () = tokio::time::sleep(FIRST_CHECK / 2), if !is_fresh && self.rank.member.on_progress.is_some() => {
                 return self.replace(generation, Purpose::Gathering).await.map(Some);
             }
-            strayed = self.until_strayed(&meeting, generation) => return strayed.map(|()| None),
+            swept = self.until_swept(&rendezvous, generation) => return swept.map(|()| None),
         }
         self.conclude(generation).await.map(Some)
     }
 
-    async fn until_roll_call(
+    async fn until_liveness_check(
         &self,
-        meeting: &Meeting<'_>,
+        rendezvous: &Rendezvous<'_>,
         departure_before: Option<Bytes>,
     ) -> Result<()> {
         let remaining = self.deadline.remaining();
-        if self.has_answered_roll_call || remaining == Duration::MAX {
+        if self.has_answered_liveness_check || remaining == Duration::MAX {
             return std::future::pending().await;
         }
-        let lead = ROLL_CALL_LEAD.min((remaining + self.deadline.elapsed()) / 3);
+        let lead = LIVENESS_CHECK_LEAD.min((remaining + self.deadline.elapsed()) / 3);
         tokio::time::sleep(remaining.saturating_sub(lead)).await;
-        // A rank that timed out here meanwhile shows that this run has had its roll call. Another
+        // A rank that timed out here meanwhile shows that this run has had its liveness check. Another
         // would name that rank as missing.
-        if self.store().try_get(&meeting.key("departure")).await? != departure_before {
+        if self.store().try_get(&rendezvous.key("departure")).await? != departure_before {
             return std::future::pending().await;
         }
         Ok(())
     }
 
     /// Ends if the current generation is another, though this one has no verdict: it was swept away.
-    async fn until_strayed(&self, meeting: &Meeting<'_>, generation: &Generation) -> Result<()> {
+    async fn until_swept(
+        &self,
+        rendezvous: &Rendezvous<'_>,
+        generation: &Generation,
+    ) -> Result<()> {
         for pause in self.rank.pauses() {
             tokio::time::sleep(pause).await;
-            self.rank.check_in(meeting).await?;
-            let current: Option<Generation> = read_json(self.store(), &self.current_key()).await?;
+            self.rank.periodic_check(rendezvous).await?;
+            let current: Option<Generation> =
+                read_json(self.store(), &self.rank.current_key()).await?;
             if current.as_ref() != Some(generation)
                 && !self.store().check(&[&self.verdict_key(generation)]).await?
             {
@@ -306,49 +333,22 @@ impl<'a> Joining<'a> {
         Ok(())
     }
 
-    /// What rank 0 does when all seats are taken.
+    /// What rank 0 does when all slots are taken.
     async fn conclude(&mut self, generation: &Generation) -> Result<Verdict> {
         if self.own_final.as_ref() != Some(&generation.id) {
-            let last = self.new_generation(Purpose::Final);
+            let last = self.new_generation(Purpose::Final, Some(generation.link()));
             self.own_final = Some(last.id.clone());
             return self.decide(generation, Verdict::Next(last)).await;
         }
-        // Both come before the verdict, after which a quick rank may begin the next join.
-        self.store()
-            .set(&self.current_key(), &to_json(generation))
-            .await?;
-        self.leftovers = self.list_leftovers(generation).await;
+        // So that `current` is none of those that are about to be swept.
+        catch_up(self.rank).await?;
         self.decide(generation, Verdict::Formed).await
     }
 
-    async fn list_leftovers(&self, generation: &Generation) -> Vec<String> {
-        let (Some(store), Some(_)) = (
-            self.store().as_key_listing(),
-            self.store().as_key_deletion(),
-        ) else {
-            return Vec::new();
-        };
-        let (all, kept) = (
-            format!("{}g/", self.rank.stem),
-            self.meeting(generation).stem,
-        );
-        let time = LISTING_TIME.min(self.deadline.remaining() / 2);
-        match Deadline::after(time).run(store.list_keys(&all)).await {
-            Some(Ok(keys)) => keys
-                .into_iter()
-                .filter(|key| !key.starts_with(&kept))
-                .collect(),
-            failed => {
-                log_untidy(failed.transpose());
-                Vec::new()
-            }
-        }
-    }
-
     /// Says whether the group has formed with this rank after all.
-    async fn depart(&self, generation: &Generation) -> Result<bool> {
+    async fn withdraw(&self, generation: &Generation) -> Result<bool> {
         let (store, nonce) = (self.store(), self.rank.nonce.as_bytes());
-        let mut meeting = self.meeting(generation);
+        let mut rendezvous = self.rendezvous(generation);
         match generation.purpose {
             Purpose::Gathering => return Ok(false),
             Purpose::RollCall => {}
@@ -356,34 +356,36 @@ impl<'a> Joining<'a> {
             Purpose::Final => match self.replace(generation, Purpose::RollCall).await? {
                 Verdict::Next(next) if next.purpose == Purpose::RollCall => {
                     // It did come, so they are not to name it.
-                    meeting = self.meeting(&next);
-                    first_wins(store, &meeting.own_seat(), nonce).await?;
-                    meeting.outdate_census().await?;
+                    rendezvous = self.rendezvous(&next);
+                    rendezvous.take_slot().await?;
+                    rendezvous.invalidate_report().await?;
                 }
                 Verdict::Formed => {
-                    return Ok(store.try_get(&meeting.own_seat()).await?.as_deref() == Some(nonce));
+                    return Ok(
+                        store.try_get(&rendezvous.own_slot()).await?.as_deref() == Some(nonce)
+                    );
                 }
                 _ => return Ok(false),
             },
         }
-        store.set(&meeting.key("departure"), nonce).await?;
+        store.set(&rendezvous.key("departure"), nonce).await?;
         Ok(false)
     }
 
     /// Fails, unless the group formed with this rank at the last moment.
-    async fn give_up(&mut self) -> Result<String> {
-        let generation = self.seated.clone().map(|(generation, _)| generation);
-        let meeting = generation
+    async fn give_up(&mut self) -> Result<Generation> {
+        let generation = self.entered.clone().map(|(generation, _)| generation);
+        let rendezvous = generation
             .as_ref()
-            .map(|generation| self.meeting(generation));
+            .map(|generation| self.rendezvous(generation));
         let mut error = self
             .rank
-            .timed_out("the join", meeting.as_ref(), self.deadline)
+            .timed_out("the join", rendezvous.as_ref(), self.deadline)
             .await;
         if let Some(generation) = generation
-            && let Some(Ok(true)) = Deadline::grace().run(self.depart(&generation)).await
+            && let Some(Ok(true)) = Deadline::grace().run(self.withdraw(&generation)).await
         {
-            return Ok(generation.id);
+            return Ok(generation);
         }
         if let (Some(size), ErrorKind::Timeout) = (self.other_world_size, error.kind()) {
             error = error.with_source(format!("this name was last used with world size {size}"));

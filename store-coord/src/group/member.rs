@@ -1,15 +1,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::{Result, Store};
+use store_core::Result;
 
-use super::Group;
-use crate::records::invalid;
+use super::launcher::from_launcher;
+use crate::errors::invalid;
 
 /// More would not fit a store's calls.
 const LARGEST_WORLD: u32 = 1 << 24;
 
-/// Who is about to join a [`Group`], and on what terms.
+/// Who is about to join a [`Group`](crate::Group), and on what terms.
 #[derive(Clone)]
 pub struct Member {
     pub(super) rank: u32,
@@ -40,17 +40,25 @@ impl Member {
         })
     }
 
-    /// From `RANK` and `WORLD_SIZE`, or where those are not set, from Slurm's `SLURM_PROCID` and
-    /// `SLURM_NTASKS`.
+    /// From the first launcher that has set both of its variables:
+    ///
+    /// | Launcher | Rank | World size |
+    /// |---|---|---|
+    /// | torchrun | `RANK` | `WORLD_SIZE` |
+    /// | Open MPI | `OMPI_COMM_WORLD_RANK` | `OMPI_COMM_WORLD_SIZE` |
+    /// | MPICH, Intel MPI | `PMI_RANK` | `PMI_SIZE` |
+    /// | MVAPICH | `MV2_COMM_WORLD_RANK` | `MV2_COMM_WORLD_SIZE` |
+    /// | Slurm | `SLURM_PROCID` | `SLURM_NTASKS` |
+    ///
+    /// It fails if an earlier launcher's variable is set alone and has another value.
     pub fn from_env() -> Result<Self> {
         Self::or_env(None, None)
     }
 
     /// As [`from_env`](Self::from_env), for whichever is not given.
     pub fn or_env(rank: Option<u32>, world_size: Option<u32>) -> Result<Self> {
-        let rank = rank.map_or_else(|| variable("rank", ["RANK", "SLURM_PROCID"]), Ok)?;
-        let from_env = || variable("world size", ["WORLD_SIZE", "SLURM_NTASKS"]);
-        Self::new(rank, world_size.map_or_else(from_env, Ok)?)
+        let [rank, world_size] = from_launcher([rank, world_size])?;
+        Self::new(rank, world_size)
     }
 
     /// The deadline of joining and of each call. The default is the store's.
@@ -76,27 +84,10 @@ impl Member {
     pub fn world_size(&self) -> u32 {
         self.world_size
     }
-
-    /// As [`Group::join`].
-    pub async fn join(self, store: Arc<dyn Store>, name: &str) -> Result<Group> {
-        Group::form(store, name, self).await
-    }
 }
 
 impl std::fmt::Debug for Member {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Member({} of {})", self.rank, self.world_size)
     }
-}
-
-fn variable(what: &str, names: [&str; 2]) -> Result<u32> {
-    let is_set = |name| {
-        Some((
-            name,
-            std::env::var(name).ok().filter(|v| !v.trim().is_empty())?,
-        ))
-    };
-    let (name, value) = (names.into_iter().find_map(is_set))
-        .ok_or_else(|| invalid(format!("no {what} is given, and {} is not set", names[0])))?;
-    (value.trim().parse()).map_err(|_| invalid(format!("{name} is {value:?}, not a whole number")))
 }

@@ -1,20 +1,27 @@
-pub(crate) mod farewell;
+mod generation;
 mod join;
-mod meeting;
+mod launcher;
+pub(crate) mod leave;
 mod member;
 mod rank;
+mod rendezvous;
 mod round;
+mod waiting;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::backend::Deadline;
-use store_core::{Bytes, Result, Store};
+use store_core::{Bytes, Error, ErrorKind, Result, Store};
 
-use crate::records::{corrupt, invalid, tidy};
-use meeting::{Litter, Meeting};
+use crate::encoding::to_json;
+use crate::errors::{corrupt, invalid};
+use crate::keys::log_cleanup_error;
+use crate::long::Written;
+use generation::{Generation, linked};
 pub use member::Member;
 use rank::Rank;
+use rendezvous::Rendezvous;
 use round::{Call, Outcome, Round};
 
 /// The ranks of a job, or some of them, once all have come.
@@ -41,14 +48,14 @@ use round::{Call, Outcome, Round};
 /// ```
 pub struct Group {
     rank: Rank,
-    id: String,
+    generation: Generation,
     rounds_done: u64,
     unfinished: Option<Round>,
-    litter: Litter,
     /// Of the last round, which slower ranks may still be reading.
-    cooling: Vec<String>,
+    previous_writes: Written,
     /// Of the round before that.
-    stale: Vec<String>,
+    older_writes: Written,
+    is_closed: bool,
 }
 
 impl Group {
@@ -68,15 +75,17 @@ impl Group {
     }
 
     async fn form(store: Arc<dyn Store>, name: &str, member: Member) -> Result<Self> {
-        let rank = Rank::new(store, name, member);
+        let mut rank = Rank::new(store, name, member);
+        let generation = rank.with_store_url(join::join(&rank).await)?;
+        rank.verdict_key = Some(generation.link().rendezvous(&rank).key("verdict"));
         Ok(Self {
-            id: rank.named(join::join(&rank).await)?,
+            generation,
             rank,
             rounds_done: 0,
             unfinished: None,
-            litter: Litter::default(),
-            cooling: Vec::new(),
-            stale: Vec::new(),
+            previous_writes: Written::default(),
+            older_writes: Written::default(),
+            is_closed: false,
         })
     }
 
@@ -92,7 +101,7 @@ impl Group {
 
     /// The same on all ranks, and new at each join. Put it in other names to keep runs apart.
     pub fn id(&self) -> &str {
-        &self.id
+        &self.generation.id
     }
 
     /// Changes the deadline of later calls.
@@ -134,24 +143,50 @@ impl Group {
         }
     }
 
-    fn meeting_stem(&self, name: impl std::fmt::Display) -> String {
-        format!("{}{name}/", join::generation_stem(&self.rank, &self.id))
+    /// Where it formed.
+    fn rendezvous(&self) -> Rendezvous<'_> {
+        self.generation.link().rendezvous(&self.rank)
     }
 
-    fn meeting(&self, name: &str) -> Meeting<'_> {
-        Meeting {
-            rank: &self.rank,
-            stem: self.meeting_stem(name),
-            litter: &self.litter,
+    async fn is_swept(&self) -> Result<bool> {
+        Ok(!(self.rank.store.check(&[&self.rendezvous().key("verdict")])).await?)
+    }
+
+    /// After `error`, deletes what this rank wrote if a newer group has swept this one.
+    async fn remove_late(&mut self, error: &Error) -> Result<()> {
+        let (store, link) = (&*self.rank.store, self.generation.link());
+        let is_late = match error.kind() {
+            _ if store.as_key_deletion().is_none() => false,
+            // A slow rank 0 may have put the verdict back.
+            ErrorKind::Superseded => !linked(&self.rank).await?.contains(&link),
+            _ => !error.missing_ranks().is_empty() && self.is_swept().await?,
+        };
+        if is_late {
+            let unfinished = self.unfinished.as_mut().map(|round| &mut round.written);
+            for written in unfinished
+                .into_iter()
+                .chain([&mut self.previous_writes, &mut self.older_writes])
+            {
+                written.remove(store).await?;
+            }
+            self.rendezvous()
+                .round(self.rounds_done)
+                .sweep_reports()
+                .await?;
+            link.sweep(&self.rank).await?;
         }
+        Ok(())
     }
 
     async fn call(&mut self, call: Call, value: &[u8]) -> Result<Vec<Bytes>> {
-        let meeting = Meeting {
-            stem: self.meeting_stem(format_args!("r{}", self.rounds_done)),
-            rank: &self.rank,
-            litter: &self.litter,
-        };
+        if self.is_closed {
+            return Err(Error::new(ErrorKind::Closed, "the group is closed"));
+        }
+        let (formed, number) = (
+            self.generation.link().rendezvous(&self.rank),
+            self.rounds_done,
+        );
+        let (store, rendezvous) = (&*self.rank.store, formed.round(number));
         let round = self
             .unfinished
             .get_or_insert_with(|| Round::new(call, value));
@@ -160,31 +195,72 @@ impl Group {
             return Err(invalid(message));
         }
         let deadline = Deadline::for_call(self.rank.timeout);
+        let cleaning = async {
+            if self.rank.member.rank == 0 && store.as_key_deletion().is_some() {
+                store.set(&formed.key("round"), &to_json(&number)).await?;
+                if let Some(stale) = number.checked_sub(2) {
+                    formed.round(stale).sweep_reports().await?;
+                }
+            }
+            self.older_writes.remove(store).await
+        };
         let running = async {
-            let working =
-                async { tokio::join!(round.run(&meeting), tidy(&*self.rank.store, &self.stale)).0 };
+            let working = async {
+                let (outcome, cleaned) = tokio::join!(round.run(&rendezvous), cleaning);
+                log_cleanup_error(cleaned);
+                outcome
+            };
             tokio::select! {
                 biased;
                 outcome = working => outcome,
-                Err(error) = self.rank.keep_watch(&meeting) => Err(error),
+                Err(error) = self.rank.monitor(&rendezvous) => Err(error),
             }
         };
         let outcome = match deadline.run(running).await {
             Some(outcome) => outcome,
-            None => Err(self
-                .rank
-                .timed_out(&format!("the {call}"), Some(&meeting), deadline)
-                .await),
+            None => {
+                let call = format!("the {call}");
+                let error = self
+                    .rank
+                    .timed_out(&call, Some(&rendezvous), deadline)
+                    .await;
+                // The deadline may have cut short the write of its value.
+                Err(if round.has_written_slot {
+                    error
+                } else {
+                    error.with_unknown_outcome()
+                })
+            }
         };
-        let outcome = self.rank.named(outcome)?;
+        let outcome = match self.rank.with_store_url(outcome) {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                log_cleanup_error(
+                    Deadline::grace()
+                        .run(self.remove_late(&error))
+                        .await
+                        .transpose(),
+                );
+                return Err(error);
+            }
+        };
         // All ranks have come to this round, so all are done with the one before.
-        self.stale = std::mem::replace(&mut self.cooling, self.litter.take());
+        let written = std::mem::take(&mut round.written);
+        self.older_writes
+            .append(std::mem::replace(&mut self.previous_writes, written));
         self.unfinished = None;
         self.rounds_done += 1;
         match outcome {
             Outcome::Values(values) => Ok(values),
-            Outcome::Disagreement(error) => self.rank.named(Err(error)),
+            Outcome::Disagreement(error) => self.rank.with_store_url(Err(error)),
         }
+    }
+}
+
+impl Member {
+    /// As [`Group::join`].
+    pub async fn join(self, store: Arc<dyn Store>, name: &str) -> Result<Group> {
+        Group::form(store, name, self).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! One collective call: each rank puts its value in its seat, and rank 0 publishes the outcome.
+//! One collective call: each rank puts its value in its slot, and rank 0 publishes the outcome.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,8 +6,10 @@ use std::time::Duration;
 use store_core::internal::borrowed;
 use store_core::{Bytes, Error, ErrorKind, Result};
 
-use super::meeting::Meeting;
-use crate::records::{await_long, corrupt, finish_long, pack, unpack, write_long};
+use super::rendezvous::Rendezvous;
+use crate::encoding::{pack, unpack};
+use crate::errors::corrupt;
+use crate::long::{Written, await_long, finish_long};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Call {
@@ -32,7 +34,8 @@ impl fmt::Display for Call {
 pub(super) struct Round {
     pub(super) call: Call,
     message: Vec<u8>,
-    is_seated: bool,
+    pub(super) has_written_slot: bool,
+    pub(super) written: Written,
 }
 
 pub(super) enum Outcome {
@@ -45,33 +48,35 @@ impl Round {
         Self {
             call,
             message: pack([call.to_string().as_bytes(), value]),
-            is_seated: false,
+            has_written_slot: false,
+            written: Written::default(),
         }
     }
 
     /// It has no deadline. Each write is the same when it is repeated.
-    pub(super) async fn run(&mut self, meeting: &Meeting<'_>) -> Result<Outcome> {
-        let (store, rank) = (&*meeting.rank.store, meeting.rank.member.rank);
-        meeting.rank.check_claim().await?;
-        if !self.is_seated {
-            meeting
-                .litter
-                .add(write_long(store, &meeting.own_seat(), &self.message).await?);
-            meeting.outdate_census().await?;
-            self.is_seated = true;
+    pub(super) async fn run(&mut self, rendezvous: &Rendezvous<'_>) -> Result<Outcome> {
+        let (store, rank) = (&*rendezvous.rank.store, rendezvous.rank.member.rank);
+        rendezvous.rank.check_claim().await?;
+        if !self.has_written_slot {
+            (self
+                .written
+                .write(store, &rendezvous.own_slot(), &self.message))
+            .await?;
+            rendezvous.invalidate_report().await?;
+            self.has_written_slot = true;
         }
         let mut outcome = match rank {
-            0 => self.conclude(meeting).await?,
+            0 => self.conclude(rendezvous).await?,
             _ => {
-                let outcome = meeting.key("outcome");
-                // Waiting first spares a read, since rank 0 has only just seen this seat at best.
+                let outcome = rendezvous.key("outcome");
+                // Waiting first spares a read, since rank 0 has only just seen this slot at best.
                 store.wait_for(&[&outcome], Duration::MAX).await?;
                 unpack(await_long(store, &outcome).await?)?
             }
         };
-        let complaint = outcome.pop().ok_or_else(corrupt)?;
-        if !complaint.is_empty() {
-            let (name, how) = (&meeting.rank.name, String::from_utf8_lossy(&complaint));
+        let mismatch = outcome.pop().ok_or_else(corrupt)?;
+        if !mismatch.is_empty() {
+            let (name, how) = (&rendezvous.rank.name, String::from_utf8_lossy(&mismatch));
             let message = format!("the ranks of the group {name:?} made different calls: {how}");
             return Ok(Outcome::Disagreement(Error::new(
                 ErrorKind::Disagreement,
@@ -79,44 +84,53 @@ impl Round {
             )));
         }
         if rank != 0 && self.call == (Call::Gather { root: rank }) {
-            outcome = unpack(await_long(store, &meeting.key("gathered")).await?)?;
+            outcome = unpack(await_long(store, &rendezvous.key("gathered")).await?)?;
         }
         Ok(Outcome::Values(outcome))
     }
 
-    /// Gives the values, and then a complaint, which is empty if the ranks agree.
-    async fn conclude(&self, meeting: &Meeting<'_>) -> Result<Vec<Bytes>> {
-        let (store, seats) = (&*meeting.rank.store, meeting.seats());
-        let seats = borrowed(&seats);
-        // Waiting first spares a read of every empty seat.
-        store.wait_for(&seats, Duration::MAX).await?;
-        let heads = store.multi_get_for(&seats, Duration::MAX).await?;
-        let (call, mut values, mut complaint) = (self.call.to_string(), Vec::new(), String::new());
-        for (rank, (seat, head)) in seats.iter().zip(heads).enumerate() {
-            let message = unpack(finish_long(store, seat, head).await?)?;
+    /// Gives the values, and then a mismatch, which is empty if the ranks agree.
+    async fn conclude(&mut self, rendezvous: &Rendezvous<'_>) -> Result<Vec<Bytes>> {
+        let (store, slots) = (
+            &*rendezvous.rank.store,
+            rendezvous.slots(0..rendezvous.world_size),
+        );
+        let slots = borrowed(&slots);
+        // Waiting first spares a read of every empty slot.
+        store.wait_for(&slots, Duration::MAX).await?;
+        let heads = store.multi_get_for(&slots, Duration::MAX).await?;
+        let (call, mut values, mut mismatch) = (self.call.to_string(), Vec::new(), String::new());
+        for (rank, (slot, head)) in slots.iter().zip(heads).enumerate() {
+            let message = match finish_long(store, slot, head).await? {
+                Some(message) => unpack(message)?,
+                // It has been swept, which the monitor beside this call finds out.
+                None => unpack(await_long(store, slot).await?)?,
+            };
             let [their_call, value] = message.try_into().map_err(|_| corrupt())?;
-            if their_call != call && complaint.is_empty() {
+            if their_call != call && mismatch.is_empty() {
                 let their_call = their_call.escape_ascii();
-                complaint = format!("rank 0 called {call}, and rank {rank} called {their_call}");
+                mismatch = format!("rank 0 called {call}, and rank {rank} called {their_call}");
             }
             values.push(value);
         }
         let mut public = match self.call {
-            _ if !complaint.is_empty() => Vec::new(),
+            _ if !mismatch.is_empty() => Vec::new(),
             Call::Barrier | Call::Gather { root: 0 } => Vec::new(),
             Call::Broadcast { root } => vec![values[root as usize].clone()],
             Call::AllGather => std::mem::take(&mut values),
             Call::Gather { .. } => {
-                meeting
-                    .litter
-                    .add(write_long(store, &meeting.key("gathered"), &pack(&values)).await?);
+                (self
+                    .written
+                    .write(store, &rendezvous.key("gathered"), &pack(&values)))
+                .await?;
                 Vec::new()
             }
         };
-        public.push(complaint.into());
-        meeting
-            .litter
-            .add(write_long(store, &meeting.key("outcome"), &pack(&public)).await?);
+        public.push(mismatch.into());
+        (self
+            .written
+            .write(store, &rendezvous.key("outcome"), &pack(&public)))
+        .await?;
         Ok(match self.call {
             Call::Gather { root: 0 } => [values, public].concat(),
             _ => public,

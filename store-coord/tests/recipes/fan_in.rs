@@ -100,3 +100,27 @@ pub(crate) async fn racing_senders_agree_and_old_rounds_go(site: &Site) {
         assert_eq!(counting.num_keys().await.unwrap(), 1 + 2 * 3);
     }
 }
+
+pub(crate) async fn a_late_sender_finds_the_open_round(site: &Site) {
+    let (server, late) = (
+        handle(site, 1).await.with_rounds_kept(1),
+        handle(site, 1).await,
+    );
+    assert_eq!(late.open_round().await.unwrap(), 0);
+    for round in [0, 1, 2, 10] {
+        let sending = async {
+            // Only the server's call tells of a round that does not follow the last.
+            while late.open_round().await.unwrap() != round {
+                tokio::task::yield_now().await;
+            }
+            assert_eq!(send(&late, round, "a", "A").await, Delivery::Sent);
+        };
+        let serving = server.serve_async(round, async |all| {
+            assert_eq!(late.open_round().await.unwrap(), round + 1);
+            concatenate(all)
+        });
+        tokio::join!(serving, sending).0.unwrap();
+    }
+    server.serve(10, concatenate).await.unwrap();
+    assert_eq!(late.open_round().await.unwrap(), 11);
+}

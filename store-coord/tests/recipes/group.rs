@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use store_coord::{Group, Member};
 use store_core::{ErrorKind, Result};
-use test_support::assert_fails;
+use test_support::{RedisService, assert_fails};
 
 use crate::Site;
 
@@ -151,11 +151,19 @@ pub(crate) async fn the_newer_claim_to_a_rank_wins(site: &Site) {
     let (mut leader, mut newer) = tokio::try_join!(leading, join(site, "g", 1, 2)).unwrap();
     tokio::try_join!(leader.barrier(), newer.barrier()).unwrap();
 
-    let _newest = form(site, "g", 2).await;
+    let newest = form(site, "g", 2).await;
     assert_fails(
         newer.barrier().await,
         ErrorKind::Superseded,
         "claimed rank 1",
+    );
+    for mut group in newest {
+        group.close().await.unwrap();
+    }
+    assert_fails(
+        leader.barrier().await,
+        ErrorKind::Superseded,
+        "claimed rank 0",
     );
 }
 
@@ -179,4 +187,60 @@ pub(crate) async fn subsets_do_not_interfere(site: &Site) {
         }
     });
     join_all(subsets).await;
+}
+
+pub(crate) async fn a_dead_run_and_one_that_leaves_keep_no_key(site: &Site) {
+    for is_orderly in [false, true] {
+        join_all(form(site, "g", 3).await.into_iter().map(async |mut group| {
+            for _ in 0..6 {
+                group.barrier().await.unwrap();
+            }
+            if is_orderly {
+                group.close().await.unwrap();
+            }
+        }))
+        .await;
+    }
+    if let Some(listing) = site.open().await.as_key_listing() {
+        assert_eq!(listing.list_keys("").await.unwrap(), [""; 0]);
+    }
+}
+
+/// A scan costs as much as the server has keys, whoever they belong to.
+pub(crate) async fn joins_on_redis_scan_nothing(redis: &RedisService) {
+    let (site, mut sizes) = (Site::Url(redis.url.clone()), Vec::new());
+    for _ in 0..3 {
+        let mut groups = form(&site, "g", 2).await;
+        try_join_all(groups.iter_mut().map(Group::barrier))
+            .await
+            .unwrap();
+        let commands: String = redis.masters[0].run("INFO commandstats");
+        assert!(commands.contains("cmdstat_eval"), "{commands}");
+        assert!(
+            !commands.contains("scan:") && !commands.contains("keys:"),
+            "{commands}"
+        );
+        sizes.push(redis.masters[0].run::<u64>("EVAL return#redis.call('keys','*group/*') 0"));
+        let () = redis.masters[0].run("CONFIG RESETSTAT");
+    }
+    assert!(sizes[0] > 0 && sizes == [sizes[0]; 3], "{sizes:?}");
+}
+
+pub async fn a_timeout_names_the_limit_that_keeps_a_rank_out(redis: &RedisService) {
+    let (site, server) = (Site::Url(redis.url.clone()), &redis.masters[0]);
+    let store = site.open().await;
+    // So that it has both of its connections.
+    let waited = store.wait_for(&["k"], Duration::from_millis(100)).await;
+    assert_fails(waited, ErrorKind::Timeout, "k");
+    server.run::<()>("CONFIG SET maxclients 2");
+    let member = Member::new(0, 2)
+        .unwrap()
+        .with_timeout(Duration::from_secs(6));
+    tokio::select! {
+        opened = site.open() => panic!("there is no room for {opened:?}"),
+        joined = member.join(store, "g") => {
+            let text = assert_fails(joined, ErrorKind::Timeout, "rank 1 is missing");
+            assert!(text.contains("reached maxclients"), "{text}");
+        }
+    }
 }

@@ -1,7 +1,9 @@
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use serde_json::json;
 use store_coord::{Checkpoint, Ledger};
 use store_core::ErrorKind;
 use test_support::assert_fails;
@@ -78,6 +80,82 @@ pub(crate) async fn checkpoints_are_taken_while_workers_run(site: &Site) {
     tokio::join!(workers, checkers);
     assert_eq!(ledger.checkpoint().await.unwrap().watermark(), 900);
     if let Some(counting) = store.as_key_counting() {
-        assert_eq!(counting.num_keys().await.unwrap(), 5, "the log is folded");
+        assert!(
+            counting.num_keys().await.unwrap() < 140,
+            "the log is folded"
+        );
+    }
+}
+
+/// As JSON they take 2.3 MB, and a value on etcd at most 1,472 KiB.
+pub(crate) async fn a_resume_from_150_000_gaps_ends_with_none(site: &Site) {
+    let finished = Vec::from_iter((0..150_000).map(|gap| [2 * gap + 1, 2 * gap + 2]));
+    let saved = json!({"version": 1, "items": 300_000, "watermark": 0, "finished": finished});
+    let checkpoint = serde_json::from_value(saved).unwrap();
+    let ledger = Ledger::resume(site.open().await, "l", &checkpoint)
+        .await
+        .unwrap();
+    // The second is too long for one value by itself.
+    for count in [20_000, 130_000] {
+        let items = ledger.claim(count).await.unwrap();
+        ledger.finish(&items).await.unwrap();
+    }
+    assert_eq!(ledger.checkpoint().await.unwrap().watermark(), 300_000);
+}
+
+pub(crate) async fn a_run_of_the_first_release_goes_on(site: &Site) {
+    let store = site.open().await;
+    Ledger::start(store.clone(), "l", 400).await.unwrap();
+    let run = store.try_get("ledger/v1/1/l/run").await.unwrap().unwrap();
+    let run = String::from_utf8_lossy(&run);
+    for (name, value) in [
+        ("summary", r#"{"folded":[[1,3]],"finished":[[0,5]]}"#),
+        ("3", "[[7,9]]"),
+        ("entries", "3"),
+    ] {
+        let key = format!("ledger/v1/1/l/{run}/{name}");
+        store.set(&key, value.as_bytes()).await.unwrap();
+    }
+    let ledger = Ledger::join(store, "l").await.unwrap();
+    let finished = async || json!(ledger.checkpoint().await.unwrap())["finished"].take();
+    assert_eq!(finished().await, json!([[7, 9]]));
+    assert_eq!(ledger.checkpoint().await.unwrap().watermark(), 5);
+    // Enough for a fold.
+    for item in 100..230 {
+        ledger.finish(&[item]).await.unwrap();
+    }
+    assert_eq!(finished().await, json!([[7, 9], [100, 230]]));
+}
+
+pub(crate) async fn with_a_ttl_items_that_are_given_back_come_again(site: &Site) {
+    let store = site.open().await;
+    let with_ttl = |seconds| Ledger::options().with_ttl(Duration::from_secs(seconds));
+    let refused = with_ttl(0).start(store.clone(), "l", 9).await;
+    assert_fails(refused, ErrorKind::InvalidArgument, "a ttl of 0ns");
+    let plain = Ledger::start(store.clone(), "l", 9).await.unwrap();
+    assert_fails(plain.release(&[0]).await, ErrorKind::InvalidArgument, "ttl");
+    plain.finish(&[1]).await.unwrap();
+    let saved = plain.checkpoint().await.unwrap();
+
+    // So long that nobody is written off.
+    let ledger = with_ttl(3600).resume(store, "l", &saved).await.unwrap();
+    let join = async || Ledger::join(site.open().await, "l").await.unwrap();
+    let (closing, dropped) = (join().await, join().await);
+    assert_eq!(closing.claim(3).await.unwrap(), [0, 2, 3]);
+    assert_eq!(dropped.claim(2).await.unwrap(), [4, 5]);
+    assert_eq!(ledger.claim(9).await.unwrap(), [6, 7, 8]);
+    let refused = ledger.release(&[9]).await;
+    assert_fails(refused, ErrorKind::InvalidArgument, "item 9");
+    ledger.release(&[4, 7]).await.unwrap();
+    assert_eq!(closing.claim(9).await.unwrap(), [7]);
+    closing.finish(&[2]).await.unwrap();
+    closing.close().await.unwrap();
+    assert_fails(closing.claim(1).await, ErrorKind::Closed, "closed");
+    assert_eq!(ledger.claim(9).await.unwrap(), [0, 3, 7]);
+    drop(dropped);
+    assert_eq!(ledger.claim(9).await.unwrap(), [4, 5]);
+    ledger.finish(&[0, 3, 4, 5, 6, 7, 8]).await.unwrap();
+    for ledger in [&ledger, &ledger, &join().await] {
+        assert_eq!(ledger.claim(1).await.unwrap(), [0; 0]);
     }
 }

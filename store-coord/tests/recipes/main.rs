@@ -116,11 +116,30 @@ fn main() -> std::process::ExitCode {
         group::the_newer_claim_to_a_rank_wins,
         group::a_result_past_the_value_limit_is_split,
         group::subsets_do_not_interfere,
+        group::a_dead_run_and_one_that_leaves_keep_no_key,
         fan_in::a_resend_counts_once_and_a_late_sender_is_told,
         fan_in::lowering_the_fan_in_completes_the_open_round,
         fan_in::racing_senders_agree_and_old_rounds_go,
+        fan_in::a_late_sender_finds_the_open_round,
         ledger::a_resume_hands_out_exactly_the_unfinished,
+        ledger::a_run_of_the_first_release_goes_on,
         ledger::checkpoints_are_taken_while_workers_run,
+        ledger::with_a_ttl_items_that_are_given_back_come_again,
     );
+    tests.add_with("etcd::ledger::many_gaps", Peer::Etcd, |program| {
+        let etcd = EtcdCluster::start(&program, 1, &[]);
+        let site = Site::Url(etcd.url());
+        patiently(ledger::a_resume_from_150_000_gaps_ends_with_none(&site));
+    });
+    tests.add_with("redis::group::crowded", Peer::Redis, |program| {
+        let redis = RedisService::single(&program);
+        patiently(group::joins_on_redis_scan_nothing(&redis));
+    });
+    tests.add_with("redis::group::maxclients", Peer::Redis, |program| {
+        let redis = RedisService::single(&program);
+        patiently(group::a_timeout_names_the_limit_that_keeps_a_rank_out(
+            &redis,
+        ));
+    });
     tests.main()
 }

@@ -1,5 +1,10 @@
 //! Costs and seeded schedules, in one process and on a clock that jumps ahead when all wait.
 
+mod growth;
+mod ledger_ttl;
+mod link;
+mod mishaps;
+#[path = "../probe/mod.rs"]
 mod probe;
 
 use std::collections::BTreeSet;
@@ -309,7 +314,7 @@ fn a_checkpoint_that_is_newer_or_damaged_is_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn ranks_that_waited_together_name_only_the_absent_however_staggered() {
-    // With the second, rank 2 dies after the roll call, and the last rank starts a final generation.
+    // With the second, rank 2 dies after the liveness check, and the last rank starts a final generation.
     for (starts, absent) in [([0, 2300, 4600, u64::MAX], 3), ([0, 500, 1000, 5300], 2)] {
         let store = Probe::new(false, LIMIT);
         let present = (0..4).zip(starts).filter(|(_, start)| *start != u64::MAX);

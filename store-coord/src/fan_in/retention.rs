@@ -1,0 +1,112 @@
+//! Which rounds are kept, and the deletion of the others.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use store_core::{Error, ErrorKind, Result};
+
+use super::handle::{CLOSED, FanIn};
+use crate::encoding::{from_json, to_json};
+use crate::keys::{read_json, remove};
+use crate::long::{Written, remove_long};
+use crate::ranges::Ranges;
+
+/// The rounds whose results are kept.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct KeptRounds {
+    /// Rounds below this have expired. They stay in `rounds` until their keys are gone.
+    pub(super) floor: u64,
+    pub(super) rounds: BTreeSet<u64>,
+}
+
+impl FanIn {
+    pub(super) async fn kept(&self) -> Result<KeptRounds> {
+        Ok(read_json(&*self.store, &self.key("kept"))
+            .await?
+            .unwrap_or_default())
+    }
+
+    /// Compares, so that a slow server cannot bring back a round that has expired.
+    pub(super) async fn update_kept(&self, change: impl Fn(&mut KeptRounds)) -> Result<KeptRounds> {
+        let (store, key) = (&*self.store, self.key("kept"));
+        let mut stored = store.try_get(&key).await?;
+        loop {
+            let mut kept: KeptRounds = stored
+                .as_deref()
+                .map_or(Ok(KeptRounds::default()), from_json)?;
+            change(&mut kept);
+            let (old, new) = (stored.unwrap_or_default(), to_json(&kept));
+            if old == new {
+                return Ok(kept);
+            }
+            stored = store.compare_set(&key, &old, &new).await?;
+            if stored.as_deref() == Some(&new) {
+                return Ok(kept);
+            }
+        }
+    }
+
+    pub(super) async fn check_kept(&self, round: u64) -> Result<()> {
+        match self.kept().await?.floor {
+            floor if round >= floor => Ok(()),
+            floor => {
+                let message = format!(
+                    "round {round} of {:?} is no longer kept; those from {floor} on are",
+                    self.name
+                );
+                Err(Error::new(ErrorKind::Expired, message))
+            }
+        }
+    }
+
+    async fn remove_tickets(&self, round: u64) -> Result<()> {
+        let counter = self.round_key(round, "tickets");
+        let issued: i64 = read_json(&*self.store, &counter).await?.unwrap_or(0);
+        let tickets = (1..=issued % CLOSED).map(|number| self.round_key(round, number));
+        remove_long(&*self.store, tickets).await
+    }
+
+    pub(super) async fn remove_round(&self, round: u64) -> Result<()> {
+        self.remove_tickets(round).await?;
+        let values = ["result", "used"].map(|name| self.round_key(round, name));
+        remove_long(&*self.store, values.into_iter()).await?;
+        remove(&*self.store, &[self.round_key(round, "tickets")]).await
+    }
+
+    /// Removes this round's tickets, and the rounds that are no longer kept.
+    pub(super) async fn clean_up(
+        &self,
+        round: u64,
+        used: &Ranges,
+        mut written: Written,
+    ) -> Result<()> {
+        let (store, used_key) = (&*self.store, self.round_key(round, "used"));
+        if !store.check(&[&used_key]).await? {
+            written.write(store, &used_key, &to_json(used)).await?;
+        }
+        if store.as_key_deletion().is_none() {
+            return Ok(());
+        }
+        self.remove_tickets(round).await?;
+        let raise_floor = |kept: &mut KeptRounds| {
+            // Again, since it may have expired and been removed while it was served.
+            kept.rounds.insert(round);
+            if let Some(surplus) = kept.rounds.iter().nth_back(self.rounds_kept) {
+                kept.floor = kept.floor.max(surplus + 1);
+            }
+        };
+        let kept = self.update_kept(raise_floor).await?;
+        if round < kept.floor {
+            // Its first parts may be gone, so the others would not be found.
+            written.remove(store).await?;
+        }
+        let expired = BTreeSet::from_iter(kept.rounds.range(..kept.floor).copied());
+        if !expired.is_empty() {
+            for &round in &expired {
+                self.remove_round(round).await?;
+            }
+            (self.update_kept(|kept| kept.rounds.retain(|round| !expired.contains(round)))).await?;
+        }
+        Ok(())
+    }
+}

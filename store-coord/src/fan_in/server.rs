@@ -1,0 +1,127 @@
+//! The calls of the server: collecting a round's sends, and publishing its result.
+
+use std::time::Duration;
+
+use store_core::backend::{Backoff, Deadline};
+use store_core::{Bytes, Error, ErrorKind, Result};
+
+use super::handle::{CLOSED, FanIn};
+use super::outcomes::{Contributions, RoundResult, decode_result};
+use super::tickets::Tickets;
+use crate::deadlines::{within, writing_within};
+use crate::encoding::{pack, to_json};
+use crate::keys::{log_cleanup_error, read_json};
+use crate::long::{Written, read_long};
+use crate::ranges::Ranges;
+
+/// How soon the server notices a lower fan-in, or a ticket whose sender was slow.
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+impl FanIn {
+    /// Waits for the first `fan_in` distinct senders, and publishes what `combine` makes of their
+    /// latest values. After an error or a crash it can be repeated; if the round has a result by
+    /// then, it gives that.
+    pub async fn serve(
+        &self,
+        round: u64,
+        combine: impl FnOnce(Contributions) -> Result<Vec<u8>>,
+    ) -> Result<RoundResult> {
+        self.serve_async(round, |all| std::future::ready(combine(all)))
+            .await
+    }
+
+    /// As [`serve`](Self::serve), for a function that is async.
+    pub async fn serve_async<Combining: Future<Output = Result<Vec<u8>>>>(
+        &self,
+        round: u64,
+        combine: impl FnOnce(Contributions) -> Combining,
+    ) -> Result<RoundResult> {
+        let (store, key) = (&*self.store, self.round_key(round, "result"));
+        let earlier = async {
+            // Now, so that senders find it, and a round which never completes is removed too.
+            self.update_kept(|kept| {
+                kept.rounds.extend((round >= kept.floor).then_some(round));
+                if store.as_key_deletion().is_none() {
+                    // None will be removed, so only the latest matters.
+                    kept.rounds = kept.rounds.pop_last().into_iter().collect();
+                }
+            })
+            .await?;
+            let result = read_long(store, &key).await?;
+            self.check_kept(round).await?;
+            Ok(result)
+        };
+        let mut written = Written::default();
+        let (result, used) = match within(store, self.timeout, earlier).await? {
+            Some(result) => (result, Ranges::default()),
+            None => {
+                let (used, contributions) = self.collect(round).await?;
+                let senders = to_json(&Vec::from_iter(contributions.keys()));
+                let result = Bytes::from(pack([senders, combine(contributions).await?]));
+                writing_within(store, self.timeout, written.write(store, &key, &result)).await?;
+                (result, used)
+            }
+        };
+        log_cleanup_error(within(store, self.timeout, self.clean_up(round, &used, written)).await);
+        decode_result(result)
+    }
+
+    /// Closes the round once it has enough senders. Gives the tickets that count too.
+    async fn collect(&self, round: u64) -> Result<(Ranges, Contributions)> {
+        let (store, counter) = (&*self.store, self.round_key(round, "tickets"));
+        let mut tickets = Tickets::new(self.round_key(round, ""));
+        let (mut fan_in, mut is_closing) = (self.fan_in, false);
+        let deadline = Deadline::for_call(self.timeout);
+        let collecting = async {
+            let mut pauses = Backoff::new(Duration::from_millis(1), LONGEST_PAUSE);
+            let mut is_idle = false;
+            loop {
+                fan_in = read_json(store, &self.key("fan-in"))
+                    .await?
+                    .unwrap_or(self.fan_in);
+                let issued = read_json(store, &counter).await?.unwrap_or(0);
+                let is_closed = issued >= CLOSED;
+                (tickets.read(store, issued % CLOSED, is_idle || is_closed)).await?;
+                if is_closed {
+                    return Ok(());
+                }
+                let senders = tickets.senders().len();
+                if senders >= fan_in as usize {
+                    break;
+                }
+                // A ticket that is drawn but not yet written may never be.
+                let pause = if senders + tickets.unwritten() >= fan_in as usize {
+                    pauses.next_pause()
+                } else {
+                    LONGEST_PAUSE
+                };
+                let next = self.round_key(round, issued + 1);
+                is_idle = match store.wait_for(&[&next], pause).await {
+                    Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
+                    waited => waited.is_err(),
+                };
+                if is_idle {
+                    self.check_kept(round).await?;
+                }
+            }
+            is_closing = true;
+            let issued = store.add(&counter, CLOSED).await?;
+            // Once more, for a resend that came just before the close.
+            tickets.read(store, issued % CLOSED, true).await
+        };
+        let collected = deadline.run(collecting).await.unwrap_or_else(|| {
+            let came = tickets.senders();
+            let cause = format!(
+                "round {round} of {:?} has {} of {fan_in} senders: {came:?}",
+                self.name,
+                came.len()
+            );
+            Err(Error::timeout(deadline.elapsed()).with_source(cause))
+        });
+        match collected.map_err(|error| error.with_store(store.info().url())) {
+            Ok(()) => Ok(tickets.of_the_first(fan_in as usize)),
+            Err(error) if is_closing => Err(error.with_unknown_outcome()),
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What each worker of a run with a ttl holds. Workers are numbered by a counter, so nothing is listed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rangemap::RangeSet;
+use store_core::backend::nonce;
+use store_core::internal::borrowed;
+use store_core::{Bytes, ErrorKind, Result, Store};
+
+use crate::encoding::{from_json, to_json};
+use crate::keys::{read_json, read_present, run_all};
+use crate::liveness::Liveness;
+use crate::long::{finish_long, remove_long, write_long};
+use crate::ranges::Ranges;
+
+pub(super) const COUNTER: &str = "workers";
+/// So many workers are looked for at a time, whatever the counter says.
+const WORKERS_PER_READ: u64 = 1 << 16;
+
+#[derive(PartialEq)]
+pub(super) enum Holding {
+    /// The worker is in the middle of a claim, so any item may be its own.
+    Changing,
+    /// Some of them may be finished.
+    Items(RangeSet<u64>),
+}
+
+#[derive(Clone)]
+pub(super) struct Holdings {
+    pub(super) liveness: Liveness,
+    key_prefix: String,
+}
+
+fn worker_id(number: u64) -> String {
+    format!("{number:016x}")
+}
+
+impl Holdings {
+    pub(super) fn new(store: Arc<dyn Store>, key_prefix: String, ttl: Duration) -> Self {
+        let prefix = format!("{key_prefix}alive/");
+        Self {
+            liveness: Liveness { store, prefix, ttl },
+            key_prefix,
+        }
+    }
+
+    fn store(&self) -> &dyn Store {
+        &*self.liveness.store
+    }
+
+    fn key(&self, worker: &str) -> String {
+        format!("{}held/{worker}", self.key_prefix)
+    }
+
+    fn counter(&self) -> String {
+        [&self.key_prefix, COUNTER].concat()
+    }
+
+    pub(super) async fn new_worker(&self) -> Result<String> {
+        let number = self.store().add(&self.counter(), 1).await?;
+        Ok(worker_id(number.unsigned_abs()))
+    }
+
+    /// The ids of all workers that there have been, in batches.
+    async fn workers(&self) -> Result<impl Iterator<Item = Vec<String>> + use<>> {
+        let count: u64 = read_json(self.store(), &self.counter()).await?.unwrap_or(0);
+        let firsts = (1..=count).step_by(WORKERS_PER_READ as usize);
+        Ok(firsts.map(move |first| {
+            let numbers = (first..=count).take(WORKERS_PER_READ as usize);
+            numbers.map(worker_id).collect()
+        }))
+    }
+
+    pub(super) async fn begin_change(&self, worker: &str) -> Result<()> {
+        write_long(self.store(), &self.key(worker), b"").await
+    }
+
+    /// Only after [`begin_change`](Self::begin_change), since a long value is not replaced in one step.
+    pub(super) async fn end_change(&self, worker: &str, items: RangeSet<u64>) -> Result<()> {
+        // The nonce makes each head differ from the last.
+        let value = to_json(&(nonce(), Ranges(items)));
+        write_long(self.store(), &self.key(worker), &value).await
+    }
+
+    /// Those of `workers` that have neither left nor been written off.
+    pub(super) async fn read(&self, workers: Vec<String>) -> Result<Vec<(String, Holding)>> {
+        let keys = Vec::from_iter(workers.iter().map(|worker| self.key(worker)));
+        let heads = read_present(self.store(), &keys).await?;
+        let reads = workers.into_iter().zip(heads).filter_map(|(worker, head)| {
+            let head = head.filter(|head| !head.is_empty())?;
+            Some(async move {
+                let holding = match self.items(&self.key(&worker), head).await {
+                    // It was torn by a change, and a living worker writes it again.
+                    Err(error) if error.kind() == ErrorKind::CorruptData => None,
+                    items => items?,
+                };
+                Ok((worker, holding.map_or(Holding::Changing, Holding::Items)))
+            })
+        });
+        run_all(reads.collect()).await
+    }
+
+    pub(super) async fn read_all(&self) -> Result<Vec<(String, Holding)>> {
+        let mut all = Vec::new();
+        for workers in self.workers().await? {
+            all.extend(self.read(workers).await?);
+        }
+        Ok(all)
+    }
+
+    async fn items(&self, key: &str, head: Bytes) -> Result<Option<RangeSet<u64>>> {
+        let value = finish_long(self.store(), key, head.clone()).await?;
+        let Some(value) = value.filter(|value| !value.is_empty()) else {
+            return Ok(None);
+        };
+        if !head.ends_with(&value) && self.store().try_get(key).await? != Some(head) {
+            return Ok(None);
+        }
+        let (_, items): (String, Ranges) = from_json(&value)?;
+        Ok(Some(items.0))
+    }
+
+    /// From then on, what these held is held by nobody.
+    pub(super) async fn remove(&self, workers: &[&str]) -> Result<()> {
+        let store = self.store();
+        let keys = Vec::from_iter(workers.iter().map(|worker| self.key(worker)));
+        if store.as_key_deletion().is_none() {
+            let emptying = keys.iter().map(|key| store.set(key, b""));
+            return run_all(emptying.collect()).await.map(drop);
+        }
+        // First, because it is by its holding that a worker is found.
+        self.liveness.forget(workers).await?;
+        remove_long(store, keys.into_iter()).await
+    }
+
+    /// For a run that has been replaced.
+    pub(super) async fn remove_all(&self) -> Result<()> {
+        if self.store().as_key_deletion().is_some() {
+            for workers in self.workers().await? {
+                self.remove(&borrowed(&workers)).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! What a worker's calls share with its task.
+
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+use store_core::{Error, Result};
+use tokio::sync::{Mutex, Notify, watch};
+
+use super::holdings::Holdings;
+use super::run::Run;
+
+#[derive(Default)]
+pub(super) struct State {
+    /// What its claims have returned, less what it has finished or released.
+    pub(super) held: RangeSet<u64>,
+    /// Where its last claim left the cursor.
+    pub(super) cursor: u64,
+    /// The end of the positions that are known to have items.
+    pub(super) end: u64,
+    /// Why the task's last step failed, for the claims that wait.
+    pub(super) failure: Option<Error>,
+    /// What claims give from now on: none because all are finished, or an error.
+    pub(super) stopped: Option<Result<()>>,
+    /// How the task's last step went, once that is over.
+    pub(super) left: Option<Result<()>>,
+}
+
+pub(super) struct Shared {
+    pub(super) run: Arc<Run>,
+    pub(super) holdings: Holdings,
+    pub(super) state: watch::Sender<State>,
+    /// It has none until its first claim. Whoever writes its holding has this lock.
+    pub(super) id: Mutex<Option<String>>,
+    pub(super) on_wait: Notify,
+}
+
+impl Shared {
+    pub(super) fn held(&self) -> RangeSet<u64> {
+        self.state.borrow().held.clone()
+    }
+
+    /// Changes what nobody waits for.
+    pub(super) fn update(&self, change: impl FnOnce(&mut State)) {
+        self.state.send_if_modified(|state| {
+            change(state);
+            false
+        });
+    }
+
+    /// The first reason counts.
+    pub(super) fn stop(&self, reason: Result<()>) {
+        self.state.send_modify(|state| {
+            state.stopped.get_or_insert(reason);
+        });
+    }
+
+    pub(super) async fn until(&self, is_reached: impl FnMut(&State) -> bool) {
+        // It cannot fail, since the sender is ours.
+        let _ = self.state.subscribe().wait_for(is_reached).await;
+    }
+
+    /// Makes the store's record of what it holds right, unless the worker has stopped.
+    pub(super) async fn write_holding(&self) -> Result<()> {
+        let id = self.id.lock().await;
+        let Some(id) = id
+            .as_ref()
+            .filter(|_| self.state.borrow().stopped.is_none())
+        else {
+            return Ok(());
+        };
+        self.holdings.begin_change(id).await?;
+        self.holdings.end_change(id, self.held()).await
+    }
+}

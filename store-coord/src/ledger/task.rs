@@ -1,0 +1,121 @@
+//! What a worker does in the background, from its first claim until it stops.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use store_core::{Error, ErrorKind, Result};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::holdings::Holding;
+use super::recovery::{self, Recovery};
+use super::state::Shared;
+use super::watcher::Watcher;
+use crate::liveness::{Heartbeat, look_interval};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+
+pub(super) struct Task {
+    pub(super) shared: Arc<Shared>,
+    pub(super) id: String,
+}
+
+impl Task {
+    pub(super) async fn run(self, heartbeat: Heartbeat) {
+        let shared = &self.shared;
+        tokio::select! {
+            biased;
+            () = shared.until(|state| state.stopped.is_some()) => {}
+            never = shared.holdings.liveness.keep(&self.id, heartbeat) => match never {},
+            never = self.keep_holding() => match never {},
+            never = self.watch() => match never {},
+        }
+        let left = match shared.run.checked(self.leave()).await {
+            Err(error) if error.kind() == ErrorKind::Superseded => Ok(()),
+            left => left,
+        };
+        shared.update(|state| state.left = Some(left));
+    }
+
+    fn report(&self, error: Error) {
+        use ErrorKind::{Closed, StoreReset, Superseded};
+        match error.kind() {
+            Closed | StoreReset | Superseded => self.shared.stop(Err(error)),
+            _ => (self.shared.state).send_modify(|state| state.failure = Some(error)),
+        }
+    }
+
+    /// The store's record is wrong after a claim that failed or was dropped, after a write that came late,
+    /// and after this worker was written off.
+    async fn keep_holding(&self) -> Infallible {
+        let shared = &self.shared;
+        loop {
+            sleep(shared.holdings.liveness.ttl / 2).await;
+            let repairing = async {
+                match shared.holdings.read(vec![self.id.clone()]).await?.pop() {
+                    Some((_, Holding::Items(items))) if items == shared.held() => Ok(()),
+                    _ => shared.write_holding().await,
+                }
+            };
+            if let Err(error) = shared.run.checked(repairing).await {
+                self.report(error);
+            }
+        }
+    }
+
+    /// It begins when a claim first has to wait, since until then nobody needs the lost items.
+    async fn watch(&self) -> Infallible {
+        let shared = &self.shared;
+        let mut watcher = Watcher::new(&shared.run, &shared.holdings, &self.id);
+        let (mut pause, longest) = (SHORTEST_PAUSE, look_interval(shared.holdings.liveness.ttl));
+        shared.on_wait.notified().await;
+        loop {
+            let next_step = match shared.run.checked(watcher.step()).await {
+                Ok(record) if record.is_all_finished => {
+                    shared.stop(Ok(()));
+                    return std::future::pending().await;
+                }
+                Ok(record) => {
+                    let end = record.sequence().end;
+                    (shared.state).send_modify(|state| state.end = state.end.max(end));
+                    watcher.next_step(pause)
+                }
+                Err(error) => {
+                    self.report(error);
+                    Instant::now() + pause
+                }
+            };
+            pause = tokio::select! {
+                biased;
+                () = shared.on_wait.notified() => SHORTEST_PAUSE,
+                () = sleep_until(next_step) => longest.min(2 * pause),
+            };
+        }
+    }
+
+    async fn leave(&self) -> Result<()> {
+        let Shared { run, holdings, .. } = &*self.shared;
+        // A claim that is under way would write the holding again.
+        let _lock = self.shared.id.lock().await;
+        holdings.remove(&[&self.id]).await?;
+        let (store, key) = (&*run.store, run.log().key(recovery::KEY));
+        let record = Recovery::read(store, &key).await?;
+        if record.is_watcher(&self.id) {
+            (record.update(store, &key, |record| record.watcher = None)).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Task {
+    /// Its runtime may have shut down, and then no call must wait for it.
+    fn drop(&mut self) {
+        let message =
+            "the runtime of this worker's first claim has shut down; join the ledger anew";
+        let gone = Err(Error::new(ErrorKind::Closed, message));
+        self.shared.state.send_modify(|state| {
+            state.stopped.get_or_insert(gone.clone());
+            state.left.get_or_insert(gone);
+        });
+    }
+}

@@ -1,0 +1,120 @@
+//! Finds the items that are lost: handed out, unfinished, and held by no living worker.
+//!
+//! One elected worker does so, and the others watch only that one. Two at once do no harm.
+
+use std::time::Duration;
+
+use store_core::Result;
+use store_core::internal::borrowed;
+use tokio::time::{Instant, sleep_until};
+
+use super::holdings::{Holding, Holdings};
+use super::recovery::{self, Recovery};
+use super::run::Run;
+use crate::keys::read_json;
+use crate::liveness::{Observer, look_interval};
+use crate::ranges::Ranges;
+
+pub(super) struct Watcher<'a> {
+    run: &'a Run,
+    holdings: &'a Holdings,
+    id: &'a str,
+    observer: Observer,
+    watched: Vec<String>,
+}
+
+impl<'a> Watcher<'a> {
+    pub(super) fn new(run: &'a Run, holdings: &'a Holdings, id: &'a str) -> Self {
+        Self {
+            run,
+            holdings,
+            id,
+            observer: Observer::default(),
+            watched: Vec::new(),
+        }
+    }
+
+    pub(super) fn next_step(&self, pause: Duration) -> Instant {
+        self.observer.next_look(pause)
+    }
+
+    /// Gives the latest record.
+    pub(super) async fn step(&mut self) -> Result<Recovery> {
+        let (store, key) = (&*self.run.store, self.run.log().key(recovery::KEY));
+        let mut record = Recovery::read(store, &key).await?;
+        if !record.is_all_finished && !record.is_watcher(self.id) {
+            self.watched = Vec::from_iter(record.watcher.clone());
+            self.look().await?;
+            if self.watched.iter().all(|id| self.observer.is_silent(id)) {
+                let elect = |record: &mut Recovery| record.watcher = Some(self.id.to_owned());
+                record = record.update(store, &key, elect).await?;
+            }
+        }
+        match !record.is_all_finished && record.is_watcher(self.id) {
+            true => self.recover(record, &key).await,
+            false => Ok(record),
+        }
+    }
+
+    async fn look(&mut self) -> Result<()> {
+        let ids = borrowed(&self.watched);
+        self.observer.look(&self.holdings.liveness, &ids).await
+    }
+
+    /// Or the observer would take calls that are slow for an outage, and never judge.
+    async fn while_looking<T>(&mut self, calls: impl Future<Output = Result<T>>) -> Result<T> {
+        let interval = look_interval(self.holdings.liveness.ttl);
+        let looking = async {
+            loop {
+                sleep_until(self.observer.next_look(interval)).await;
+                if let Err(error) = self.look().await {
+                    return error;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = calls => outcome,
+            error = looking => Err(error),
+        }
+    }
+
+    async fn recover(&mut self, record: Recovery, key: &str) -> Result<Recovery> {
+        let (run, holdings, store) = (self.run, self.holdings, &*self.run.store);
+        // In the order in which an item passes through them, so that none is missed on its way.
+        let reading = async {
+            let cursor: u64 = (read_json(store, &run.log().key("cursor")).await?).unwrap_or(0);
+            Ok((cursor, holdings.read_all().await?, run.checkpoint().await?))
+        };
+        let (cursor, workers, mut covered) = self.while_looking(reading).await?;
+        if covered.unfinished().next().is_none() {
+            let finish = |record: &mut Recovery| record.is_all_finished = true;
+            return record.update(store, key, finish).await;
+        }
+
+        let others = workers.iter().map(|(id, _)| id).filter(|id| *id != self.id);
+        self.watched = others.cloned().collect();
+        self.look().await?;
+        let (dead, living): (Vec<_>, Vec<_>) =
+            (workers.into_iter()).partition(|(id, _)| self.observer.is_silent(id));
+        let dead = Vec::from_iter(dead.iter().map(|(id, _)| &**id));
+        self.while_looking(holdings.remove(&dead)).await?;
+
+        if cursor < run.to_do.end.max(record.sequence().end) {
+            return Ok(record);
+        }
+        for (_, holding) in living {
+            match holding {
+                Holding::Changing => return Ok(record),
+                Holding::Items(items) => covered.finished.extend(items),
+            }
+        }
+        let lost = covered.unfinished().take(Recovery::most_ranges(store));
+        let lost = Ranges(lost.collect());
+        if lost.is_empty() && record.items.is_empty() {
+            return Ok(record);
+        }
+        let hand_out = |record: &mut Recovery| (record.first, record.items) = (cursor, lost);
+        record.update(store, key, hand_out).await
+    }
+}

@@ -1,0 +1,206 @@
+//! The calls of a worker in a run with a ttl.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rangemap::RangeSet;
+use store_core::backend::Deadline;
+use store_core::{Error, ErrorKind, Result};
+use tokio::sync::watch;
+
+use super::recovery::{self, Recovery};
+use super::run::Run;
+use super::state::{Shared, State};
+use super::task::Task;
+use crate::deadlines::{within, writing_within};
+
+/// A worker that holds more ranges than this asks whether others have finished them.
+const FEW_RANGES: usize = 64;
+
+/// Dropping it gives back what it holds.
+pub(super) struct Worker {
+    shared: Arc<Shared>,
+    /// How many ranges it held when it had last asked.
+    ranges_left: AtomicUsize,
+}
+
+impl Worker {
+    /// Only a run with a ttl has workers that are known.
+    pub(super) fn of(run: &Arc<Run>) -> Option<Self> {
+        let shared = Shared {
+            holdings: run.holdings()?,
+            run: Arc::clone(run),
+            state: watch::Sender::new(State {
+                end: run.to_do.end,
+                ..State::default()
+            }),
+            id: Default::default(),
+            on_wait: Default::default(),
+        };
+        Some(Self {
+            shared: Arc::new(shared),
+            ranges_left: AtomicUsize::new(0),
+        })
+    }
+
+    pub(super) async fn claim(&self, count: usize) -> Result<Vec<u64>> {
+        let store = &*self.shared.run.store;
+        loop {
+            match writing_within(store, store.info().timeout(), self.try_claim(count)).await? {
+                Some(items) => return Ok(items.into_iter().flatten().collect()),
+                None => self.wait().await?,
+            }
+        }
+    }
+
+    /// Gives `None` if there is no item now, but some may be unfinished.
+    async fn try_claim(&self, count: usize) -> Result<Option<RangeSet<u64>>> {
+        let (shared, run) = (&self.shared, &self.shared.run);
+        let mut id = shared.id.lock().await;
+        let stopped = shared.state.borrow().stopped.clone();
+        if let Some(stopped) = stopped {
+            stopped?;
+            return run.checked(async { Ok(Some(RangeSet::new())) }).await;
+        }
+        let taking = async {
+            let id = match &mut *id {
+                Some(id) => id,
+                none => none.insert(self.register().await?),
+            };
+            self.take(id, count).await
+        };
+        let items = run.checked(taking).await?;
+        // Only now, with no await left, so that a claim that fails or is dropped holds nothing.
+        shared.update(|state| state.held.extend(items.iter().cloned()));
+        Ok((!items.is_empty()).then_some(items))
+    }
+
+    async fn register(&self) -> Result<String> {
+        let holdings = &self.shared.holdings;
+        let id = holdings.new_worker().await?;
+        let heartbeat = holdings.liveness.begin(&id).await?;
+        let task = Task {
+            shared: Arc::clone(&self.shared),
+            id: id.clone(),
+        };
+        tokio::spawn(task.run(heartbeat));
+        Ok(id)
+    }
+
+    async fn take(&self, id: &str, count: usize) -> Result<RangeSet<u64>> {
+        let (shared, run) = (&self.shared, &self.shared.run);
+        if !may_have_items(&shared.state.borrow()) {
+            return Ok(RangeSet::new());
+        }
+        let ranges = shared.state.borrow().held.len();
+        if ranges > FEW_RANGES.max(2 * self.ranges_left.load(Ordering::Relaxed)) {
+            self.forget_finished().await?;
+        }
+        shared.holdings.begin_change(id).await?;
+        let positions = run.advance(count).await?;
+        shared.update(|state| state.cursor = positions.end);
+        let items: RangeSet<u64> = if positions.start < run.to_do.end {
+            run.to_do.at(positions).collect()
+        } else {
+            let record = Recovery::read(&*run.store, &run.log().key(recovery::KEY)).await?;
+            let again = record.sequence();
+            (shared.state).send_modify(|state| state.end = state.end.max(again.end));
+            again.at(positions).collect()
+        };
+        let mut held = shared.held();
+        held.extend(items.iter().cloned());
+        shared.holdings.end_change(id, held).await?;
+        Ok(items)
+    }
+
+    /// Until another try is worth while. Workers that wait while they hold items may be waiting for
+    /// themselves or for each other, so only they have a deadline.
+    async fn wait(&self) -> Result<()> {
+        let (shared, store) = (&self.shared, &*self.shared.run.store);
+        let timeout = store.info().timeout();
+        shared.update(|state| state.failure = None);
+        shared.on_wait.notify_one();
+        let deadline = Deadline::for_call(timeout);
+        let news = shared.until(|state| {
+            may_have_items(state) || state.stopped.is_some() || state.failure.is_some()
+        });
+        if deadline.run(news).await.is_some() {
+            return shared.state.borrow().failure.clone().map_or(Ok(()), Err);
+        }
+        if !shared.state.borrow().held.is_empty() {
+            within(store, timeout, shared.run.checked(self.forget_finished())).await?;
+        }
+        let held = shared.held();
+        let Some(first) = held.first() else {
+            return Ok(());
+        };
+        let cause = format!(
+            "a claim waits until all items of {:?} are finished, and this worker holds {} itself, from item {}; \
+             finish or release them",
+            shared.run.name,
+            held.iter()
+                .map(|range| range.end - range.start)
+                .sum::<u64>(),
+            first.start,
+        );
+        let error = Error::timeout(deadline.elapsed()).with_source(cause);
+        Err(error.with_store(store.info().url()))
+    }
+
+    async fn forget_finished(&self) -> Result<()> {
+        self.forget(&self.shared.run.log().finished().await?);
+        let ranges = self.shared.state.borrow().held.len();
+        self.ranges_left.store(ranges, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// The store's record follows at the next claim, or in the background.
+    pub(super) fn forget(&self, items: &RangeSet<u64>) {
+        self.shared.update(|state| {
+            for range in items.iter() {
+                state.held.remove(range.clone());
+            }
+        });
+    }
+
+    pub(super) async fn release(&self, items: &RangeSet<u64>) -> Result<()> {
+        let (shared, store) = (&self.shared, &*self.shared.run.store);
+        self.forget(items);
+        let writing = shared.run.checked(shared.write_holding());
+        writing_within(store, store.info().timeout(), writing).await
+    }
+
+    fn stop(&self) {
+        let closed = Error::new(ErrorKind::Closed, "this worker has closed the ledger");
+        self.shared.stop(Err(closed));
+    }
+
+    pub(super) async fn close(&self) -> Result<()> {
+        let (shared, store) = (&self.shared, &*self.shared.run.store);
+        self.stop();
+        let leaving = async {
+            if shared.id.lock().await.is_some() {
+                shared.until(|state| state.left.is_some()).await;
+            }
+            shared.state.borrow().left.clone().unwrap_or(Ok(()))
+        };
+        writing_within(store, store.info().timeout(), leaving).await
+    }
+}
+
+fn may_have_items(state: &State) -> bool {
+    state.cursor < state.end
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker(holding {:?})", self.shared.held())
+    }
+}

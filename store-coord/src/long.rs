@@ -1,0 +1,142 @@
+//! Values of any length, split over a head at `key` and parts at `key+1`, `key+2` and so on.
+//!
+//! The head is written last and deleted first, so a value is whole while it has one. Parts are
+//! written upwards and deleted downwards, so whatever a dead process left can be found from the first.
+
+use std::time::Duration;
+
+use store_core::{Bytes, ErrorKind, Result, Store};
+
+use crate::errors::corrupt;
+use crate::keys::{KEYS_PER_LOOKUP, absent, run_all};
+
+/// Keeps each request short, whatever the store would take.
+const LONGEST_PART: usize = 4 << 20;
+
+pub(crate) fn part_key(key: &str, part: u32) -> String {
+    format!("{key}+{part}")
+}
+
+/// The keys that one task has begun to write, in that order.
+#[derive(Default)]
+pub(crate) struct Written(Vec<String>);
+
+impl Written {
+    /// Stores a value. The head has the number of parts, and the first bytes.
+    pub(crate) async fn write(&mut self, store: &dyn Store, key: &str, value: &[u8]) -> Result<()> {
+        let limit = store.info().limits().max_value_len.unwrap_or(usize::MAX);
+        let part_len = limit.min(LONGEST_PART).saturating_sub(4).max(1);
+        let (first, rest) = value.split_at(value.len().min(part_len));
+        let parts = rest.chunks(part_len);
+        let head = [&(parts.len() as u32).to_le_bytes(), first].concat();
+        let parts = (1..).map(|part| part_key(key, part)).zip(parts);
+        for (key, bytes) in parts.chain([(key.to_owned(), &head[..])]) {
+            if !self.0.contains(&key) {
+                self.0.push(key.clone());
+            }
+            store.set(&key, bytes).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn append(&mut self, mut later: Self) {
+        self.0.append(&mut later.0);
+    }
+
+    /// Deletes them if the store can. After a failure it goes on from where it was.
+    pub(crate) async fn remove(&mut self, store: &dyn Store) -> Result<()> {
+        while let Some(key) = self.0.last() {
+            if let Some(store) = store.as_key_deletion() {
+                store.delete_key(key).await?;
+            }
+            self.0.pop();
+        }
+        Ok(())
+    }
+}
+
+pub(crate) async fn write_long(store: &dyn Store, key: &str, value: &[u8]) -> Result<()> {
+    Written::default().write(store, key, value).await
+}
+
+/// The whole of a value, given its head, or `None` if it has been deleted since.
+pub(crate) async fn finish_long(
+    store: &dyn Store,
+    key: &str,
+    head: Bytes,
+) -> Result<Option<Bytes>> {
+    let parts = u32::from_le_bytes(*head.first_chunk().ok_or_else(corrupt)?);
+    if parts == 0 {
+        return Ok(Some(head.slice(4..)));
+    }
+    let mut value = head[4..].to_vec();
+    for part in 1..=parts {
+        match store.try_get(&part_key(key, part)).await? {
+            Some(bytes) => value.extend(bytes),
+            None if store.check(&[key]).await? => return Err(corrupt()),
+            None => return Ok(None),
+        }
+    }
+    Ok(Some(value.into()))
+}
+
+/// Waits with no deadline.
+pub(crate) async fn await_long(store: &dyn Store, key: &str) -> Result<Bytes> {
+    loop {
+        let mut heads = store.multi_get_for(&[key], Duration::MAX).await?;
+        if let Some(value) = finish_long(store, key, heads.pop().ok_or_else(corrupt)?).await? {
+            return Ok(value);
+        }
+    }
+}
+
+pub(crate) async fn read_long(store: &dyn Store, key: &str) -> Result<Option<Bytes>> {
+    match store.try_get(key).await? {
+        Some(head) => finish_long(store, key, head).await,
+        None => Ok(None),
+    }
+}
+
+/// Deletes whatever is there of these values, if the store can. Those that are not there cost no
+/// request of their own.
+pub(crate) async fn remove_long(
+    store: &dyn Store,
+    mut keys: impl Iterator<Item = String> + Send,
+) -> Result<()> {
+    let Some(deletion) = store.as_key_deletion() else {
+        return Ok(());
+    };
+    loop {
+        let mut batch = Vec::new();
+        for key in keys.by_ref().take(KEYS_PER_LOOKUP / 2) {
+            let first_part = part_key(&key, 1);
+            batch.extend([key, first_part]);
+        }
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let absent = match absent(store, &batch).await {
+            // Too slow to say, so any may be there.
+            Err(error) if error.kind() == ErrorKind::Timeout => Default::default(),
+            absent => absent?,
+        };
+        let removals = batch.chunks(2).map(|pair| {
+            let (key, has_parts) = (&pair[0], !absent.contains(&pair[1]));
+            let has_head = !absent.contains(key);
+            async move {
+                if has_head {
+                    deletion.delete_key(key).await?;
+                }
+                let mut parts = 0;
+                while has_parts && store.check(&[&part_key(key, parts + 1)]).await? {
+                    parts += 1;
+                }
+                for part in (1..=parts).rev() {
+                    deletion.delete_key(&part_key(key, part)).await?;
+                }
+                Ok(())
+            }
+        });
+        run_all(removals.collect()).await?;
+    }
+}

@@ -1,0 +1,82 @@
+//! Who gets which rank.
+
+/// One who has answered the round.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Candidate<'a> {
+    pub(super) member: &'a str,
+    pub(super) label: &'a str,
+    /// The rank that it insists on, or else the one that it had in the last generation.
+    pub(super) claim: Option<u32>,
+    pub(super) is_fixed: bool,
+}
+
+/// The list for up to `max` of the `candidates`, who are in the order in which they came.
+pub(super) fn rank<'a>(candidates: &[Candidate<'a>], max: u32) -> Vec<Candidate<'a>> {
+    let claimed = candidates
+        .iter()
+        .filter_map(|candidate| candidate.claim)
+        .filter(|rank| *rank < max);
+    let mut seats = vec![None; claimed.max().map_or(0, |highest| highest as usize + 1)];
+    let mut newcomers = Vec::new();
+    let (fixed, others): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .copied()
+        .partition(|candidate| candidate.is_fixed);
+    for candidate in fixed.into_iter().chain(others) {
+        match candidate
+            .claim
+            .and_then(|rank| seats.get_mut(rank as usize))
+        {
+            Some(seat @ None) => *seat = Some(candidate),
+            // It is the spare for that rank.
+            _ if candidate.is_fixed => {}
+            _ => newcomers.push(candidate),
+        }
+    }
+    newcomers.truncate(max as usize - seats.iter().flatten().count());
+    newcomers.sort_by(|a, b| alphanumeric_sort::compare_str(a.label, b.label));
+    let mut newcomers = newcomers.into_iter();
+    let mut list = Vec::from_iter(
+        seats
+            .into_iter()
+            .filter_map(|seat| seat.or_else(|| newcomers.next())),
+    );
+    list.extend(newcomers);
+    list
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A candidate is its label, with `=RANK` for a survivor and `!RANK` for a fixed rank.
+    fn ranked(candidates: &str, max: u32) -> String {
+        let candidates = candidates.split(' ').map(|text| {
+            let (label, claim) = text.split_once(['=', '!']).unwrap_or((text, ""));
+            Candidate {
+                member: label,
+                label,
+                claim: claim.parse().ok(),
+                is_fixed: text.contains('!'),
+            }
+        });
+        let list = rank(&Vec::from_iter(candidates), max);
+        Vec::from_iter(list.iter().map(|candidate| candidate.label)).join(" ")
+    }
+
+    #[test]
+    fn ranks_follow_labels_claims_and_arrival() {
+        for (candidates, max, list) in [
+            ("n10 n2 n1", 3, "n1 n2 n10"),
+            ("z y x", 2, "y z"),
+            ("spare later c=2 a=0", 3, "a spare c"),
+            ("d=3 a=0 c=2", 4, "a c d"),
+            ("e=4 spare a=0 c=2", 5, "a spare c e"),
+            ("new b=1 a=0", 4, "a b new"),
+            ("a!1 twin!1 b!0", 2, "b a"),
+            ("a=7 b=0", 2, "b a"),
+        ] {
+            assert_eq!(ranked(candidates, max), list, "{candidates}");
+        }
+    }
+}

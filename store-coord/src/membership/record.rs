@@ -1,0 +1,323 @@
+//! What all members agree on.
+
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+use store_core::backend::nonce;
+use store_core::{Bytes, Error, ErrorKind, Result, Store};
+
+use super::keys::{Keys, ListKeys};
+use crate::encoding::{from_json, to_json};
+use crate::errors::corrupt;
+use crate::keys::{log_cleanup_error, read_present};
+use crate::ranges::Ranges;
+
+/// A cause names so many lost members.
+const MOST_NAMED: usize = 5;
+/// Nothing more is added to a cause of this length.
+const LONGEST_CAUSE: usize = 1000;
+
+/// 64 random bits.
+pub(super) fn new_id() -> String {
+    nonce().split_off(16)
+}
+
+/// All members read the record all the time, so it leaves out what it can.
+fn is_default<T: Default + PartialEq>(field: &T) -> bool {
+    *field == T::default()
+}
+
+/// What all members must have been given alike.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub(super) min: u32,
+    pub(super) max: u32,
+    pub(super) ttl_ms: u64,
+    /// One store may be reached in a way that has leases, and in one that has none.
+    pub(super) has_leases: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Record {
+    /// Whoever finds no record makes one with a new id here.
+    pub(super) origin: String,
+    /// For two `ttl`s after that, it gives way to one that the store has lost, and a member remembers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_young: bool,
+    /// It grows when a job that failed is run again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) run: u64,
+    pub(super) version: u64,
+    /// How often the store had lost the record, and a member wrote it again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) restored: u64,
+    pub(super) terms: Terms,
+    pub(super) watcher: Option<String>,
+    /// It changes whenever a generation forms or ends.
+    pub(super) round: String,
+    /// The latest generation.
+    pub(super) formed: Option<Formed>,
+    /// The latest ending, which may be of the generation before that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) ending: Option<Ending>,
+    /// How many have answered the round.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) waiting: u32,
+    /// How many of the latest generation have finished.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) finished: u32,
+    /// Those of them who have gone, and so cannot say it again if the store loses it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) departed: Ranges,
+    /// Only a job is ever closed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) outcome: Option<Outcome>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Formed {
+    pub(super) number: u64,
+    pub(super) list: String,
+    pub(super) size: u32,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Ending {
+    pub(super) number: u64,
+    pub(super) cause: String,
+    pub(super) lost: Ranges,
+}
+
+/// How a job ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// All its members finished.
+    Succeeded,
+    /// For this cause.
+    Failed(String),
+}
+
+/// A member's place in a list.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Seat {
+    pub(super) member: String,
+    pub(super) label: String,
+    /// What the member has said of itself since.
+    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
+    pub(super) note: serde_json::Value,
+}
+
+pub(super) async fn read_seats(
+    store: &dyn Store,
+    list: &ListKeys,
+    size: u32,
+) -> Result<Vec<Option<Seat>>> {
+    let seats = read_present(
+        store,
+        &Vec::from_iter((0..size).map(|rank| list.seat(rank))),
+    )
+    .await?;
+    seats
+        .iter()
+        .map(|seat| seat.as_deref().map(from_json).transpose())
+        .collect()
+}
+
+/// As in `rank 5 (node-5) and rank 7 (node-7)`.
+pub(super) fn named(noun: &str, members: &[(u32, &str)]) -> String {
+    let mut text = String::new();
+    for (index, (rank, label)) in members.iter().take(MOST_NAMED).enumerate() {
+        let lead = match index {
+            0 => "",
+            _ if index + 1 == members.len() => " and ",
+            _ => ", ",
+        };
+        let _ = write!(text, "{lead}{noun} {rank} ({label})");
+    }
+    if members.len() > MOST_NAMED {
+        let _ = write!(text, " and {} more", members.len() - MOST_NAMED);
+    }
+    text
+}
+
+impl Ending {
+    pub(super) fn error(&self) -> Error {
+        let lost = self
+            .lost
+            .0
+            .iter()
+            .flat_map(Clone::clone)
+            .map_while(|rank| u32::try_from(rank).ok());
+        let message = format!("generation {} has ended: {}", self.number, self.cause);
+        Error::new(ErrorKind::Aborted, message).with_missing_ranks(&Vec::from_iter(lost))
+    }
+}
+
+impl Record {
+    pub(super) fn new(run: u64, terms: Terms) -> Self {
+        Self {
+            origin: new_id(),
+            is_young: true,
+            departed: Ranges::default(),
+            run,
+            version: 0,
+            restored: 0,
+            terms,
+            watcher: None,
+            round: new_id(),
+            formed: None,
+            ending: None,
+            waiting: 0,
+            finished: 0,
+            outcome: None,
+        }
+    }
+
+    /// Of the latest generation, or 0.
+    pub(super) fn number(&self) -> u64 {
+        self.formed.as_ref().map_or(0, |formed| formed.number)
+    }
+
+    pub(super) fn ending_of(&self, number: u64) -> Option<&Ending> {
+        self.ending
+            .as_ref()
+            .filter(|ending| ending.number == number)
+    }
+
+    pub(super) fn running(&self) -> Option<&Formed> {
+        self.formed
+            .as_ref()
+            .filter(|formed| self.ending_of(formed.number).is_none())
+    }
+
+    /// Whether a member who has seen `other` should write that in place of this.
+    pub(super) fn gives_way_to(&self, other: &Self) -> bool {
+        if self.origin != other.origin {
+            return self.is_young && self.restored <= other.restored;
+        }
+        let age = |record: &Self| (record.run, record.number(), record.version);
+        age(self) < age(other)
+    }
+
+    pub(super) fn list_keys(&self, keys: &Keys, formed: &Formed) -> ListKeys {
+        ListKeys(format!(
+            "{}{}/",
+            keys.generation(self.run, formed.number),
+            formed.list
+        ))
+    }
+
+    /// What the keys for forming the next generation start with.
+    pub(super) fn next_keys(&self, keys: &Keys) -> String {
+        keys.generation(self.run, self.number().saturating_add(1))
+    }
+
+    /// A key that appears when the round changes. It only wakes those who would otherwise poll.
+    pub(super) fn round_over_key(&self, keys: &Keys) -> String {
+        format!("{}over/{}", self.next_keys(keys), self.round)
+    }
+
+    pub(super) fn begin_round(&mut self) {
+        (self.round, self.waiting) = (new_id(), 0);
+    }
+
+    /// Ends the generation, if one is running.
+    pub(super) fn end(&mut self, cause: String, lost: impl IntoIterator<Item = u32>) {
+        if let Some(number) = self.running().map(|formed| formed.number) {
+            let lost = lost.into_iter().map(u64::from).collect();
+            self.ending = Some(Ending {
+                number,
+                cause,
+                lost,
+            });
+            self.begin_round();
+        }
+    }
+
+    /// Ends the generation. If it had ended, those who are lost are added to that cause, since the others may
+    /// well have noticed first.
+    pub(super) fn lose(&mut self, cause: String, lost: impl IntoIterator<Item = u32>) {
+        let number = self.number();
+        match self
+            .ending
+            .as_mut()
+            .filter(|ending| ending.number == number)
+        {
+            None => self.end(cause, lost),
+            Some(ending) => {
+                ending.lost.0.extend(
+                    lost.into_iter()
+                        .map(|rank| u64::from(rank)..u64::from(rank) + 1),
+                );
+                if ending.cause.len() < LONGEST_CAUSE {
+                    ending.cause = format!("{}; {cause}", ending.cause);
+                }
+            }
+        }
+    }
+
+    pub(super) fn has_lost(&self, rank: u32) -> bool {
+        self.ending_of(self.number())
+            .is_some_and(|ending| ending.lost.0.contains(&rank.into()))
+    }
+
+    pub(super) fn close(&mut self, outcome: Outcome) {
+        self.outcome.get_or_insert(outcome);
+        self.watcher = None;
+        self.begin_round();
+    }
+}
+
+/// A record, with the bytes that a `compare_set` must expect.
+#[derive(Clone)]
+pub(super) struct Stored {
+    pub(super) record: Record,
+    pub(super) bytes: Bytes,
+}
+
+impl Stored {
+    pub(super) fn parse(bytes: Bytes) -> Result<Self> {
+        Ok(Self {
+            record: from_json(&bytes)?,
+            bytes,
+        })
+    }
+
+    /// Writes `next` in place of the bytes `found`, and gives what is there afterwards.
+    pub(super) async fn replace(
+        store: &dyn Store,
+        keys: &Keys,
+        found: &[u8],
+        mut next: Record,
+    ) -> Result<Self> {
+        next.version = next.version.saturating_add(1);
+        match store
+            .compare_set(&keys.record, found, &to_json(&next))
+            .await?
+        {
+            Some(after) => Self::parse(after),
+            None if found.is_empty() => Err(corrupt()),
+            None => Err(Error::new(
+                ErrorKind::Io,
+                "the membership's record has vanished",
+            )),
+        }
+    }
+
+    /// Tries one change, and gives the record as it is afterwards.
+    pub(super) async fn change(
+        &self,
+        store: &dyn Store,
+        keys: &Keys,
+        change: impl FnOnce(&mut Record),
+    ) -> Result<Self> {
+        let mut next = self.record.clone();
+        change(&mut next);
+        let round = next.round.clone();
+        let after = Self::replace(store, keys, &self.bytes, next).await?;
+        if round != self.record.round && round == after.record.round {
+            log_cleanup_error(store.set(&self.record.round_over_key(keys), b"").await);
+        }
+        Ok(after)
+    }
+}
