@@ -16,7 +16,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! [`Group`], [`FanIn`] and [`Ledger`] coordinate processes on any store, and [`blocking`] serves
+//! [`Membership`], [`Group`], [`FanIn`] and [`Ledger`] coordinate processes on any store, and [`blocking`] serves
 //! programs without a runtime.
 //!
 //! # Cargo features
@@ -29,9 +29,9 @@
 //! | `tcp` | `tcp://`, `env://` and the server |
 //! | `file` | `file://` |
 //! | `sqlite` | `sqlite://`, with SQLite built in |
-//! | `redis` | `redis://`, `rediss://`, `redis+sentinel://` and `redis+cluster://` |
+//! | `redis` | `redis://`, `redis+sentinel://`, `redis+cluster://`, `valkey://`, their TLS forms, and `unix://` |
 //! | `etcd` | `etcd://` |
-//! | `cli` | The `rankstore` command |
+//! | `cli` | The `rankstore` command, and `run_command` for one with your own schemes |
 
 pub mod blocking;
 #[cfg(feature = "cli")]
@@ -41,12 +41,13 @@ pub mod cli;
 use std::sync::Arc;
 
 pub use store_coord::{
-    Checkpoint, Contributions, Delivery, FanIn, Group, Ledger, Member, RoundResult,
+    Checkpoint, Contributions, Delivery, FanIn, Generation, Group, Ledger, LedgerOptions, Member,
+    Membership, RoundResult,
 };
 pub use store_core::{
     Appending, Bytes, Capability, Endpoint, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing,
-    Limits, PrefixStore, Queues, Registry, Result, Store, StoreExt, StoreInfo, StoreUrl,
-    async_trait, backend, parse_duration,
+    Lease, Leases, Leasing, Limits, PrefixDeletion, PrefixStore, Queues, Registry, Result, Store,
+    StoreExt, StoreInfo, StoreUrl, async_trait, backend, parse_duration,
 };
 #[cfg(feature = "etcd")]
 pub use store_etcd::EtcdStore;
@@ -59,7 +60,7 @@ pub use store_hash::HashStore;
 #[cfg(feature = "redis")]
 pub use store_redis::RedisStore;
 #[cfg(feature = "tcp")]
-pub use store_tcp::{Server, ServerBuilder, TcpStore};
+pub use store_tcp::{Barrier, Server, ServerBuilder, TcpStore};
 
 /// Opens the store at `url`. It must be called within a tokio runtime.
 pub async fn open(url: &str) -> Result<Arc<dyn Store>> {
@@ -87,6 +88,28 @@ pub fn registry() -> Registry {
     registry
 }
 
+/// Runs the `rankstore` command on this process's arguments, with the schemes of `registry`. Call it from
+/// `main`, outside any runtime.
+///
+/// ```no_run
+/// fn main() -> std::process::ExitCode {
+///     let mut registry = rankstore::registry();
+///     registry.register_alias("lab", |_| "tcp://10.0.0.1:29500".parse());
+///     rankstore::run_command(&registry)
+/// }
+/// ```
+#[cfg(feature = "cli")]
+pub fn run_command(registry: &Registry) -> std::process::ExitCode {
+    cli::main_over(registry, std::env::args_os().collect()).into()
+}
+
+/// Closes a group whose work is done. Keys that stay are no failure of the job, and a host that does not
+/// linger may be gone, so this neither fails nor waits long.
+async fn close_briefly(group: &mut Group) {
+    let limit = backend::Deadline::after(std::time::Duration::from_secs(2));
+    limit.run(group.close()).await;
+}
+
 /// Closes a store after a failure. A host serves the ranks that are there, so that they learn the
 /// cause too, but waits for no more.
 async fn give_up(store: &dyn Store) {
@@ -98,3 +121,7 @@ async fn give_up(store: &dyn Store) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/membership.md")]
+struct MembershipPage;

@@ -1,5 +1,5 @@
 //! The `rankstore` command.
 
 fn main() -> std::process::ExitCode {
-    rankstore::cli::main(std::env::args_os().collect()).into()
+    rankstore::run_command(&rankstore::registry())
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankstore::blocking::Group;
 use rankstore::{ErrorKind, Member};
-use test_support::{assert_fails, reserve_port};
+use test_support::{assert_fails, patiently, reserve_port};
 
 #[test]
 fn threads_without_a_runtime_share_an_id_through_a_host_that_drops_its_group() {
@@ -31,5 +31,32 @@ async fn it_does_not_panic_within_a_runtime() {
         Group::join("hash://", "g", member),
         ErrorKind::Timeout,
         "rank 0 is missing",
+    );
+}
+
+#[test]
+fn closing_leaves_no_key() {
+    let url = "hash://closing";
+    let store = patiently(rankstore::open(url)).unwrap();
+    let keys = || patiently(store.as_key_listing().unwrap().list_keys("")).unwrap();
+    let mut group = Group::join(url, "g", Member::new(0, 1).unwrap()).unwrap();
+    group.barrier().unwrap();
+    assert!(!keys().is_empty());
+    group.close().unwrap();
+    assert_eq!(keys(), [""; 0]);
+}
+
+#[test]
+fn a_store_that_is_given_stays_open() {
+    let store = std::sync::Arc::new(rankstore::HashStore::new());
+    let join = |rank| Group::join_on(store.clone(), "g", Member::new(rank, 2)?);
+    let gather = |rank| join(rank)?.all_gather(&[rank as u8]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| gather(1).unwrap());
+        assert_eq!(gather(0).unwrap().concat(), [0, 1]);
+    });
+    assert_eq!(
+        patiently(rankstore::Store::add(&*store, "n", 1)).unwrap(),
+        1
     );
 }

@@ -15,14 +15,23 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let mut tests = Tests::default();
-    tests.add("the_fit_converges_though_a_trainer_leaves", || {
+    tests.add("the_fit_converges_though_a_trainer_is_killed", || {
         let mut command = Command::new(std::env::current_exe().unwrap());
         let output = Process::spawn(command.env(SWITCH, "1")).succeed();
-        assert!(output[0].starts_with("round 9, 3 trainers"), "{output:?}");
-        assert_eq!(
-            output.last().unwrap(),
-            "round 59, 2 trainers: y = 3.000 x -1.000"
-        );
+        let stages = [
+            "round 19, 3 trainers",
+            "trainer 2 is killed",
+            "round 39, 2 trainers",
+            "trainer 2 starts at round 40",
+            "round 59, 3 trainers: y = 3.000 x -1.000",
+        ];
+        let mut lines = output.iter();
+        for stage in stages {
+            assert!(
+                lines.any(|line| line.starts_with(stage)),
+                "{stage}: {output:?}"
+            );
+        }
     });
     tests.main()
 }

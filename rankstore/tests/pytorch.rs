@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use rankstore::{Queues, StoreExt, TcpStore};
 use test_support::{
-    Certificates, Peer, Process, Served, Tests, Torch, TorchServers, eventually, patiently,
-    rankstore, reserve_port,
+    Certificates, EtcdCluster, Peer, Process, Served, Tests, Torch, TorchServers, eventually,
+    patiently, rankstore, reserve_port,
 };
 
 fn a_gloo_job_runs_through_rankstore_serve(python: PathBuf) {
@@ -21,6 +21,25 @@ fn a_gloo_job_runs_through_rankstore_serve(python: PathBuf) {
         assert_eq!(rank.succeed().last().unwrap(), "sums 3 30");
     }
     assert_has_key(&served, "0//cpu//0/");
+}
+
+fn a_gloo_job_sets_up_groups_through_servers_on_etcd_while_the_leader_is_killed(python: PathBuf) {
+    let etcd = EtcdCluster::start(&Peer::Etcd.locate().unwrap(), 3, &[]);
+    let flags = format!("--upstream {}", etcd.url());
+    let servers = [(); 2].map(|()| Served::with(rankstore!(), &flags));
+    let ranks = [0, 1].map(|rank| {
+        let mut script = Torch(python.clone()).script("many_groups.py");
+        Process::spawn(script.args([servers[rank].port.to_string(), rank.to_string()]))
+    });
+    for rank in &ranks {
+        while rank.next_line() != "begun" {}
+    }
+    etcd.leader().kill();
+    // Only a new leader can take this.
+    Process::spawn(rankstore!().args(["set", &servers[0].url, "stop", "now"])).succeed();
+    for rank in ranks {
+        assert_eq!(rank.succeed().last().unwrap(), "miscounted by 0");
+    }
 }
 
 fn assert_has_key(served: &Served, part: &str) {
@@ -306,7 +325,8 @@ fn main() -> ExitCode {
     add!(
         "pytorch",
         Peer::Torch,
-        status_diagnoses_a_job_with_a_rank_missing
+        status_diagnoses_a_job_with_a_rank_missing,
+        a_gloo_job_sets_up_groups_through_servers_on_etcd_while_the_leader_is_killed
     );
     add!(
         "pytorch_2_16",

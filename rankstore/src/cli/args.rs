@@ -3,8 +3,10 @@ use std::io::Write;
 use std::time::Duration;
 
 use super::serve::Serve;
+use super::tls::Tls;
 use crate::{Result, StoreUrl};
 use clap::{Parser, Subcommand};
+use store_core::internal::{escaped, shown_address};
 
 /// The key-value store through which the processes of a distributed job find each other.
 #[derive(Parser)]
@@ -25,17 +27,33 @@ Put -- before a key or value that starts with a hyphen.";
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a server for PyTorch and rankstore clients, until SIGINT or SIGTERM
+    #[command(
+        after_help = "Each flag can also be a variable: RANKSTORE_MAX_MEMORY for --max-memory, and so on."
+    )]
     Serve(Box<Serve>),
     #[command(flatten)]
     Data(Data),
     #[command(flatten)]
     Collective(Collective),
-    /// Show who waits for what at a server that was started with --admin
+    /// Show a torchrun job, or who waits for what at a server; HOST:PORT means a server's --admin
     Status {
-        /// The server's admin address, such as 127.0.0.1:29501
-        #[arg(value_name = "ADMIN_ADDR")]
-        address: String,
-        /// Print the server's JSON
+        #[command(flatten)]
+        server: Target,
+        /// The job's --rdzv-id [default: the only job]
+        #[arg(long, value_name = "ID")]
+        job: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List a store's torchrun jobs, each with its state
+    Jobs {
+        #[command(flatten)]
+        store: Target,
+        /// Instead, delete what is left of this job, so that its id can be used again
+        #[arg(long, value_name = "ID", conflicts_with = "json")]
+        remove: Option<String>,
+        /// Print JSON
         #[arg(long)]
         json: bool,
     },
@@ -105,6 +123,16 @@ pub enum Data {
         store: Target,
         key: String,
     },
+    /// Delete the keys and queues under a prefix, and print the number of keys
+    Clear {
+        #[command(flatten)]
+        store: Target,
+        /// What their names start with, taken literally
+        prefix: Option<String>,
+        /// Allow an empty prefix on a URL that has none, which deletes everything
+        #[arg(long)]
+        all: bool,
+    },
     /// Print the number of keys
     Count {
         #[command(flatten)]
@@ -115,6 +143,16 @@ pub enum Data {
         #[command(flatten)]
         store: Target,
         /// Only the keys that start with this
+        prefix: Option<String>,
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the names of the leases that are held, sorted
+    Leases {
+        #[command(flatten)]
+        store: Target,
+        /// Only the names that start with this
         prefix: Option<String>,
         /// Print a JSON array
         #[arg(long)]
@@ -164,10 +202,10 @@ pub struct Place {
     pub store: Target,
     /// The group's name, which can be used again
     pub name: String,
-    /// This process's number, from 0 [default: the URL's, $RANK or $SLURM_PROCID]
+    /// This process's number, from 0 [default: the URL's, or torchrun's, MPI's or Slurm's]
     #[arg(long)]
     pub rank: Option<u32>,
-    /// The number of ranks [default: the URL's, $WORLD_SIZE or $SLURM_NTASKS]
+    /// The number of ranks [default: the URL's, or torchrun's, MPI's or Slurm's]
     #[arg(long)]
     pub world_size: Option<u32>,
 }
@@ -175,22 +213,9 @@ pub struct Place {
 #[derive(clap::Args)]
 pub struct Target {
     /// The store, such as tcp://127.0.0.1:29500 or env://
-    url: String,
+    pub url: String,
     #[command(flatten)]
-    tls: Tls,
-}
-
-#[derive(clap::Args)]
-pub struct Tls {
-    /// The authority that the other side's certificate must come from, in PEM
-    #[arg(long, value_name = "FILE", help_heading = "TLS")]
-    pub tls_ca: Option<String>,
-    /// This side's certificate
-    #[arg(long, value_name = "FILE", help_heading = "TLS")]
-    pub tls_cert: Option<String>,
-    /// Its key
-    #[arg(long, value_name = "FILE", help_heading = "TLS")]
-    pub tls_key: Option<String>,
+    pub tls: Tls,
 }
 
 impl Target {
@@ -225,19 +250,33 @@ pub fn parse(arguments: &[OsString]) -> Result<Args, u8> {
             let _ = error.print();
             return 0;
         }
-        // A URL in the wrong place is quoted, password and all.
+        // An argument in the wrong place is quoted, password and all.
         let mut text = error.to_string();
-        for argument in arguments.iter().filter_map(|argument| argument.to_str()) {
-            if argument.contains("://") {
-                let url = argument.parse::<StoreUrl>().map(|url| url.to_string());
-                let quoted = argument
-                    .strip_prefix("--")
-                    .and_then(|flag| flag.split_once('='));
-                let quoted = quoted.map_or(argument, |(_, value)| value);
-                text = text.replace(quoted, url.as_deref().unwrap_or("URL"));
-            }
+        for argument in arguments.iter().map(|argument| argument.to_string_lossy()) {
+            let flag_and_value = argument
+                .strip_prefix("--")
+                .and_then(|flag| flag.split_once('='));
+            let value = flag_and_value.map_or(&*argument, |(_, value)| value);
+            text = text.replace(
+                &format!("'{value}'"),
+                &format!("'{}'", shown_argument(value)),
+            );
         }
         let _ = write!(std::io::stderr(), "{text}");
         super::exit::BAD_USAGE
     })
+}
+
+fn shown_argument(argument: &str) -> String {
+    match argument.parse::<StoreUrl>() {
+        Ok(url) if url.authority().contains('=') => "URL".to_owned(),
+        // Without its options, which no backend has checked.
+        Ok(url) => url
+            .to_string()
+            .split('?')
+            .next()
+            .unwrap_or_default()
+            .to_owned(),
+        Err(_) => escaped(shown_address(argument)),
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Error, ErrorKind, Store, StoreExt, StoreUrl, TcpStore};
+use crate::{Error, ErrorKind, Registry, Store, StoreExt, StoreUrl, TcpStore};
 use conformance_tests::{Deviation, Fixture, Outcome, Suite, unique_name};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
@@ -10,19 +10,20 @@ use serde_json::json;
 use super::exit::{Answer, Failure};
 use super::output;
 
-pub async fn run(mut url: StoreUrl, json: bool) -> Result<Answer, Failure> {
+pub async fn run(registry: &Registry, mut url: StoreUrl, json: bool) -> Result<Answer, Failure> {
     if url.scheme() == "hash" && url.authority().is_empty() {
         // Without a name, each handle would get a table of its own.
         url = url.with_authority(unique_name());
     }
     let prefix = format!("rankstore-conform-{}", unique_name());
     let url = url.with_prefix(&prefix);
-    let scratch = crate::registry().open_url(url.clone()).await?;
-    let reported = report(&suite(&scratch, url), &scratch, json).await;
+    let scratch = registry.open_url(url.clone()).await?;
+    let reported = report(&suite(registry.clone(), &scratch, url), &scratch, json).await;
     let is_clean = scratch
         .as_key_listing()
         .and(scratch.as_key_deletion())
-        .is_some();
+        .is_some()
+        || scratch.as_prefix_deletion().is_some();
     if !is_clean {
         eprintln!("rankstore: this store cannot list or delete, so keys remain under {prefix}/");
     }
@@ -30,12 +31,12 @@ pub async fn run(mut url: StoreUrl, json: bool) -> Result<Answer, Failure> {
     reported
 }
 
-fn suite(scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
+fn suite(registry: Registry, scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
     let fresh_store = move || {
-        let url = url.clone().with_prefix(&unique_name());
+        let (registry, url) = (registry.clone(), url.clone().with_prefix(&unique_name()));
         std::future::ready(Ok(Fixture::new(move |timeout| {
-            let url = url.clone().with_timeout(timeout);
-            async { crate::registry().open_url(url).await }
+            let (registry, url) = (registry.clone(), url.clone().with_timeout(timeout));
+            async move { registry.open_url(url).await }
         })))
     };
     let suite = Suite::new("store", fresh_store).expecting(&scratch.capabilities());
@@ -70,7 +71,7 @@ async fn report(suite: &Suite, scratch: &Arc<dyn Store>, json: bool) -> Result<A
     if json {
         let counts =
             json!({"passed": passed, "failed": failed, "skipped": skipped, "cases": cases});
-        output::line(counts)?;
+        output::json(&counts)?;
     } else {
         output::line(format_args!(
             "{passed} passed, {failed} failed, {skipped} skipped"
@@ -79,8 +80,11 @@ async fn report(suite: &Suite, scratch: &Arc<dyn Store>, json: bool) -> Result<A
     Ok((failed == 0).into())
 }
 
-/// Queues cannot be listed, but a case that passes leaves its own empty.
 async fn clear(scratch: &Arc<dyn Store>) -> crate::Result<()> {
+    if let Some(deletion) = scratch.as_prefix_deletion() {
+        return deletion.delete_prefix("").await.map(drop);
+    }
+    // Queues cannot be listed, but a case that passes leaves its own empty.
     let (Some(listing), Some(deletion)) = (scratch.as_key_listing(), scratch.as_key_deletion())
     else {
         return Ok(());

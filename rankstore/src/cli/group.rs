@@ -5,14 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::{Bytes, Error, ErrorKind, Group, Member, Result, Store, StoreUrl, TcpStore};
+use crate::{Bytes, Error, ErrorKind, Group, Member, Registry, Result, Store, StoreUrl, TcpStore};
 
 use super::args::{Collective, Place};
 use super::data::value_or_stdin;
 use super::exit::{Answer, Failure};
 use super::output;
 
-pub async fn run(command: Collective, timeout: Option<Duration>) -> Result<Answer, Failure> {
+pub async fn run(
+    registry: &Registry,
+    command: Collective,
+    timeout: Option<Duration>,
+) -> Result<Answer, Failure> {
     let (Collective::Barrier { place }
     | Collective::Gather { place, .. }
     | Collective::Broadcast { place, .. }) = &command;
@@ -29,7 +33,7 @@ pub async fn run(command: Collective, timeout: Option<Duration>) -> Result<Answe
     let is_hosted_by_rank_0 = matches!(url.scheme(), "tcp" | "env")
         && url.rank()?.is_some()
         && url.option("serve").is_none();
-    let opened = join(url, &place.name, progress.attach(member)).await;
+    let opened = join(registry, url, &place.name, progress.attach(member)).await;
     let (store, joined) = opened
         .inspect_err(|_| progress.erase())
         .map_err(|error| match error.kind() {
@@ -76,29 +80,23 @@ fn resolve(place: &Place, timeout: Option<Duration>) -> Result<(StoreUrl, Member
             let message = "hash:// lives in one process, so ranks cannot meet there";
             return Err(Error::new(ErrorKind::BadUrl, message));
         }
-        // So that rank 0 hosts at MASTER_ADDR, wherever its rank came from.
-        "env"
-            if std::env::var("RANKSTORE_URL")
-                .unwrap_or_default()
-                .trim()
-                .is_empty() =>
-        {
-            url = url
-                .with_option("rank", member.rank())
-                .with_option("world_size", member.world_size());
+        "env" => {
+            url = store_tcp::internal::with_rank(url, member.rank(), Some(member.world_size()))
         }
         _ => {}
     }
+    store_tcp::internal::label_as_rank(member.rank());
     Ok((url, member))
 }
 
 /// A quick rank can reach the host of the call before, just as that stops. It then starts over.
 async fn join(
+    registry: &Registry,
     url: StoreUrl,
     name: &str,
     member: Member,
 ) -> Result<(Arc<dyn Store>, Result<Group>)> {
-    let (registry, started) = (crate::registry(), Instant::now());
+    let started = Instant::now();
     let open = async |url: StoreUrl| match registry.open_url(url.clone()).await {
         Err(error) if is_gone(&error) => registry.open_url(url).await,
         opened => opened,
@@ -135,7 +133,7 @@ fn is_gone(error: &Error) -> bool {
 }
 
 /// The call is done, so nothing here fails it.
-async fn leave(group: Group, store: &Arc<dyn Store>) {
+async fn leave(mut group: Group, store: &Arc<dyn Store>) {
     let tcp = store.backend::<TcpStore>();
     if tcp.is_some_and(|tcp| tcp.hosted_addr().is_some()) {
         // Not `close`, which would wait for ranks that have connected for their next call.
@@ -143,7 +141,10 @@ async fn leave(group: Group, store: &Arc<dyn Store>) {
         return;
     }
     if tcp.is_some() {
-        let _ = store_coord::internal::leave(group).await;
+        // However long it takes, since a rank that hosts waits for this.
+        let _ = group.close().await;
+    } else {
+        crate::close_briefly(&mut group).await;
     }
     let _ = store.close().await;
 }

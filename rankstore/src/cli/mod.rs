@@ -5,25 +5,34 @@ mod conform;
 mod data;
 mod exit;
 mod group;
+mod jobs;
 mod output;
 mod serve;
 mod status;
+mod tls;
+mod variables;
 
 use std::ffi::OsString;
 
 use tracing_subscriber::EnvFilter;
 
+use crate::Registry;
 use args::{Args, Command};
 use exit::{Answer, Failure};
 
 /// Runs the command, whose first argument is its own name, and gives the exit status.
 pub fn main(arguments: Vec<OsString>) -> u8 {
+    main_over(&crate::registry(), arguments)
+}
+
+pub(crate) fn main_over(registry: &Registry, mut arguments: Vec<OsString>) -> u8 {
+    log_to_stderr("info");
+    variables::add_flags(&mut arguments);
     let args = match args::parse(&arguments) {
         Ok(args) => args,
         Err(status) => return status,
     };
-    log_to_stderr("info");
-    exit::status(run(args))
+    exit::status(run(registry, args))
 }
 
 /// Logs at `level`, unless `RANKSTORE_LOG` names another. Only the first call counts.
@@ -38,18 +47,27 @@ pub fn log_to_stderr(level: &str) {
         .try_init();
 }
 
-fn run(args: Args) -> Result<Answer, Failure> {
+fn run(registry: &Registry, args: Args) -> Result<Answer, Failure> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .map_err(|cause| Failure::io("cannot start", cause))?;
     let outcome = runtime.block_on(async {
         match args.command {
-            Command::Serve(serve) => serve::run(*serve).await,
-            Command::Status { address, json } => status::run(&address, json, args.timeout).await,
-            Command::Conform { store, json } => conform::run(store.url(args.timeout)?, json).await,
-            Command::Collective(command) => group::run(command, args.timeout).await,
-            Command::Data(command) => data::run(command, args.timeout).await,
+            Command::Serve(serve) => serve::run(registry, *serve, args.timeout).await,
+            Command::Status { server, job, json } => {
+                status::run(registry, &server, job.as_deref(), json, args.timeout).await
+            }
+            Command::Jobs {
+                store,
+                remove,
+                json,
+            } => jobs::run(registry, store.url(args.timeout)?, remove.as_deref(), json).await,
+            Command::Conform { store, json } => {
+                conform::run(registry, store.url(args.timeout)?, json).await
+            }
+            Command::Collective(command) => group::run(registry, command, args.timeout).await,
+            Command::Data(command) => data::run(registry, command, args.timeout).await,
         }
     });
     // A name lookup that hangs must not keep the command past its deadline.

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
+use store_core::internal::{escaped, escaped_json};
+
 use super::exit::Failure;
 
 fn write(bytes: &[u8]) -> Result<(), Failure> {
@@ -18,6 +20,10 @@ pub fn line(text: impl Display) -> Result<(), Failure> {
     write(format!("{text}\n").as_bytes())
 }
 
+pub fn json(value: &serde_json::Value) -> Result<(), Failure> {
+    line(escaped_json(&value.to_string()))
+}
+
 /// The exact bytes, and a newline only for a person's sake.
 pub fn value(bytes: &[u8]) -> Result<(), Failure> {
     write(bytes)?;
@@ -31,21 +37,7 @@ pub fn value(bytes: &[u8]) -> Result<(), Failure> {
 pub fn list(names: &[impl AsRef<str>], json: bool) -> Result<(), Failure> {
     let names = names.iter().map(AsRef::as_ref);
     if json {
-        return line(serde_json::Value::from_iter(names));
+        return self::json(&names.collect());
     }
     write(String::from_iter(names.map(|name| escaped(name) + "\n")).as_bytes())
-}
-
-/// Without what could steer a terminal, or reorder its text.
-pub fn escaped(text: &str) -> String {
-    let mut escaped = String::new();
-    for character in text.chars() {
-        match character.is_control()
-            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-        {
-            true => escaped.extend(character.escape_debug()),
-            false => escaped.push(character),
-        }
-    }
-    escaped
 }

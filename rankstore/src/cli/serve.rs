@@ -3,10 +3,12 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use super::args::Tls;
+use store_core::internal::{off_runtime, shown_address};
+
 use super::exit::{Answer, Failure};
 use super::output;
-use crate::{Error, ErrorKind, Result, Server, ServerBuilder};
+use super::tls::Tls;
+use crate::{Error, ErrorKind, Registry, Result, Server, ServerBuilder, StoreUrl};
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -16,7 +18,10 @@ pub struct Serve {
     /// Serve /healthz, /metrics and /status over HTTP here, such as 127.0.0.1:29501
     #[arg(long, value_name = "ADDR")]
     admin: Option<String>,
-    /// Admit only these networks or addresses, such as 10.0.0.0/8. It can be repeated
+    /// Answer from this store, such as sqlite:///data/store or tcp://ROOT:29500, instead of from memory
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// Admit only these networks or addresses, such as 10.0.0.0/8. Repeat it, or use commas
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     allow: Vec<String>,
     #[command(flatten)]
@@ -62,9 +67,9 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
     );
     let unit = match unit.trim() {
         "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        "g" | "gib" => Some(1 << 30),
+        "k" | "ki" | "kib" => Some(1 << 10),
+        "m" | "mi" | "mib" => Some(1 << 20),
+        "g" | "gi" | "gib" => Some(1 << 30),
         _ => None,
     };
     let size = number.parse::<usize>().ok().zip(unit);
@@ -85,12 +90,32 @@ fn parse_time(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub async fn run(serve: Serve) -> Result<Answer, Failure> {
+pub async fn run(
+    registry: &Registry,
+    serve: Serve,
+    timeout: Option<Duration>,
+) -> Result<Answer, Failure> {
     let addresses = resolve("--listen", &serve.listen, "tcp://")?;
-    let builder = configure(serve)?;
+    let upstream = serve
+        .upstream
+        .as_deref()
+        .map(str::parse::<StoreUrl>)
+        .transpose()?;
+    let mut builder = configure(serve)?;
+    if let Some(url) = upstream {
+        builder = builder.upstream(
+            registry.clone(),
+            timeout.into_iter().fold(url, StoreUrl::with_timeout),
+        );
+    }
     // Before the line is printed, so that whoever has read it may send a signal.
     let stop = stop_signal().map_err(|cause| Failure::io("cannot handle signals", cause))?;
-    let server = builder.bind(addresses.as_slice())?;
+    let mut stop = std::pin::pin!(stop);
+    // Opening an upstream may take long, and a signal must end that too.
+    let server = tokio::select! {
+        server = off_runtime(move || builder.bind(addresses.as_slice())) => server?,
+        () = &mut stop => return Ok(Answer::Yes),
+    };
     let admin = (server.admin_addr()).map(|address| format!("\nadmin on http://{address}"));
     output::line(format_args!(
         "listening on {}{}",
@@ -175,10 +200,16 @@ pub fn resolve(what: &str, text: &str, scheme: &str) -> Result<Vec<SocketAddr>> 
         .strip_prefix(scheme)
         .unwrap_or(text)
         .trim_end_matches('/');
-    address.to_socket_addrs().map(Vec::from_iter).map_err(|cause| {
-        let message = format!("cannot use {text:?} for {what}; write HOST:PORT, such as 0.0.0.0:29500 or [::]:29500");
-        Error::new(ErrorKind::BadUrl, message).with_source(cause)
-    })
+    address
+        .to_socket_addrs()
+        .map(Vec::from_iter)
+        .map_err(|cause| {
+            let message = format!(
+                "cannot use {:?} for {what}; write HOST:PORT, such as 0.0.0.0:29500 or [::]:29500",
+                shown_address(text)
+            );
+            Error::new(ErrorKind::BadUrl, message).with_source(cause)
+        })
 }
 
 #[cfg(unix)]

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
-use test_support::{ALL_CAPABILITIES, Process, Served, rankstore, reserve_port};
+use test_support::{ALL_CAPABILITIES, Process, Served, hold, patiently, rankstore, reserve_port};
 
 /// The exit status, standard output and standard error.
 fn outcome(command: &mut Command) -> (i32, String, String) {
@@ -52,6 +52,57 @@ fn each_command_prints_its_result_and_exits_as_documented() {
 }
 
 #[test]
+fn leases_lists_the_names_that_are_held() {
+    let served = Served::by(rankstore!());
+    patiently(async {
+        let store = rankstore::open(&served.url).await.unwrap();
+        store.set("job/key", b"").await.unwrap();
+        let mut held = Vec::new();
+        for name in ["job/b", "job/a\n", "other", "job/released"] {
+            held.push(hold(&*store, name, test_support::PATIENCE).await);
+        }
+        held[3].release().await.unwrap();
+        for (line, printed) in [
+            ("leases URL", "job/a\\n\njob/b\nother\n"),
+            ("leases URL job/ --json", "[\"job/a\\n\",\"job/b\"]\n"),
+            ("leases URL?prefix=job b", "b\n"),
+            ("leases URL none", ""),
+        ] {
+            let expected = (0, printed.to_owned(), String::new());
+            assert_eq!(run(&served.url, line), expected, "{line}");
+        }
+    });
+    let (status, _, stderr) = run(&served.url, "leases URL?protocol=c10d");
+    assert!(status == 4 && stderr.contains("Leasing"), "{stderr}");
+}
+
+#[test]
+fn clear_deletes_a_prefix_and_everything_only_when_told_to() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("file://{}/store", folder.path().display());
+    for key in ["a/1", "a/2", "ab", "job/k", "jobs"] {
+        run(&url, &format!("set URL {key} v"));
+    }
+    for (line, status, printed, complaint) in [
+        ("clear URL", 2, "", "add --all"),
+        ("clear URL ''", 2, "", "add --all"),
+        ("clear URL?prefix= ''", 2, "", "prefix is empty"),
+        ("clear URL a --all", 2, "", "either"),
+        ("clear URL *", 0, "0\n", ""),
+        ("clear URL a/", 0, "2\n", ""),
+        ("clear URL?prefix=job ''", 0, "1\n", ""),
+        ("clear URL?prefix=job", 0, "0\n", ""),
+        ("keys URL", 0, "ab\njobs\n", ""),
+        ("clear URL --all", 0, "2\n", ""),
+        ("clear URL '' --all", 0, "0\n", ""),
+    ] {
+        let (actual, stdout, stderr) = run(&url, line);
+        assert_eq!((actual, &*stdout), (status, printed), "{line}: {stderr}");
+        assert!(stderr.contains(complaint), "{line}: {stderr}");
+    }
+}
+
+#[test]
 fn failures_name_their_cause_on_standard_error() {
     let served = Served::by(rankstore!());
     let (_reserved, closed_port) = reserve_port();
@@ -75,6 +126,13 @@ fn failures_name_their_cause_on_standard_error() {
         ("serve --listen 29500", 2, "write HOST:PORT"),
         ("serve --max-value-size 8XB", 2, "such as 8MiB"),
         ("tcp://me:hunter2@h:1 get", 2, "tcp://me:***@h:1"),
+        ("h:1,password=hunter2 get", 2, "unrecognized subcommand"),
+        ("redis://h:1,pwd=hunter2 get", 2, "unrecognized subcommand"),
+        ("serve --allow redis://:hunter2@h", 2, "no network"),
+        ("serve --allow redis://:hunter2,x@h", 2, "no network"),
+        ("serve --listen h:x?password=hunter2", 2, "write HOST:PORT"),
+        ("add URL n \u{9b}2J\u{202e}", 2, r"\u{9b}2J\u{202e}"),
+        ("get URL/%1B%0A k", 2, r"?prefix=\u{1b}\n"),
     ] {
         let (actual, stdout, stderr) = run(&served.url, line);
         assert_eq!((actual, &*stdout), (status, ""), "{line}: {stderr}");
@@ -100,6 +158,46 @@ fn a_value_from_standard_input_comes_back_exactly() {
         .output()
         .unwrap();
     assert_eq!(got.stdout, value);
+}
+
+#[test]
+fn standard_input_is_read_no_further_than_the_limit() {
+    let served = Served::with(rankstore!(), "--max-value-size 2MiB");
+    let set_from_pipe = |mebibytes: usize| {
+        let mut set = rankstore!();
+        set.args(["set", &served.url, "k", "-"]);
+        let mut set = set
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut pipe = set.stdin.take().unwrap();
+        let piece = vec![7; 1 << 20];
+        let taken = (0..mebibytes)
+            .take_while(|_| pipe.write_all(&piece).is_ok())
+            .count();
+        drop(pipe);
+        (taken, set.wait_with_output().unwrap())
+    };
+    assert!(set_from_pipe(2).1.status.success());
+    let (taken, refused) = set_from_pipe(64);
+    let complaint = String::from_utf8_lossy(&refused.stderr);
+    assert!(complaint.contains("limit of 2097152 bytes"), "{complaint}");
+    assert_eq!((taken, refused.status.code()), (2, Some(4)));
+    assert_eq!(run(&served.url, "get URL k").1.len(), 2 << 20);
+}
+
+#[test]
+fn json_keeps_keys_exact_and_cannot_steer_a_terminal() {
+    let served = Served::by(rankstore!());
+    let key = "é\u{7f}\u{9b}\u{202e}\u{200f}\u{2066}";
+    run(&served.url, &format!("set URL {key} v"));
+    let printed = run(&served.url, "keys URL --json").1;
+    assert_eq!(printed.trim(), r#"["é\u007f\u009b\u202e\u200f\u2066"]"#);
+    assert_eq!(
+        serde_json::from_str::<Value>(&printed).unwrap(),
+        json!([key])
+    );
 }
 
 #[test]

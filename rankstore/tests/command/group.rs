@@ -26,15 +26,15 @@ fn fails(process: Process, status: i32, complaint: &str) {
     assert!(stderr.concat().contains(complaint), "{stderr:?}");
 }
 
-/// Waits until the ranks have seats in some generation.
-fn until_seated(url: &str, ranks: &[u32]) {
-    eventually("the ranks are seated", || {
+/// Waits until the ranks have slots in some generation.
+fn until_in_slots(url: &str, ranks: &[u32]) {
+    eventually("the ranks have slots", || {
         let keys = Process::spawn(rankstore!().args(["keys", url])).succeed();
-        let is_seated = |rank| {
+        let has_slot = |rank| {
             keys.iter()
                 .any(|key| key.contains("/g/") && key.ends_with(&format!("/{rank}")))
         };
-        ranks.iter().all(is_seated)
+        ranks.iter().all(has_slot)
     });
 }
 
@@ -84,7 +84,7 @@ fn a_rerun_after_a_kill_gets_no_value_of_the_dead_and_names_them_if_they_stay_aw
     let url = |scheme| format!("{scheme}://{}/{scheme}", folder.path().display());
     for url in [served.url.clone(), url("file"), url("sqlite")] {
         let dead = [0, 1].map(|number| rank(&url, "gather g dead", number, 3));
-        until_seated(&url, &[0, 1]);
+        until_in_slots(&url, &[0, 1]);
         drop(dead);
         fails(
             rank(&url, "gather g alone --timeout 1", 2, 3),
@@ -106,7 +106,7 @@ fn a_rank_that_is_killed_while_it_waits_is_named_and_one_that_is_replaced_is_tol
         rank(&served.url, "barrier g", 1, 3),
         rank(&served.url, "barrier g", 2, 3),
     );
-    until_seated(&served.url, &[1, 2]);
+    until_in_slots(&served.url, &[1, 2]);
     drop(killed);
     let others = [0, 2].map(|number| rank(&served.url, "barrier g --timeout 8", number, 3));
     fails(displaced, 4, "a newer process has claimed rank 2");
@@ -186,5 +186,113 @@ fn a_host_that_fails_waits_for_nobody_else_and_one_that_is_absent_is_named() {
         rank(&url(1), "barrier g --timeout 1", 1, 2),
         3,
         "rank 0, which should host",
+    );
+}
+
+/// A command whose whole environment is `variables`, written as in a shell.
+fn with_only<'a>(command: &'a mut Command, variables: &str) -> &'a mut Command {
+    let variables = variables.split(' ').filter_map(|set| set.split_once('='));
+    command.env_clear().envs(variables)
+}
+
+#[test]
+fn the_innermost_launcher_gives_rank_and_size_and_its_rank_0_hosts() {
+    let (_reserved, port) = reserve_port();
+    let allocation = "SLURM_PROCID=0 SLURM_NTASKS=1";
+    for launcher in [
+        "RANK=# WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1",
+        "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2",
+        "PMI_RANK=# PMI_SIZE=2",
+        "MV2_COMM_WORLD_RANK=# MV2_COMM_WORLD_SIZE=2",
+        "SLURM_PROCID=# SLURM_NTASKS=2",
+        "SLURM_PROCID=# SLURM_NTASKS=2 WORLD_SIZE=2",
+        "SLURM_PROCID=# SLURM_NTASKS=2 RANK=#",
+    ] {
+        for process in ["0", "1"].map(|rank| {
+            let own = launcher.replace('#', rank);
+            let variables = format!("MASTER_ADDR=127.0.0.1 MASTER_PORT={port} {allocation} {own}");
+            let arguments = ["gather", "env://", "g", rank, "--timeout", "20"];
+            Process::spawn(with_only(rankstore!().args(arguments), &variables))
+        }) {
+            assert_eq!(process.succeed(), ["0", "1"], "{launcher}");
+        }
+    }
+}
+
+#[test]
+fn launchers_that_contradict_each_other_are_named() {
+    for (variables, complaint) in [
+        (
+            "RANK=0 SLURM_PROCID=1 SLURM_NTASKS=2",
+            "RANK is 0, but SLURM_PROCID is 1",
+        ),
+        (
+            "WORLD_SIZE=1 SLURM_PROCID=0 SLURM_NTASKS=2",
+            "WORLD_SIZE is 1, but SLURM_NTASKS is 2",
+        ),
+        ("RANK=0", "WORLD_SIZE is not set"),
+        (
+            "RANK=0 PMI_RANK=1 SLURM_NTASKS=2",
+            "RANK is 0, but PMI_RANK is 1",
+        ),
+        ("PMI_RANK=0", "PMI_SIZE is not set"),
+        ("PMI_RANK=x PMI_SIZE=1", "PMI_RANK is \"x\""),
+    ] {
+        let mut command = rankstore!();
+        command.args(["barrier", "hash://", "g"]);
+        fails(
+            Process::spawn(with_only(&mut command, variables)),
+            2,
+            complaint,
+        );
+    }
+}
+
+#[test]
+fn variables_that_are_set_alone_serve_if_no_launcher_is_complete() {
+    for variables in ["RANK=0 SLURM_NTASKS=1", "WORLD_SIZE=1 SLURM_PROCID=0"] {
+        let mut command = rankstore!();
+        command.args(["gather", "hash://", "g", "alone"]);
+        let process = Process::spawn(with_only(&mut command, variables));
+        assert_eq!(process.succeed(), ["alone"], "{variables}");
+    }
+}
+
+/// The ranks are this same test, run again with a launcher's variables.
+#[test]
+fn a_blocking_group_under_slurm_hosts_unless_a_server_is_there() {
+    const IS_RANK: &str = "RANKSTORE_TEST_IS_RANK";
+    if std::env::var_os(IS_RANK).is_some() {
+        let mut group = rankstore::blocking::Group::from_env("env://?timeout=20", "g").unwrap();
+        let values = group.all_gather(group.rank().to_string().as_bytes());
+        return assert_eq!(values.unwrap(), ["0", "1"]);
+    }
+    let (served, (_reserved, free_port)) = (Served::by(rankstore!()), reserve_port());
+    let served_port = served.url.rsplit(':').next().unwrap();
+    for port in [served_port, &free_port.to_string()] {
+        for process in [0, 1].map(|rank| {
+            let mut test = Command::new(std::env::current_exe().unwrap());
+            test.args(["--nocapture", "a_blocking_group_under_slurm"]);
+            let variables = format!(
+                "{IS_RANK}=1 MASTER_ADDR=127.0.0.1 MASTER_PORT={port} SLURM_PROCID={rank} \
+                 SLURM_NTASKS=2"
+            );
+            Process::spawn(with_only(&mut test, &variables))
+        }) {
+            assert!(process.succeed().concat().contains("1 passed"));
+        }
+    }
+}
+
+#[test]
+fn ranks_that_finish_leave_no_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("sqlite://{}/store", folder.path().display());
+    for process in [0, 1, 2].map(|number| rank(&url, "gather g value", number, 3)) {
+        assert_eq!(process.succeed(), ["value"; 3]);
+    }
+    assert_eq!(
+        Process::spawn(rankstore!().args(["keys", &url])).succeed(),
+        [""; 0]
     );
 }

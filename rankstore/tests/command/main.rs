@@ -4,3 +4,4 @@ mod data;
 mod group;
 mod serve;
 mod status;
+mod upstream;

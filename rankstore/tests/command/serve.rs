@@ -220,3 +220,33 @@ fn out_of_descriptors_it_says_so_idles_and_resumes() {
         assert_eq!(early.get("k").await.unwrap(), "v");
     });
 }
+
+#[test]
+fn it_takes_from_variables_the_flags_that_it_is_not_given() {
+    let mut command = rankstore!();
+    command.envs([
+        ("RANKSTORE_LISTEN", "the flag wins"),
+        ("RANKSTORE_MAX_VALUE_SIZE", " 1Ki\r\n"),
+        ("RANKSTORE_UPSTREAM", ""),
+    ]);
+    let served = Served::by(command);
+    patiently(async {
+        let store = rankstore::open(&served.url).await.unwrap();
+        store.set("k", &[0; 1024]).await.unwrap();
+        let refusal = store.set("k", &[0; 1025]).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::TooLarge);
+    });
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    let mut command = rankstore!();
+    command.args(["serve", "--listen", "127.0.0.1:0"]);
+    let output = command
+        .env("RANKSTORE_MAX_MEMORY", "much")
+        .output()
+        .unwrap();
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(2), "{complaint}");
+    assert!(complaint.contains("RANKSTORE_MAX_MEMORY") && complaint.contains("much"));
+}

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
-use test_support::{Process, Served, Signal, eventually, rankstore};
+use test_support::{Certificates, Process, Served, Signal, eventually, rankstore};
 
 const VALIDATE: &[u8] = b"\x00\xce\xf7\x85\x3c";
 
@@ -69,7 +69,7 @@ fn it_shows_waits_and_barriers_but_no_value_and_no_control_character() {
     let requests = [
         wait(&ranks),
         wait(&ranks[3..]),
-        wait(&["a\x1b[2J\n".into()]),
+        wait(&["a\x1b[2J\n\u{9b}\u{202e}".into()]),
         barrier.clone(),
         barrier,
     ];
@@ -83,11 +83,13 @@ fn it_shows_waits_and_barriers_but_no_value_and_no_control_character() {
         "step: 2 of 8 arrived\n    2 clients waiting for up to ",
         "rank/{0,2,5}: 3 keys\n    2 clients waiting",
         "from 127.0.0.1 (2)\n    most wanted: rank/5 (2), rank/0 (1), rank/2 (1)",
-        "a\\u{1b}[2J\\n\n    1 client waiting",
+        "a\\u{1b}[2J\\n\\u{9b}\\u{202e}\n    1 client waiting",
     ] {
         assert!(text.contains(part), "{part:?} is not in\n{text}");
     }
-    let parsed: Value = serde_json::from_str(&status(&admin, &["--json"])).unwrap();
+    let printed = status(&admin, &["--json"]);
+    assert!(printed.is_ascii() && http(&admin, "GET /status").is_ascii());
+    let parsed: Value = serde_json::from_str(&printed).unwrap();
     assert_eq!(
         parsed["awaited"][0]["keys"][0],
         json!({"key": "rank/5", "clients": 2})
@@ -104,6 +106,61 @@ fn it_shows_waits_and_barriers_but_no_value_and_no_control_character() {
     assert!(pages[1].contains("rankstore_dropped_connections_total{reason=\"memory\"} 0\n"));
     assert!(http(&admin, "DELETE /status").starts_with("HTTP/1.1 405"));
     assert!(http(&admin, "GET /keys").starts_with("HTTP/1.1 404"));
+}
+
+#[test]
+fn on_the_stores_own_port_it_names_ranks_hosts_prefixes_and_refusals() {
+    let files = Certificates::generate();
+    let [ca, cert, key] = [&files.ca, &files.cert, &files.key];
+    let tls = format!("--tls-ca {ca} --tls-cert {cert} --tls-key {key}");
+    let served = Served::with(rankstore!(), &format!("--max-memory 64KiB {tls}"));
+    let run = |line: &str, rank: &str| {
+        let mut command = rankstore!();
+        Process::spawn(
+            command
+                .args(line.replace("URL", &served.url).split(' '))
+                .args(tls.split(' '))
+                .env("RANK", rank),
+        )
+    };
+    run(&format!("set URL job/large {}", "v".repeat(30_000)), "").succeed();
+    let (code, _, complaint) = run(&format!("set URL more {}", "v".repeat(30_000)), "").finish();
+    assert!(
+        !code.success() && complaint.concat().contains("--max-memory"),
+        "{complaint:?}"
+    );
+    let ranks = ["1", "2", "4"].map(|rank| {
+        run(
+            &format!("barrier URL step --world-size 5 --rank {rank}"),
+            "",
+        )
+    });
+
+    let mut text = String::new();
+    eventually("they wait", || {
+        text = run("status URL", "").succeed().join("\n");
+        text.contains("of which 3 wait") && text.contains("\n    ranks 1-2,4")
+    });
+    let host = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
+    for part in [
+        &*format!("Connected ranks\n  {host} at 127.0.0.1: ranks 1-2,4\n"),
+        "Memory by prefix\n  job/: 29.",
+        "refused      1 write for lack of memory",
+    ] {
+        assert!(text.contains(part), "{part:?} is not in\n{text}");
+    }
+    let json: Value =
+        serde_json::from_str(&run("status URL --json", "").succeed().concat()).unwrap();
+    assert_eq!(json["ranks"]["ranks"], "1-2,4");
+    let (code, _, complaint) = Process::spawn(rankstore!().args(["status", &served.url])).finish();
+    assert!(
+        !code.success() && complaint.concat().contains("requires TLS"),
+        "{complaint:?}"
+    );
+    drop(ranks);
 }
 
 #[test]
@@ -152,7 +209,8 @@ fn each_flag_takes_effect() {
     let hello = [&[0x03][..], &15_u64.to_le_bytes(), b"rankstore/hello"].concat();
     let (mut first, mut reply) = (client(&served, &hello), [0; 200]);
     let len = first.read(&mut reply).unwrap();
-    assert!(reply[..len].ends_with(b"key_len=100 value_len=1024 keys=7 request_len=2048"));
+    let hello = String::from_utf8_lossy(&reply[..len]);
+    assert!(hello.contains("key_len=100 value_len=1024 keys=7 request_len=2048 "));
     assert!(status(&admin, &[]).contains("of 1.0 MiB"));
     let _silent = [(); 2].map(|()| TcpStream::connect(("127.0.0.1", served.port)).unwrap());
     served.process.logged("the limit of 2 connections");
@@ -193,6 +251,8 @@ fn mistakes_are_named() {
     let store_port = served.url.replace("tcp://", "");
     for (line, variable, code, complaint) in [
         (&*format!("status {store_port}"), "UNUSED", 4, "--admin"),
+        ("status hash://", "UNUSED", 4, "only a tcp:// server"),
+        ("status 127.0.0.1:1 --tls-ca ca.pem", "UNUSED", 2, "no TLS"),
         ("status 29501", "UNUSED", 2, "HOST:PORT"),
         (
             "serve --listen 127.0.0.1:0 --allow 10.0.0/8",

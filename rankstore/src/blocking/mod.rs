@@ -1,0 +1,8 @@
+//! [`Group`] and [`Membership`] for programs without an async runtime.
+
+mod connection;
+mod group;
+mod membership;
+
+pub use group::Group;
+pub use membership::{Generation, Membership};

@@ -1,0 +1,188 @@
+//! Joins what the store says of a job with what its workers' server says of their waits.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use store_coord::internal::{JobReport, JobState, job_states};
+use store_tcp::internal::status::Status;
+
+use crate::backend::Deadline;
+use crate::{Error, ErrorKind, KeyListing, Registry, Result, Store, StoreExt, StoreUrl};
+
+/// Node 0 may be the one that is lost.
+const WORKER_SERVER_TIMEOUT: Duration = Duration::from_secs(2);
+const JOBS_NAMED: usize = 10;
+
+pub struct Job {
+    pub report: JobReport,
+    /// The ranks that others wait for.
+    pub awaited: BTreeSet<u32>,
+    /// That of the workers' server, if there is one.
+    pub workers: Option<Result<Status>>,
+}
+
+pub fn unreadable(cause: serde_json::Error) -> Error {
+    Error::new(ErrorKind::CorruptData, "cannot read the server's status").with_source(cause)
+}
+
+pub async fn server_status(store: &dyn Store) -> Result<Value> {
+    let deadline = Deadline::for_call(store.info().timeout());
+    let status = deadline
+        .run(store_tcp::internal::server_status(store))
+        .await;
+    let timed_out = || Err(Error::timeout(deadline.elapsed()).with_store(store.info().url()));
+    serde_json::from_slice(&status.unwrap_or_else(timed_out)?).map_err(unreadable)
+}
+
+/// The store's only job, or its only living one. If there is `no_status` of a server to show instead, it
+/// fails without one.
+pub async fn only_one(store: &Arc<dyn Store>, no_status: Option<&Error>) -> Result<Option<String>> {
+    let mut jobs = match no_status {
+        Some(error) if error.kind() != ErrorKind::Unsupported => return Err(error.clone()),
+        _ if store.as_key_listing().is_none() => Vec::new(),
+        _ => job_states(store).await?,
+    };
+    if jobs.iter().any(|(_, state)| state.is_alive()) {
+        jobs.retain(|(_, state)| state.is_alive());
+    }
+    let ids = Vec::from_iter(
+        jobs.iter()
+            .take(JOBS_NAMED)
+            .map(|(id, _)| format!("{id:?}")),
+    );
+    let several = format!(
+        "the store has {} jobs, such as {}; choose one with --job",
+        jobs.len(),
+        ids.join(", ")
+    );
+    match (jobs.pop(), jobs.is_empty(), no_status) {
+        (Some((id, _)), true, _) => Ok(Some(id)),
+        (Some(_), false, Some(_)) => Err(Error::new(ErrorKind::InvalidArgument, several)),
+        (Some(_), false, None) => {
+            tracing::info!("{several}");
+            Ok(None)
+        }
+        (None, _, Some(error)) => {
+            Err(Error::new(error.kind(), "no torchrun job is there").with_source(error.clone()))
+        }
+        (None, _, None) => Ok(None),
+    }
+}
+
+/// The numbers in a text such as `0-4,7`, unless that was cut short.
+fn numbers(ranges: &str) -> Option<Vec<std::ops::RangeInclusive<u32>>> {
+    let ranges = ranges
+        .split(',')
+        .map(|range| range.split_once('-').unwrap_or((range, range)));
+    ranges
+        .map(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?))
+        .collect()
+}
+
+impl Job {
+    /// `server` is the status of `store` itself, if that has one.
+    pub async fn read(
+        registry: &Registry,
+        store: &Arc<dyn Store>,
+        id: &str,
+        server: Option<&Value>,
+    ) -> Result<Self> {
+        let no_job = || {
+            Error::new(
+                ErrorKind::InvalidArgument,
+                format!("there is no job {id:?}; `rankstore jobs` lists them"),
+            )
+        };
+        let report = JobReport::read(store, id)
+            .await?
+            .ok_or_else(|| no_job().with_store(store.info().url()))?;
+        let mut job = Self {
+            report,
+            awaited: BTreeSet::new(),
+            workers: None,
+        };
+        if job.report.state != JobState::Running {
+            return Ok(job);
+        }
+        if let Some(server) = server {
+            let server = serde_json::from_value(server.clone()).map_err(unreadable)?;
+            job.note_absent(&server, &format!("{id}/attempt-"));
+        }
+        if let Some(address) = job.report.server.clone() {
+            job.workers = Some(job.ask_workers_server(registry, &address).await);
+        }
+        Ok(job)
+    }
+
+    pub fn world_size(&self) -> u32 {
+        let last_ranks = self.report.nodes.iter().filter_map(|node| node.ranks);
+        last_ranks
+            .map(|(_, last)| last.saturating_add(1))
+            .max()
+            .unwrap_or(0)
+    }
+
+    /// Our own clients say which rank they are. Where some wait for a key with `part` in it, the rest are absent.
+    fn note_absent(&mut self, server: &Status, part: &str) {
+        let groups = server
+            .awaited
+            .iter()
+            .filter(|group| group.pattern.contains(part));
+        let waiting: Option<Vec<_>> = groups
+            .filter_map(|group| group.waiters.who.ranks.as_deref())
+            .map(numbers)
+            .collect();
+        let waiting = waiting.unwrap_or_default().concat();
+        if !waiting.is_empty() {
+            let is_absent = |rank: &u32| !waiting.iter().any(|ranks| ranks.contains(rank));
+            self.awaited
+                .extend((0..self.world_size()).filter(is_absent));
+        }
+    }
+
+    async fn ask_workers_server(&mut self, registry: &Registry, address: &str) -> Result<Status> {
+        let url = format!("tcp://{address}").parse::<StoreUrl>()?;
+        let server = registry
+            .open_url(url.into_visitor().with_timeout(WORKER_SERVER_TIMEOUT))
+            .await?;
+        let status: Status =
+            serde_json::from_value(server_status(&*server).await?).map_err(unreadable)?;
+        self.note_absent(&status, "");
+        // In gloo's default group, each rank stores its address under its own number.
+        let keys = status
+            .awaited
+            .iter()
+            .filter_map(|group| group.keys.first()?.key.rsplit_once('/'));
+        for (addresses, _) in keys.filter(|(start, _)| {
+            start
+                .trim_start_matches("default_pg/")
+                .starts_with("0//cpu//")
+        }) {
+            let stored = server
+                .capability::<dyn KeyListing>()?
+                .list_keys(&format!("{addresses}/"))
+                .await?;
+            let present = BTreeSet::<u32>::from_iter(
+                stored
+                    .iter()
+                    .filter_map(|key| key.rsplit('/').next()?.parse().ok()),
+            );
+            self.awaited
+                .extend((0..self.world_size()).filter(|rank| !present.contains(rank)));
+        }
+        server.close().await.map(|()| status)
+    }
+
+    pub fn to_json(&self) -> Value {
+        let mut job = json!(self.report);
+        job["awaited_ranks"] = json!(self.awaited);
+        match &self.workers {
+            Some(Ok(status)) => job["server_status"] = json!(status),
+            Some(Err(error)) => job["server_error"] = json!(error.to_string()),
+            None => {}
+        }
+        job
+    }
+}
