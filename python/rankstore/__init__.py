@@ -1,10 +1,12 @@
 """The key-value store through which the processes of a distributed job find each other.
 
-`open` chooses a backend by URL. For PyTorch, import `rankstore.torch`.
+`open` chooses a backend by URL. For PyTorch, import `rankstore.torch`; for coroutines,
+`rankstore.asyncio`.
 """
 
 from . import _native
 from ._errors import (
+    AbortedError,
     BadUrlError,
     ClosedError,
     ConnectionLostError,
@@ -23,11 +25,23 @@ from ._errors import (
     UnreachableError,
     UnsupportedError,
 )
-from ._native import FanIn, Group, Ledger, RoundResult, Store, open
+from ._native import (
+    FanIn,
+    Generation,
+    Group,
+    Lease,
+    Leases,
+    Ledger,
+    Membership,
+    RoundResult,
+    Store,
+    open,
+)
 
 __version__: str = _native.VERSION
 
 __all__ = [
+    "AbortedError",
     "BadUrlError",
     "ClosedError",
     "ConnectionLostError",
@@ -36,9 +50,13 @@ __all__ = [
     "DisagreementError",
     "ExpiredError",
     "FanIn",
+    "Generation",
     "Group",
     "InvalidArgumentError",
+    "Lease",
+    "Leases",
     "Ledger",
+    "Membership",
     "NotAnIntegerError",
     "RoundResult",
     "Store",

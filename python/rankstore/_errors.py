@@ -9,7 +9,7 @@ class StoreError(Exception):
     missing_keys: Sequence[str] = ()
     """For a wait that timed out, the keys that never came."""
     missing_ranks: Sequence[int] = ()
-    """For a group's call that timed out, the ranks that never came."""
+    """For a group's call that timed out, the ranks that never came; or those that were lost."""
     outcome_unknown: bool = False
     """Whether a write that failed may have been applied."""
 
@@ -78,6 +78,10 @@ class ExpiredError(StoreError):
     """The round's result is no longer kept."""
 
 
+class AbortedError(StoreError):
+    """The generation has ended. The text has the first cause; see also `missing_ranks`."""
+
+
 _BY_KIND: dict[str, type[StoreError]] = {
     "Timeout": StoreTimeoutError,
     "Unsupported": UnsupportedError,
@@ -95,6 +99,7 @@ _BY_KIND: dict[str, type[StoreError]] = {
     "Disagreement": DisagreementError,
     "Superseded": SupersededError,
     "Expired": ExpiredError,
+    "Aborted": AbortedError,
 }
 
 

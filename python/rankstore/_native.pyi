@@ -1,19 +1,42 @@
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, TypeAlias, final
 
+from ._errors import StoreError
+
 __all__ = [
     "VERSION",
+    "Call",
+    "Collected",
     "FanIn",
+    "Generation",
     "Group",
+    "Job",
+    "Lease",
+    "Leases",
     "Ledger",
+    "Membership",
+    "Relay",
     "RoundResult",
     "Store",
+    "Wakeups",
+    "check_names",
     "close_all",
+    "collect_round",
+    "hosted_port",
+    "join_group",
+    "leave",
     "open",
+    "open_as",
+    "open_async",
+    "peek",
+    "place",
     "run_command",
     "schemes",
+    "seconds",
+    "unpickle_store",
+    "wait_names",
 ]
 
 VERSION: str
@@ -28,7 +51,10 @@ def open(url: str, timeout: _Timeout | None = None) -> Store:
 
 @final
 class Store:
-    """A handle that threads share. A timeout of `None` means the handle's."""
+    """A handle that threads share. A timeout of `None` means the handle's.
+
+    Its pickle holds its URL, with any password, and opens that as a visitor.
+    """
 
     @property
     def url(self) -> str:
@@ -38,7 +64,7 @@ class Store:
         """The default deadline, in seconds."""
     @property
     def capabilities(self) -> frozenset[str]:
-        """Those of KeyCounting, KeyDeletion, KeyListing, Appending and Queues that it has."""
+        """The names of those that it has, such as Queues and PrefixDeletion."""
     def set(self, key: _Key, value: _Value) -> None: ...
     def get(self, key: _Key, timeout: _Timeout | None = None) -> bytes:
         """Waits for the key."""
@@ -54,6 +80,8 @@ class Store:
     def num_keys(self) -> int: ...
     def delete_key(self, key: _Key) -> bool:
         """Gives whether it existed."""
+    def delete_prefix(self, prefix: _Key) -> int:
+        """Deletes the keys and queues whose names start with it. Gives the number of keys."""
     def list_keys(self, prefix: _Key | None = None) -> list[str]: ...
     def append(self, key: _Key, value: _Value) -> None: ...
     def queue_push(self, queue: _Key, item: _Value) -> None: ...
@@ -61,6 +89,11 @@ class Store:
     def queue_pop_for(self, queue: _Key, timeout: _Timeout) -> bytes: ...
     def queue_try_pop(self, queue: _Key) -> bytes | None: ...
     def queue_len(self, queue: _Key) -> int: ...
+    def acquire_lease(self, name: _Key, value: _Value, ttl: _Timeout) -> Lease | None:
+        """Gives None while the name has a holder."""
+    def leases(self, prefix: _Key = "") -> Leases: ...
+    def leases_changed(self, seen: Leases, timeout: _Timeout | None = None) -> Leases:
+        """Waits until the leases under the prefix of `seen` differ from it."""
     def close(self) -> None:
         """A handle that hosts the server waits here for its peers to leave."""
     def __enter__(self) -> Store: ...
@@ -71,6 +104,33 @@ class Store:
         _traceback: TracebackType | None,
         /,
     ) -> None: ...
+
+@final
+class Lease:
+    """Renewed in the background, until it is released or collected, or its store is closed."""
+
+    @property
+    def token(self) -> int:
+        """Higher than that of every earlier holder of the name."""
+    def lost(self, timeout: _Timeout | None = None) -> bool:
+        """Waits until it has ended, or gives False after `timeout`. `None` means no deadline."""
+    def release(self) -> None: ...
+    def __enter__(self) -> Lease: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        _value: BaseException | None,
+        _traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+@final
+class Leases(Mapping[str, bytes]):
+    """The value of each lease that was held under a prefix, sorted by name."""
+
+    def __getitem__(self, name: str, /) -> bytes: ...
+    def __iter__(self) -> Iterator[str]: ...
+    def __len__(self) -> int: ...
 
 @final
 class Group:
@@ -84,7 +144,7 @@ class Group:
         world_size: int | None = None,
         timeout: _Timeout | None = None,
     ) -> Group:
-        """`rank` and `world_size` default to those in the environment."""
+        """`rank` and `world_size` default to those of torchrun, MPI or Slurm."""
     @property
     def rank(self) -> int: ...
     @property
@@ -97,6 +157,58 @@ class Group:
     def broadcast(self, value: _Value | None = None, root: int = 0) -> bytes: ...
     def gather(self, value: _Value, root: int = 0) -> list[bytes] | None: ...
     def all_gather(self, value: _Value) -> list[bytes]: ...
+    def close(self) -> None:
+        """The last rank to close the group deletes its keys. The store stays open."""
+
+@final
+class Membership:
+    """One process's part in a set that notices a death, and replaces the dead.
+
+    The end of a `with` block leaves. After an exception, it ends the generation for all.
+    """
+
+    def __new__(
+        cls,
+        store: Store,
+        name: str,
+        min_size: int,
+        max_size: int | None = None,
+        *,
+        ttl: _Timeout | None = None,
+        label: str | None = None,
+        settle: _Timeout | None = None,
+        rejoin: _Timeout | None = None,
+        rank: int | None = None,
+        timeout: _Timeout | None = None,
+    ) -> Membership: ...
+    def join(self) -> Generation:
+        """Waits for a generation with this member in it, and ends the one that it gave last."""
+    def leave(self) -> None:
+        """Finishes in good order. The generation goes on for the others."""
+    def __enter__(self) -> Membership: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+
+@final
+class Generation:
+    """An agreed list of members, which lasts until one is lost, aborts it or joins again."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def store(self) -> Store:
+        """It starts empty. Once the generation ends, its calls raise `AbortedError`."""
+    @property
+    def waiting(self) -> int:
+        """How many others wait to join."""
+    def members(self) -> list[str]:
+        """The labels, by rank."""
+    def wait_ended(self, timeout: _Timeout | None = None) -> StoreError | None:
+        """Gives the cause once it has ended, or `None` after the timeout."""
+    def abort(self, reason: str) -> None: ...
 
 @final
 class RoundResult:
@@ -119,6 +231,8 @@ class FanIn:
         rounds_kept: int | None = None,
     ) -> FanIn: ...
     def set_fan_in(self, fan_in: int) -> None: ...
+    def open_round(self) -> int:
+        """The highest round that the server has begun, or the next if that has closed."""
     def send(self, round: int, sender: str, values: _Pairs) -> bool:
         """Gives False if the round was missed."""
     def recv(self, round: int) -> RoundResult: ...
@@ -132,19 +246,93 @@ class Ledger:
     """Hands out the indices below `items` to workers, who finish them in any order."""
 
     @staticmethod
-    def start(store: Store, name: str, items: int) -> Ledger: ...
+    def start(store: Store, name: str, items: int, *, ttl: _Timeout | None = None) -> Ledger:
+        """With a `ttl`, a silent worker's items go to the others, and can be worked on twice."""
     @staticmethod
-    def resume(store: Store, name: str, checkpoint: dict[str, Any]) -> Ledger: ...
+    def resume(
+        store: Store, name: str, checkpoint: dict[str, Any], *, ttl: _Timeout | None = None
+    ) -> Ledger: ...
     @staticmethod
     def join(store: Store, name: str) -> Ledger: ...
     @property
     def items(self) -> int: ...
     def claim(self, count: int = 1) -> list[int]:
-        """Gives none once all are handed out."""
+        """Gives none once all are handed out. With a `ttl`, it waits until all are finished."""
     def finish(self, items: Iterable[int]) -> None: ...
+    def release(self, items: Iterable[int]) -> None:
+        """Gives items back, to be handed out again. It needs a `ttl`."""
+    def close(self) -> None:
+        """With a `ttl`, gives back all that this worker holds. The store stays open."""
+    def __enter__(self) -> Ledger: ...
+    def __exit__(self, *_exception: object) -> None: ...
     def checkpoint(self) -> dict[str, Any]:
         """Plain numbers and lists, for `torch.save` or JSON."""
 
+@final
+class Job:
+    def __new__(cls, store: Store, membership: Membership, is_repeatable: bool) -> Job: ...
+    def join(self, timeout: _Timeout) -> Generation | None: ...
+    def progress(self) -> str: ...
+    @property
+    def running(self) -> int | None: ...
+    @property
+    def should_restart(self) -> bool: ...
+    @property
+    def seconds_out_of_touch(self) -> float: ...
+    @property
+    def has_succeeded(self) -> bool: ...
+    @property
+    def has_taken_part(self) -> bool: ...
+    @property
+    def came_late(self) -> bool: ...
+    @property
+    def is_closed(self) -> bool: ...
+    def store(self, prefix: str) -> Store: ...
+    def set_note(self, server: str | None, ranks: tuple[int, int] | None) -> None: ...
+    def finish(self, timeout: _Timeout) -> bool: ...
+    def leave(self, deed: str, ends_job: bool) -> None: ...
+
+@final
+class Relay:
+    def __new__(cls, upstream: str) -> Relay: ...
+    @property
+    def port(self) -> int | None: ...
+    def stop(self) -> None: ...
+
+# The objects of a store from `open_async` give a `Call` wherever they would block.
+@final
+class Call:
+    def poll(self, wakeups: Wakeups, id: int) -> tuple[Any] | None:
+        """Gives the result, or `None` after arranging for `wakeups` to give `id`."""
+    def close(self) -> None: ...
+
+@final
+class Wakeups:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+@final
+class Collected:
+    @property
+    def values(self) -> dict[str, dict[str, bytes]]: ...
+    def publish(self, value: _Value) -> RoundResult: ...
+
+def open_async(url: str, timeout: _Timeout | None) -> Store: ...
+def join_group(
+    store: Store, name: str, rank: int | None, world_size: int | None, timeout: _Timeout | None
+) -> Group: ...
+def collect_round(fan_in: FanIn, round: int) -> Collected | RoundResult: ...
+def unpickle_store(
+    connection: tuple[str, bool], url: str, timeout: float, capabilities: list[str]
+) -> Store: ...
 def close_all(is_dying: bool) -> None: ...
 def run_command(arguments: list[str]) -> int: ...
+def seconds(text: str) -> float: ...
 def schemes() -> list[str]: ...
+def place(rank: int | None, world_size: int | None) -> tuple[int, int]: ...
+def open_as(url: str, rank: int, world_size: int | None, timeout: _Timeout | None) -> Store: ...
+def hosted_port(store: Store) -> int | None: ...
+def leave(store: Store, linger: _Timeout | None) -> None: ...
+def peek(store: Store, key: object) -> bytes | None: ...
+def check_names(store: Store, names: Iterable[_Key]) -> bool: ...
+def wait_names(store: Store, names: Iterable[_Key], timeout: _Timeout) -> None: ...

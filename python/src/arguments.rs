@@ -1,41 +1,32 @@
-//! What Python callers may pass, and what they get back.
+//! What Python callers may pass.
 
 use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyInt, PyMemoryView, PyString};
+use rankstore::backend::Deadline;
 
 use crate::errors::invalid;
+use crate::store::Store;
 
-pub(crate) enum Value {
-    Text(PyBackedStr),
-    Bytes(PyBackedBytes),
-}
-
-impl std::ops::Deref for Value {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Text(text) => text.as_bytes(),
-            Self::Bytes(bytes) => bytes,
-        }
-    }
-}
+/// A copy, so that a call holds no Python object and can end without the GIL.
+#[derive(Default)]
+pub(crate) struct Value(pub(crate) Vec<u8>);
 
 impl<'py> FromPyObject<'_, 'py> for Value {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        if value.is_instance_of::<PyString>() {
-            Ok(Self::Text(value.extract()?))
-        } else if value.is_instance_of::<PyBytes>() || value.is_instance_of::<PyByteArray>() {
-            Ok(Self::Bytes(value.extract()?))
+        if let Ok(text) = value.cast::<PyString>() {
+            Ok(Self(text.to_str()?.into()))
+        } else if let Ok(bytes) = value.cast::<PyBytes>() {
+            Ok(Self(bytes.as_bytes().into()))
+        } else if let Ok(bytes) = value.cast::<PyByteArray>() {
+            Ok(Self(bytes.to_vec()))
         } else if value.is_instance_of::<PyMemoryView>() {
-            Ok(Self::Bytes(value.call_method0("tobytes")?.extract()?))
+            value.call_method0("tobytes")?.extract()
         } else {
             let found = value.get_type().name()?;
             Err(PyTypeError::new_err(format!(
@@ -51,7 +42,7 @@ impl<'py> FromPyObject<'_, 'py> for Key {
     type Error = PyErr;
 
     fn extract(key: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        match String::from_utf8(key.extract::<Value>()?.to_vec()) {
+        match String::from_utf8(key.extract::<Value>()?.0) {
             Ok(text) => Ok(Self(text)),
             Err(_) => Err(invalid(key.py(), "a key must be UTF-8 text")),
         }
@@ -89,7 +80,7 @@ impl Pairs {
     pub(crate) fn borrowed(&self) -> Vec<(&str, &[u8])> {
         self.0
             .iter()
-            .map(|(key, value)| (&*key.0, &**value))
+            .map(|(key, value)| (&*key.0, &*value.0))
             .collect()
     }
 }
@@ -112,6 +103,12 @@ impl<'py> FromPyObject<'_, 'py> for Pairs {
 
 /// From seconds or a `timedelta`.
 pub(crate) struct Timeout(pub(crate) Duration);
+
+impl Timeout {
+    pub(crate) fn or_never(timeout: Option<Self>) -> Deadline {
+        Deadline::after(timeout.map_or(Duration::MAX, |timeout| timeout.0))
+    }
+}
 
 impl<'py> FromPyObject<'_, 'py> for Timeout {
     type Error = PyErr;
@@ -137,8 +134,27 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
     }
 }
 
-pub(crate) type PyValue<'py> = Bound<'py, PyBytes>;
+/// Three classes are named `Store`, so the error for the wrong one has its module.
+pub(crate) struct Handle<'py>(Bound<'py, Store>);
 
-pub(crate) fn all_bytes<'py>(py: Python<'py>, values: &[rankstore::Bytes]) -> Vec<PyValue<'py>> {
-    values.iter().map(|value| PyBytes::new(py, value)).collect()
+impl std::ops::Deref for Handle<'_> {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        self.0.get()
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for Handle<'py> {
+    type Error = PyErr;
+
+    fn extract(store: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        match store.cast::<Store>() {
+            Ok(store) => Ok(Self(store.to_owned())),
+            Err(_) => Err(PyTypeError::new_err(format!(
+                "expected a rankstore.Store, not {}",
+                store.get_type().fully_qualified_name()?
+            ))),
+        }
+    }
 }

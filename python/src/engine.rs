@@ -1,12 +1,13 @@
 //! Runs the async calls, and keeps a forked child away from its parent's.
 //!
 //! A caller drives the runtime itself, which spares each call two hops between threads. When nobody
-//! has called for a moment, a background thread takes over, to tend the connections.
+//! has called for a moment, a background thread takes over, to keep the connections served.
 
 use std::collections::HashMap;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, poll_immediate};
@@ -14,29 +15,41 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rankstore::backend::Deadline;
 use rankstore::{Error, ErrorKind, Store};
-use tokio::runtime::Runtime;
+use tokio::runtime::{EnterGuard, Runtime};
 use tokio::sync::Notify;
 
 use crate::errors::{OrRaise, raise};
 use crate::forks::this_process;
 
-/// How often a call that blocks looks for Ctrl-C.
+/// How often a call that blocks the main thread looks for Ctrl-C.
 const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
 /// While calls end this quickly, a caller stays awake for its answer, since waking would take a
 /// quarter of the time. Over a real network few do, and it sleeps at once.
 const SPIN: Duration = Duration::from_micros(75);
 /// Staying awake in vain may have kept the server off this very core, so it is not soon tried again.
 const STREAK_TO_SPIN: u8 = 8;
-const LOOKS_PER_TURN: u32 = 6;
-const QUIET: Duration = Duration::from_millis(10);
+const POLLS_PER_YIELD: u32 = 6;
+const IDLE_AFTER: Duration = Duration::from_millis(10);
+
+/// Python runs signal handlers in the main thread alone. Asking Python which that is would mislead
+/// under gevent, which replaces the ids of threads.
+fn may_get_signals() -> bool {
+    #[cfg(target_os = "linux")]
+    return rustix::thread::gettid() == rustix::process::getpid();
+    #[cfg(not(target_os = "linux"))]
+    true
+}
 
 pub(crate) struct Engine {
     process: u32,
     runtime: Runtime,
     was_called: AtomicBool,
+    /// Whether an event loop has begun to wait, which it does without driving the runtime.
+    is_awaited: AtomicBool,
+    background: OnceLock<Thread>,
     /// How many calls in a row have ended within [`SPIN`].
     quick_streak: AtomicU8,
-    is_wanted: Notify,
+    on_call: Notify,
     /// The stores that are not yet closed. In a child they stay listed, and so are never dropped.
     open: Mutex<HashMap<u64, Arc<dyn Store>>>,
     last_id: AtomicU64,
@@ -46,7 +59,8 @@ pub(crate) struct Engine {
 static CURRENT: Mutex<Option<&Engine>> = Mutex::new(None);
 
 impl Engine {
-    pub(crate) fn current(py: Python<'_>) -> PyResult<&'static Self> {
+    /// `on_start` is called if this process had no engine yet.
+    pub(crate) fn current(on_start: impl FnOnce() -> PyResult<()>) -> PyResult<&'static Self> {
         let mut current = CURRENT.lock();
         if let Some(engine) = current.filter(|engine| !engine.is_inherited()) {
             return Ok(engine);
@@ -58,16 +72,21 @@ impl Engine {
                 .enable_all()
                 .build()?,
             was_called: AtomicBool::new(false),
+            is_awaited: AtomicBool::new(false),
+            background: OnceLock::new(),
             quick_streak: AtomicU8::new(0),
-            is_wanted: Notify::new(),
+            on_call: Notify::new(),
             open: Mutex::default(),
             last_id: AtomicU64::new(0),
         }));
         let thread = std::thread::Builder::new().name("rankstore".into());
-        thread.spawn(|| engine.stand_in())?;
+        let background = thread.spawn(|| engine.drive_when_idle())?;
+        engine
+            .background
+            .get_or_init(|| background.thread().clone());
         *current = Some(engine);
         drop(current);
-        crate::exit::watch(py)?;
+        on_start()?;
         Ok(engine)
     }
 
@@ -80,14 +99,36 @@ impl Engine {
         self.process != this_process()
     }
 
-    fn stand_in(&self) {
+    fn drive_when_idle(&self) {
         loop {
-            let wanted = self.is_wanted.notified();
-            if !self.was_called.swap(false, Ordering::SeqCst) {
-                self.runtime.block_on(wanted);
+            let called = self.on_call.notified();
+            let was_called = self.was_called.swap(false, Ordering::SeqCst);
+            if self.is_awaited.swap(false, Ordering::SeqCst) || !was_called {
+                self.runtime.block_on(called);
             }
-            std::thread::sleep(QUIET);
+            std::thread::park_timeout(IDLE_AFTER);
         }
+    }
+
+    /// Has the background thread take over at once.
+    pub(crate) fn drive_in_background(&self) {
+        if !self.is_awaited.swap(true, Ordering::SeqCst) {
+            self.background.get().into_iter().for_each(Thread::unpark);
+        }
+    }
+
+    /// While the guard lives, this thread may poll and drop calls.
+    pub(crate) fn enter(&self, py: Python<'_>) -> PyResult<EnterGuard<'_>> {
+        self.refuse_if_inherited(py)?;
+        Ok(self.runtime.enter())
+    }
+
+    fn refuse_if_inherited(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_inherited() {
+            let message = "this object was inherited through fork; make a new one in this process";
+            return Err(raise(py, Error::new(ErrorKind::Closed, message)));
+        }
+        Ok(())
     }
 
     /// Runs a call without the GIL. On Ctrl-C it is dropped.
@@ -96,13 +137,11 @@ impl Engine {
         py: Python<'_>,
         call: impl Future<Output = rankstore::Result<T>> + Send,
     ) -> PyResult<T> {
-        if self.is_inherited() {
-            let message = "this object was inherited through fork; make a new one in this process";
-            return Err(raise(py, Error::new(ErrorKind::Closed, message)));
-        }
+        self.refuse_if_inherited(py)?;
         let mut call = pin!(Some(call));
+        let mut time_slice = SIGNAL_CHECKS;
         loop {
-            let outcome = py.detach(|| self.run_a_while(call.as_mut().as_pin_mut()?));
+            let outcome = py.detach(|| self.run_for(call.as_mut().as_pin_mut()?, time_slice));
             if let Some(outcome) = outcome {
                 return outcome.or_raise(py);
             }
@@ -111,29 +150,36 @@ impl Engine {
                 call.set(None);
                 return Err(interruption);
             }
+            if !may_get_signals() {
+                time_slice = Duration::MAX;
+            }
         }
     }
 
-    /// Gives `None` when it is time to look for Ctrl-C.
-    fn run_a_while<Call: Future>(&self, mut call: Pin<&mut Call>) -> Option<Call::Output> {
+    /// Gives `None` when `time_slice` has run out.
+    fn run_for<Call: Future>(
+        &self,
+        mut call: Pin<&mut Call>,
+        time_slice: Duration,
+    ) -> Option<Call::Output> {
         if !self.was_called.swap(true, Ordering::SeqCst) {
-            self.is_wanted.notify_waiters();
+            self.on_call.notify_waiters();
         }
         let (started, streak) = (Instant::now(), self.quick_streak.load(Ordering::Relaxed));
         let outcome = self.runtime.block_on(async {
-            for look in 0_u32.. {
+            for polls in 0_u32.. {
                 if let Some(outcome) = poll_immediate(call.as_mut()).await {
                     return Some(outcome);
                 }
                 if streak < STREAK_TO_SPIN || started.elapsed() > SPIN {
                     break;
                 }
-                if look.is_multiple_of(LOOKS_PER_TURN) {
+                if polls.is_multiple_of(POLLS_PER_YIELD) {
                     // To our own tasks only. On a busy core, yielding the thread would lose a time slice.
                     tokio::task::yield_now().await;
                 }
             }
-            Deadline::after(SIGNAL_CHECKS).run(call).await
+            Deadline::after(time_slice).run(call).await
         });
         let streak = match started.elapsed() < SPIN {
             true => streak.saturating_add(1),
@@ -143,8 +189,8 @@ impl Engine {
         outcome
     }
 
-    /// Lists a store, to be closed at exit.
-    pub(crate) fn adopt(&self, store: &Arc<dyn Store>) -> u64 {
+    /// Registers a store, to be closed at exit.
+    pub(crate) fn register(&self, store: &Arc<dyn Store>) -> u64 {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed);
         self.open.lock().insert(id, Arc::clone(store));
         id
@@ -166,6 +212,23 @@ impl Engine {
     /// For when there is no interpreter left.
     pub(crate) fn block_on(&self, call: impl Future<Output = ()>) {
         self.runtime.block_on(call);
+    }
+
+    /// In a forked child, `work` is neither run nor dropped.
+    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        match self.is_inherited() {
+            true => std::mem::forget(work),
+            false => drop(self.runtime.spawn(work)),
+        }
+    }
+
+    /// Drops a call that has begun. In a forked child, that would disturb the parent.
+    pub(crate) fn discard(&self, call: impl Future) {
+        if self.is_inherited() {
+            return std::mem::forget(call);
+        }
+        let _context = self.runtime.enter();
+        drop(call);
     }
 
     pub(crate) fn close_in_background(&'static self, id: u64) {

@@ -1,16 +1,16 @@
-use std::collections::BTreeMap;
-use std::pin::pin;
 use std::sync::Arc;
 
-use futures_util::future::{Either, select};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either, select};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use rankstore::{Contributions, Delivery};
+use rankstore::{Bytes, Contributions, Delivery, Result};
 use tokio::sync::oneshot;
 
-use crate::arguments::{Pairs, PyValue, Timeout, Value};
-use crate::errors::OrRaise;
-use crate::store::{Session, Store};
+use crate::arguments::{Handle, Pairs, Timeout, Value};
+use crate::call::Reply;
+use crate::errors::{OrRaise, invalid};
+use crate::session::Session;
 
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct RoundResult(rankstore::RoundResult);
@@ -18,8 +18,8 @@ pub(crate) struct RoundResult(rankstore::RoundResult);
 #[pymethods]
 impl RoundResult {
     #[getter]
-    fn value<'py>(&self, py: Python<'py>) -> PyValue<'py> {
-        PyBytes::new(py, &self.0.value)
+    fn value(&self) -> Bytes {
+        self.0.value.clone()
     }
 
     #[getter]
@@ -30,7 +30,7 @@ impl RoundResult {
 
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct FanIn {
-    rounds: rankstore::FanIn,
+    rounds: Arc<rankstore::FanIn>,
     session: Arc<Session>,
 }
 
@@ -40,13 +40,13 @@ impl FanIn {
     #[pyo3(signature = (store, name, fan_in, timeout=None, rounds_kept=None))]
     fn new(
         py: Python<'_>,
-        store: &Store,
+        store: Handle<'_>,
         name: &str,
         fan_in: u32,
         timeout: Option<Timeout>,
         rounds_kept: Option<usize>,
     ) -> PyResult<Self> {
-        let session = store.session(py)?;
+        let session = store.connection.session(py)?;
         let mut rounds =
             rankstore::FanIn::new(Arc::clone(&session.store), name, fan_in).or_raise(py)?;
         if let Some(Timeout(timeout)) = timeout {
@@ -55,65 +55,91 @@ impl FanIn {
         if let Some(kept) = rounds_kept {
             rounds = rounds.with_rounds_kept(kept);
         }
+        let rounds = Arc::new(rounds);
         Ok(Self { rounds, session })
     }
 
-    fn set_fan_in(&self, py: Python<'_>, fan_in: u32) -> PyResult<()> {
-        self.session.engine.run(py, self.rounds.set_fan_in(fan_in))
+    fn set_fan_in(&self, py: Python<'_>, fan_in: u32) -> Reply {
+        let rounds = Arc::clone(&self.rounds);
+        (self.session.runner).perform(py, async move { rounds.set_fan_in(fan_in).await })
     }
 
-    fn send(&self, py: Python<'_>, round: u64, sender: &str, values: Pairs) -> PyResult<bool> {
-        let values = values.borrowed();
-        let delivery = self
-            .session
-            .engine
-            .run(py, self.rounds.send(round, sender, &values))?;
-        Ok(delivery == Delivery::Sent)
+    fn open_round(&self, py: Python<'_>) -> Reply {
+        let rounds = Arc::clone(&self.rounds);
+        (self.session.runner).call(py, async move { rounds.open_round().await })
     }
 
-    fn recv(&self, py: Python<'_>, round: u64) -> PyResult<RoundResult> {
-        self.session
-            .engine
-            .run(py, self.rounds.recv(round))
-            .map(RoundResult)
+    fn send(&self, py: Python<'_>, round: u64, sender: String, values: Pairs) -> Reply {
+        let rounds = Arc::clone(&self.rounds);
+        self.session.runner.call(py, async move {
+            Ok(rounds.send(round, &sender, &values.borrowed()).await? == Delivery::Sent)
+        })
+    }
+
+    fn recv(&self, py: Python<'_>, round: u64) -> Reply {
+        let rounds = Arc::clone(&self.rounds);
+        (self.session.runner).call(py, async move { rounds.recv(round).await.map(RoundResult) })
     }
 
     /// `combine` is called between two runs of the engine, so it may use the store itself.
-    fn serve(
-        &self,
-        py: Python<'_>,
-        round: u64,
-        combine: &Bound<'_, PyAny>,
-    ) -> PyResult<RoundResult> {
-        let ((ask, asked), (answer, answered)) = (oneshot::channel(), oneshot::channel());
-        let mut serving = pin!(self.rounds.serve_async(round, async |all| {
-            let _ = ask.send(all);
-            Ok(answered.await.unwrap_or_default())
-        }));
-        let collecting = async {
-            match select(serving.as_mut(), asked).await {
-                Either::Left((result, _)) => result.map(Either::Left),
-                Either::Right((Ok(all), _)) => Ok(Either::Right(all)),
-                Either::Right((Err(_), serving)) => serving.await.map(Either::Left),
-            }
-        };
-        match self.session.engine.run(py, collecting)? {
-            Either::Left(result) => Ok(RoundResult(result)),
-            Either::Right(all) => {
-                let combined: Value = combine.call1((as_dicts(py, all),))?.extract()?;
-                let _ = answer.send(combined.to_vec());
-                self.session.engine.run(py, serving).map(RoundResult)
-            }
+    fn serve(&self, py: Python<'_>, round: u64, combine: &Bound<'_, PyAny>) -> Reply {
+        let outcome = collect_round(py, self, round)?;
+        match outcome.cast_bound::<Collected>(py).map(Bound::get) {
+            Ok(round) => round.publish(py, combine.call1((&round.values,))?.extract()?),
+            Err(_) => Ok(outcome),
         }
     }
 }
 
-fn as_dicts(py: Python<'_>, all: Contributions) -> BTreeMap<String, BTreeMap<String, PyValue<'_>>> {
-    let senders = all.into_iter().map(|(sender, values)| {
-        let values = values
-            .into_iter()
-            .map(|(name, value)| (name, PyBytes::new(py, &value)));
-        (sender, values.collect())
-    });
-    senders.collect()
+#[derive(IntoPyObject)]
+enum Collecting {
+    WasServed(RoundResult),
+    Collected(Collected),
+}
+
+/// The first half of `serve`.
+#[pyfunction]
+pub(crate) fn collect_round(py: Python<'_>, fan_in: &FanIn, round: u64) -> Reply {
+    let ((ask, asked), (answer, answered)) = (oneshot::channel(), oneshot::channel());
+    let (rounds, session) = (Arc::clone(&fan_in.rounds), Arc::clone(&fan_in.session));
+    let combine = move |values| async move {
+        let _ = ask.send(values);
+        Ok(answered.await.unwrap_or_default())
+    };
+    let serving = async move { rounds.serve_async(round, combine).await.map(RoundResult) };
+    fan_in.session.runner.call(py, async move {
+        match select(serving.boxed(), asked).await {
+            Either::Left((result, _)) => result.map(Collecting::WasServed),
+            Either::Right((Err(_), serving)) => serving.await.map(Collecting::WasServed),
+            Either::Right((Ok(values), serving)) => {
+                let rest = Mutex::new(Some((answer, serving)));
+                Ok(Collecting::Collected(Collected {
+                    values,
+                    rest,
+                    session,
+                }))
+            }
+        }
+    })
+}
+
+type Serving = BoxFuture<'static, Result<RoundResult>>;
+
+/// A round that has all its values, and no result yet.
+#[pyclass(frozen, module = "rankstore._native")]
+pub(crate) struct Collected {
+    #[pyo3(get)]
+    values: Contributions,
+    rest: Mutex<Option<(oneshot::Sender<Vec<u8>>, Serving)>>,
+    session: Arc<Session>,
+}
+
+#[pymethods]
+impl Collected {
+    fn publish(&self, py: Python<'_>, value: Value) -> Reply {
+        let rest = self.rest.lock().take();
+        let (answer, serving) = rest.ok_or_else(|| invalid(py, "the round has its result"))?;
+        let _ = answer.send(value.0);
+        self.session.runner.call(py, serving)
+    }
 }

@@ -1,17 +1,70 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use rankstore::Member;
+use rankstore::{Member, Result};
 
-use crate::arguments::{PyValue, Timeout, Value, all_bytes};
+use crate::arguments::{Handle, Timeout, Value};
+use crate::call::Reply;
 use crate::errors::{OrRaise, invalid};
-use crate::store::{Session, Store};
+use crate::exclusive::Exclusive;
+use crate::session::Session;
 
-#[pyclass(module = "rankstore")]
+pub(crate) fn member(
+    py: Python<'_>,
+    rank: Option<i64>,
+    world_size: Option<i64>,
+) -> PyResult<Member> {
+    let number = |what, given: Option<i64>| {
+        let refuse = |given| invalid(py, format!("{what} {given} is out of range"));
+        given
+            .map(|given| u32::try_from(given).map_err(|_| refuse(given)))
+            .transpose()
+    };
+    Member::or_env(number("rank", rank)?, number("world size", world_size)?).or_raise(py)
+}
+
+#[pyclass(frozen, module = "rankstore")]
 pub(crate) struct Group {
-    group: rankstore::Group,
+    group: Exclusive<rankstore::Group>,
     session: Arc<Session>,
+    #[pyo3(get)]
+    rank: u32,
+    #[pyo3(get)]
+    world_size: u32,
+    #[pyo3(get)]
+    id: String,
+    text: String,
+}
+
+/// The constructor, as a function that can give a `Call`.
+#[pyfunction]
+pub(crate) fn join_group(
+    py: Python<'_>,
+    store: Handle<'_>,
+    name: String,
+    rank: Option<i64>,
+    world_size: Option<i64>,
+    timeout: Option<Timeout>,
+) -> Reply {
+    let mut member = member(py, rank, world_size)?;
+    if let Some(Timeout(timeout)) = timeout {
+        member = member.with_timeout(timeout);
+    }
+    store.call_in_session(py, move |session| Group::join(session, member, name))
+}
+
+impl Group {
+    async fn join(session: Arc<Session>, member: Member, name: String) -> Result<Self> {
+        let group = member.join(Arc::clone(&session.store), &name).await?;
+        Ok(Self {
+            session,
+            rank: group.rank(),
+            world_size: group.world_size(),
+            id: group.id().to_owned(),
+            text: format!("<rankstore.{group:?}>"),
+            group: Exclusive::new(group),
+        })
+    }
 }
 
 #[pymethods]
@@ -20,95 +73,52 @@ impl Group {
     #[pyo3(signature = (store, name, rank=None, world_size=None, timeout=None))]
     fn new(
         py: Python<'_>,
-        store: &Store,
-        name: &str,
+        store: Handle<'_>,
+        name: String,
         rank: Option<i64>,
         world_size: Option<i64>,
         timeout: Option<Timeout>,
-    ) -> PyResult<Self> {
-        let number = |what, given: Option<i64>| {
-            let refuse = |given| invalid(py, format!("{what} {given} is out of range"));
-            given
-                .map(|given| u32::try_from(given).map_err(|_| refuse(given)))
-                .transpose()
-        };
-        let mut member = Member::or_env(number("rank", rank)?, number("world size", world_size)?)
-            .or_raise(py)?;
-        if let Some(Timeout(timeout)) = timeout {
-            member = member.with_timeout(timeout);
-        }
-        let session = store.session(py)?;
-        let group = (session.engine).run(py, member.join(Arc::clone(&session.store), name))?;
-        Ok(Self { group, session })
+    ) -> PyResult<Py<Self>> {
+        Ok(join_group(py, store, name, rank, world_size, timeout)?.extract(py)?)
     }
 
-    #[getter]
-    fn rank(&self) -> u32 {
-        self.group.rank()
+    fn set_timeout(&self, timeout: Timeout) -> PyResult<()> {
+        self.group.claim()?.set_timeout(timeout.0);
+        Ok(())
     }
 
-    #[getter]
-    fn world_size(&self) -> u32 {
-        self.group.world_size()
-    }
-
-    #[getter]
-    fn id(&self) -> &str {
-        self.group.id()
-    }
-
-    fn set_timeout(&mut self, timeout: Timeout) {
-        self.group.set_timeout(timeout.0);
-    }
-
-    fn barrier(&mut self, py: Python<'_>) -> PyResult<()> {
-        self.session.engine.run(py, self.group.barrier())
+    fn barrier(&self, py: Python<'_>) -> Reply {
+        let mut group = self.group.claim()?;
+        (self.session.runner).perform(py, async move { group.barrier().await })
     }
 
     #[pyo3(signature = (value=None, root=0))]
-    fn broadcast<'py>(
-        &mut self,
-        py: Python<'py>,
-        value: Option<Value>,
-        root: u32,
-    ) -> PyResult<PyValue<'py>> {
-        if value.is_none() && self.group.rank() == root {
-            return Err(invalid(
-                py,
-                format!("rank {root} is the root, and must give a value"),
-            ));
+    fn broadcast(&self, py: Python<'_>, value: Option<Value>, root: u32) -> Reply {
+        if value.is_none() && self.rank == root {
+            let message = format!("rank {root} is the root, and must give a value");
+            return Err(invalid(py, message));
         }
-        let broadcasting = self
-            .group
-            .broadcast(root, value.as_deref().unwrap_or_default());
-        Ok(PyBytes::new(
-            py,
-            &self.session.engine.run(py, broadcasting)?,
-        ))
+        let (mut group, value) = (self.group.claim()?, value.unwrap_or_default());
+        (self.session.runner).call(py, async move { group.broadcast(root, &value.0).await })
     }
 
     #[pyo3(signature = (value, root=0))]
-    fn gather<'py>(
-        &mut self,
-        py: Python<'py>,
-        value: Value,
-        root: u32,
-    ) -> PyResult<Option<Vec<PyValue<'py>>>> {
-        let values = self
-            .session
-            .engine
-            .run(py, self.group.gather(root, &value))?;
-        Ok(values.map(|values| all_bytes(py, &values)))
+    fn gather(&self, py: Python<'_>, value: Value, root: u32) -> Reply {
+        let mut group = self.group.claim()?;
+        (self.session.runner).call(py, async move { group.gather(root, &value.0).await })
     }
 
-    fn all_gather<'py>(&mut self, py: Python<'py>, value: Value) -> PyResult<Vec<PyValue<'py>>> {
-        Ok(all_bytes(
-            py,
-            &self.session.engine.run(py, self.group.all_gather(&value))?,
-        ))
+    fn all_gather(&self, py: Python<'_>, value: Value) -> Reply {
+        let mut group = self.group.claim()?;
+        (self.session.runner).call(py, async move { group.all_gather(&value.0).await })
     }
 
-    fn __repr__(&self) -> String {
-        format!("<rankstore.{:?}>", self.group)
+    fn close(&self, py: Python<'_>) -> Reply {
+        let mut group = self.group.claim()?;
+        (self.session.runner).perform(py, async move { group.close().await })
+    }
+
+    fn __repr__(&self) -> &str {
+        &self.text
     }
 }

@@ -1,9 +1,17 @@
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::types::PyRange;
 
+use crate::arguments::{Handle, Timeout};
+use crate::call::{Reply, Work};
 use crate::errors::invalid;
-use crate::store::{Session, Store};
+use crate::session::Session;
+
+/// Of consecutive items, in one call. An iterable may be far longer than memory.
+const MOST_RANGES: usize = 1 << 24;
+const ITEMS_BETWEEN_SIGNAL_CHECKS: usize = 1 << 16;
 
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct Ledger {
@@ -12,50 +20,76 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    fn made_by<Making>(
+    fn made_by<W: Work<rankstore::Ledger>>(
         py: Python<'_>,
-        store: &Store,
-        make: impl FnOnce(Arc<dyn rankstore::Store>) -> Making,
-    ) -> PyResult<Self>
-    where
-        Making: Future<Output = rankstore::Result<rankstore::Ledger>> + Send,
-    {
-        let session = store.session(py)?;
-        let ledger = session.engine.run(py, make(Arc::clone(&session.store)))?;
-        Ok(Self { ledger, session })
+        store: &Handle<'_>,
+        make: impl FnOnce(Arc<dyn rankstore::Store>) -> W + Send + 'static,
+    ) -> Reply {
+        store.call_in_session(py, |session| async {
+            let ledger = make(Arc::clone(&session.store)).await?;
+            Ok(Self { ledger, session })
+        })
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        if self.session.is_inherited() {
+            // Dropping the last clone would wake a task of the parent's runtime.
+            std::mem::forget(self.ledger.clone());
+        }
     }
 }
 
 #[pymethods]
 impl Ledger {
     #[staticmethod]
-    fn start(py: Python<'_>, store: &Store, name: &str, items: u64) -> PyResult<Self> {
-        Self::made_by(py, store, |store| {
-            rankstore::Ledger::start(store, name, items)
+    #[pyo3(signature = (store, name, items, *, ttl=None))]
+    fn start(
+        py: Python<'_>,
+        store: Handle<'_>,
+        name: String,
+        items: u64,
+        ttl: Option<Timeout>,
+    ) -> Reply {
+        let mut options = rankstore::Ledger::options();
+        if let Some(Timeout(ttl)) = ttl {
+            options = options.with_ttl(ttl);
+        }
+        Self::made_by(py, &store, move |store| async move {
+            options.start(store, &name, items).await
         })
     }
 
     #[staticmethod]
+    #[pyo3(signature = (store, name, checkpoint, *, ttl=None))]
     fn resume(
         py: Python<'_>,
-        store: &Store,
-        name: &str,
+        store: Handle<'_>,
+        name: String,
         checkpoint: &Bound<'_, PyAny>,
-    ) -> PyResult<Self> {
+        ttl: Option<Timeout>,
+    ) -> Reply {
         let text: String = py
             .import("json")?
             .call_method1("dumps", (checkpoint,))?
             .extract()?;
         let checkpoint = serde_json::from_str(&text)
             .map_err(|cause| invalid(py, format!("this is no usable checkpoint: {cause}")))?;
-        Self::made_by(py, store, |store| {
-            rankstore::Ledger::resume(store, name, &checkpoint)
+        let mut options = rankstore::Ledger::options();
+        if let Some(Timeout(ttl)) = ttl {
+            options = options.with_ttl(ttl);
+        }
+        Self::made_by(py, &store, move |store| async move {
+            options.resume(store, &name, &checkpoint).await
         })
     }
 
     #[staticmethod]
-    fn join(py: Python<'_>, store: &Store, name: &str) -> PyResult<Self> {
-        Self::made_by(py, store, |store| rankstore::Ledger::join(store, name))
+    fn join(py: Python<'_>, store: Handle<'_>, name: String) -> Reply {
+        Self::made_by(py, &store, move |store| async move {
+            rankstore::Ledger::join(store, &name).await
+        })
     }
 
     #[getter]
@@ -64,22 +98,109 @@ impl Ledger {
     }
 
     #[pyo3(signature = (count=1))]
-    fn claim(&self, py: Python<'_>, count: usize) -> PyResult<Vec<u64>> {
-        self.session.engine.run(py, self.ledger.claim(count))
+    fn claim(&self, py: Python<'_>, count: usize) -> Reply {
+        let ledger = self.ledger.clone();
+        (self.session.runner).call(py, async move { ledger.claim(count).await })
     }
 
-    fn finish(&self, py: Python<'_>, items: &Bound<'_, PyAny>) -> PyResult<()> {
-        let items: Vec<u64> = items
-            .try_iter()?
-            .map(|item| item?.extract())
-            .collect::<PyResult<_>>()?;
-        self.session.engine.run(py, self.ledger.finish(&items))
+    fn finish(&self, py: Python<'_>, items: &Bound<'_, PyAny>) -> Reply {
+        let (ranges, ledger) = (ranges_of(items, self.ledger.items())?, self.ledger.clone());
+        (self.session.runner).perform(py, async move { ledger.finish_ranges(ranges).await })
     }
 
-    fn checkpoint<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let checkpoint = self.session.engine.run(py, self.ledger.checkpoint())?;
-        let text =
-            serde_json::to_string(&checkpoint).map_err(|cause| invalid(py, cause.to_string()))?;
-        py.import("json")?.call_method1("loads", (text,))
+    fn release(&self, py: Python<'_>, items: &Bound<'_, PyAny>) -> Reply {
+        let (ranges, ledger) = (ranges_of(items, self.ledger.items())?, self.ledger.clone());
+        (self.session.runner).perform(py, async move { ledger.release_ranges(ranges).await })
     }
+
+    fn close(&self, py: Python<'_>) -> Reply {
+        let ledger = self.ledger.clone();
+        (self.session.runner).perform(py, async move { ledger.close().await })
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> Reply {
+        self.close(py)
+    }
+
+    fn checkpoint(&self, py: Python<'_>) -> Reply {
+        let ledger = self.ledger.clone();
+        let reading = async move { ledger.checkpoint().await };
+        self.session
+            .runner
+            .call_then(py, reading, |py, checkpoint| {
+                let text = serde_json::to_string(&checkpoint)
+                    .map_err(|cause| invalid(py, cause.to_string()))?;
+                Ok(py.import("json")?.call_method1("loads", (text,))?.unbind())
+            })
+    }
+}
+
+/// It stops at the first item that is not below `end`, for the ledger to refuse.
+fn ranges_of(items: &Bound<'_, PyAny>, end: u64) -> PyResult<Vec<RangeInclusive<u64>>> {
+    let py = items.py();
+    let too_many = || {
+        let message = format!(
+            "one call takes at most {MOST_RANGES} ranges of consecutive items; give them in batches"
+        );
+        Err(invalid(py, message))
+    };
+    if items.is_instance_of::<PyRange>() && items.is_truthy()? {
+        let (first, last): (u64, u64) = (
+            items.get_item(0)?.extract()?,
+            items.get_item(-1)?.extract()?,
+        );
+        let (low, high) = (first.min(last), first.max(last));
+        if high >= end {
+            return Ok(vec![high..=high]);
+        }
+        match items.len()? {
+            len if len as u64 == high - low + 1 => return Ok(vec![low..=high]),
+            len if len > MOST_RANGES => return too_many(),
+            _ => {}
+        }
+    }
+    let mut ranges: Vec<RangeInclusive<u64>> = Vec::new();
+    for (index, item) in items.try_iter()?.enumerate() {
+        let item: u64 = item?.extract()?;
+        if item >= end {
+            return Ok(vec![item..=item]);
+        }
+        if !ranges
+            .last_mut()
+            .is_some_and(|last| try_extend(last, &(item..=item)))
+        {
+            ranges.push(item..=item);
+        }
+        if ranges.len() == 2 * MOST_RANGES && merge(&mut ranges) > MOST_RANGES {
+            return too_many();
+        }
+        if index % ITEMS_BETWEEN_SIGNAL_CHECKS == 0 {
+            py.check_signals()?;
+        }
+    }
+    if merge(&mut ranges) > MOST_RANGES {
+        return too_many();
+    }
+    Ok(ranges)
+}
+
+/// Extends `range` by `next`, if that starts within it or right after it.
+fn try_extend(range: &mut RangeInclusive<u64>, next: &RangeInclusive<u64>) -> bool {
+    let touches = (*range.start()..=range.end() + 1).contains(next.start());
+    if touches {
+        *range = *range.start()..=*range.end().max(next.end());
+    }
+    touches
+}
+
+/// Gives how many remain.
+fn merge(ranges: &mut Vec<RangeInclusive<u64>>) -> usize {
+    ranges.sort_unstable_by_key(|range| *range.start());
+    ranges.dedup_by(|next, range| try_extend(range, next));
+    ranges.len()
 }

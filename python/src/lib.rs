@@ -3,14 +3,23 @@
 #![cfg(feature = "module")]
 
 mod arguments;
+mod call;
 mod engine;
 mod errors;
+mod exclusive;
 mod exit;
 mod fan_in;
 mod forks;
 mod group;
+mod job;
+mod lease;
 mod ledger;
+mod membership;
+mod pops;
+mod relay;
+mod session;
 mod store;
+mod torch;
 
 use std::ffi::OsString;
 
@@ -34,11 +43,17 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        call::{Call, Wakeups},
         exit::close_all,
-        fan_in::{FanIn, RoundResult},
-        group::Group,
+        fan_in::{Collected, FanIn, RoundResult, collect_round},
+        group::{Group, join_group},
+        job::Job,
+        lease::{Lease, Leases},
         ledger::Ledger,
+        membership::{Generation, Membership},
+        relay::Relay,
         run_command, schemes,
-        store::{Store, open},
+        store::{Store, open, open_async, unpickle_store},
+        torch::{check_names, hosted_port, leave, open_as, peek, place, seconds, wait_names},
     };
 }

@@ -1,123 +1,155 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use futures_util::future::poll_immediate;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyFrozenSet};
+use pyo3::types::PyFrozenSet;
 use rankstore::{
-    Appending, Bytes, Error, ErrorKind, HashStore, KeyCounting, KeyDeletion, KeyListing, Queues,
-    StoreExt, StoreUrl, TcpStore,
+    Appending, Bytes, HashStore, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion,
+    Queues, StoreExt, StoreUrl,
 };
 
-use crate::arguments::{Key, Keys, Pairs, PyValue, Timeout, Value, all_bytes};
-use crate::engine::Engine;
-use crate::errors::{OrRaise, raise};
-
-/// An open store. When the last Python object that uses it goes, it closes in the background.
-pub(crate) struct Session {
-    pub(crate) engine: &'static Engine,
-    pub(crate) store: Arc<dyn rankstore::Store>,
-    id: u64,
-}
-
-impl Session {
-    fn open(py: Python<'_>, url: StoreUrl) -> PyResult<Arc<Self>> {
-        let engine = Engine::current(py)?;
-        let store = engine.run(py, rankstore::registry().open_url(url))?;
-        let id = engine.adopt(&store);
-        Ok(Arc::new(Self { engine, store, id }))
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.engine.close_in_background(self.id);
-    }
-}
+use crate::arguments::{Key, Keys, Pairs, Timeout, Value};
+use crate::call::{NONE, Output, Reply, Work};
+use crate::errors::OrRaise;
+use crate::lease::{Lease, Leases};
+use crate::session::{Connection, Session, runner};
 
 #[pyclass(frozen, weakref, module = "rankstore")]
 pub(crate) struct Store {
-    session: Mutex<Arc<Session>>,
-    /// What a forked child opens, until the store is closed.
-    url: Mutex<Option<StoreUrl>>,
+    pub(crate) connection: Connection,
+    /// The session, if this is a blocking handle on `hash://`.
+    in_memory: Option<Arc<Session>>,
+    // A handle that has not connected in this process knows these too.
+    #[pyo3(get)]
+    url: String,
+    timeout: Duration,
+    capabilities: Vec<String>,
 }
 
 #[pyfunction]
 #[pyo3(signature = (url, timeout=None))]
-pub(crate) fn open(py: Python<'_>, url: &str, timeout: Option<Timeout>) -> PyResult<Store> {
-    let mut url: StoreUrl = url.parse().or_raise(py)?;
-    if let Some(Timeout(timeout)) = timeout {
-        url = url.with_timeout(timeout);
-    }
-    let session = Session::open(py, url.clone())?;
-    if let (Some(tcp), "tcp") = (session.store.backend::<TcpStore>(), url.scheme()) {
-        // With the real port, if that was 0.
-        let actual: StoreUrl = rankstore::Store::info(tcp).url().parse().or_raise(py)?;
-        url = url.with_authority(actual.authority());
-    }
+pub(crate) fn open(py: Python<'_>, url: &str, timeout: Option<Timeout>) -> Reply {
+    Store::open(py, url.parse().or_raise(py)?, timeout, false)
+}
+
+#[pyfunction]
+pub(crate) fn open_async(py: Python<'_>, url: &str, timeout: Option<Timeout>) -> Reply {
+    Store::open(py, url.parse().or_raise(py)?, timeout, true)
+}
+
+type Pickled = ((String, bool), String, f64, Vec<String>);
+
+/// Pickles name this function, so it must go on reading those of earlier releases.
+#[pyfunction]
+pub(crate) fn unpickle_store(
+    py: Python<'_>,
+    connection: (String, bool),
+    url: String,
+    timeout: Timeout,
+    capabilities: Vec<String>,
+) -> PyResult<Store> {
+    let connection = Connection::unpickle(connection).or_raise(py)?;
     Ok(Store {
-        session: Mutex::new(session),
-        url: Mutex::new(Some(url.into_visitor())),
+        connection,
+        in_memory: None,
+        url,
+        timeout: timeout.0,
+        capabilities,
     })
 }
 
 impl Store {
-    fn last_session(&self) -> Arc<Session> {
-        Arc::clone(&self.session.lock())
+    pub(crate) fn open(
+        py: Python<'_>,
+        mut url: StoreUrl,
+        timeout: Option<Timeout>,
+        is_async: bool,
+    ) -> Reply {
+        if let Some(Timeout(timeout)) = timeout {
+            url = url.with_timeout(timeout);
+        }
+        let runner = runner(py, is_async)?;
+        runner.call(py, async move {
+            Connection::open(runner, url).await.map(Self::new)
+        })
     }
 
-    /// In a forked child, this connects anew, as an outsider to the job.
-    pub(crate) fn session(&self, py: Python<'_>) -> PyResult<Arc<Session>> {
-        let session = self.last_session();
-        if !session.engine.is_inherited() {
-            return Ok(session);
-        }
-        let closed = |message| raise(py, Error::new(ErrorKind::Closed, message));
-        if session.store.backend::<HashStore>().is_some() {
-            return Err(closed(
-                "hash:// lives in one process, and does not outlast a fork",
-            ));
-        }
-        let url = self.url.lock().clone();
-        let session = Session::open(py, url.ok_or_else(|| closed("the handle is closed"))?)?;
-        *self.session.lock() = Arc::clone(&session);
-        Ok(session)
+    /// A handle on `store`, which is built on that of `base`. No other process can use it.
+    pub(crate) fn view(base: &Arc<Session>, store: Arc<dyn rankstore::Store>) -> Self {
+        Self::new(Connection::view(base, store))
     }
 
-    fn call<T: Send, Call>(
+    fn new((connection, session): (Connection, Arc<Session>)) -> Self {
+        let (info, capabilities) = (session.store.info(), session.store.capabilities());
+        let is_in_memory =
+            !session.runner.is_async && session.store.downcast_ref::<HashStore>().is_some();
+        Self {
+            connection,
+            url: info.url().to_owned(),
+            timeout: info.timeout(),
+            capabilities: capabilities.into_iter().map(str::to_owned).collect(),
+            in_memory: is_in_memory.then_some(session),
+        }
+    }
+
+    /// A key that is in this process's memory, in less time than releasing the GIL would take.
+    pub(crate) fn peek(&self, key: &str) -> Option<Bytes> {
+        let session = (self.in_memory.as_ref()).filter(|session| !session.is_inherited())?;
+        session.store.downcast_ref::<HashStore>()?.peek(key)
+    }
+
+    fn call_then<T: Send + 'static, W: Work<T>>(
         &self,
         py: Python<'_>,
-        call: impl FnOnce(Arc<dyn rankstore::Store>) -> Call,
-    ) -> PyResult<T>
-    where
-        Call: Future<Output = rankstore::Result<T>> + Send,
-    {
-        let session = self.session(py)?;
-        session.engine.run(py, call(Arc::clone(&session.store)))
+        work: impl FnOnce(Arc<Session>) -> W + Send + 'static,
+        convert: fn(Python<'_>, T) -> Reply,
+    ) -> Reply {
+        let link = self.connection.link(py)?;
+        let runner = link.runner;
+        runner.call_then(
+            py,
+            async move { work(Arc::clone(link.session().await?)).await },
+            convert,
+        )
+    }
+
+    pub(crate) fn call_in_session<T: Output, W: Work<T>>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Arc<Session>) -> W + Send + 'static,
+    ) -> Reply {
+        self.call_then(py, work, |py, result| result.into_py_any(py))
+    }
+
+    pub(crate) fn call<T: Output, W: Work<T>>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Arc<dyn rankstore::Store>) -> W + Send + 'static,
+    ) -> Reply {
+        self.call_in_session(py, |session| work(Arc::clone(&session.store)))
+    }
+
+    /// For work that has no result.
+    pub(crate) fn perform<W: Work<()>>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Arc<dyn rankstore::Store>) -> W + Send + 'static,
+    ) -> Reply {
+        self.call(py, async |store| work(store).await.map(|()| NONE))
     }
 
     fn or_default(&self, timeout: Option<Timeout>) -> Duration {
-        timeout.map_or_else(
-            || self.last_session().store.info().timeout(),
-            |timeout| timeout.0,
-        )
+        timeout.map_or(self.timeout, |timeout| timeout.0)
     }
-}
-
-fn optional(py: Python<'_>, value: Option<Bytes>) -> Option<PyValue<'_>> {
-    value.map(|value| PyBytes::new(py, &value))
 }
 
 #[pymethods]
 impl Store {
     #[getter]
-    fn url(&self) -> String {
-        self.last_session().store.info().url().to_owned()
-    }
-
-    #[getter]
     fn timeout(&self) -> f64 {
-        match self.or_default(None) {
+        match self.timeout {
             Duration::MAX => f64::INFINITY,
             timeout => timeout.as_secs_f64(),
         }
@@ -125,170 +157,182 @@ impl Store {
 
     #[getter]
     fn capabilities<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyFrozenSet>> {
-        PyFrozenSet::new(py, self.last_session().store.capabilities())
+        PyFrozenSet::new(py, &self.capabilities)
     }
 
-    fn set(&self, py: Python<'_>, key: Key, value: Value) -> PyResult<()> {
-        self.call(py, async |store| store.set(&key.0, &value).await)
+    fn set(&self, py: Python<'_>, key: Key, value: Value) -> Reply {
+        self.perform(
+            py,
+            move |store| async move { store.set(&key.0, &value.0).await },
+        )
     }
 
     #[pyo3(signature = (key, timeout=None))]
-    fn get<'py>(
-        &self,
-        py: Python<'py>,
-        key: Key,
-        timeout: Option<Timeout>,
-    ) -> PyResult<PyValue<'py>> {
+    fn get(&self, py: Python<'_>, key: Key, timeout: Option<Timeout>) -> Reply {
+        if let Some(value) = self.peek(&key.0) {
+            return value.into_py_any(py);
+        }
         let timeout = self.or_default(timeout);
-        let value = self.call(py, async |store| store.get_for(&key.0, timeout).await)?;
-        Ok(PyBytes::new(py, &value))
+        self.call(py, move |store| async move {
+            store.get_for(&key.0, timeout).await
+        })
     }
 
-    fn try_get<'py>(&self, py: Python<'py>, key: Key) -> PyResult<Option<PyValue<'py>>> {
-        Ok(optional(
+    fn try_get(&self, py: Python<'_>, key: Key) -> Reply {
+        self.call(py, move |store| async move { store.try_get(&key.0).await })
+    }
+
+    fn add(&self, py: Python<'_>, key: Key, delta: i64) -> Reply {
+        self.call(
             py,
-            self.call(py, async |store| store.try_get(&key.0).await)?,
-        ))
+            move |store| async move { store.add(&key.0, delta).await },
+        )
     }
 
-    fn add(&self, py: Python<'_>, key: Key, delta: i64) -> PyResult<i64> {
-        self.call(py, async |store| store.add(&key.0, delta).await)
+    fn compare_set(&self, py: Python<'_>, key: Key, expected: Value, desired: Value) -> Reply {
+        self.call(py, move |store| async move {
+            store.compare_set(&key.0, &expected.0, &desired.0).await
+        })
     }
 
-    fn compare_set<'py>(
-        &self,
-        py: Python<'py>,
-        key: Key,
-        expected: Value,
-        desired: Value,
-    ) -> PyResult<Option<PyValue<'py>>> {
-        let after = self.call(py, async |store| {
-            store.compare_set(&key.0, &expected, &desired).await
-        })?;
-        Ok(optional(py, after))
-    }
-
-    fn check(&self, py: Python<'_>, keys: Keys) -> PyResult<bool> {
-        self.call(py, async |store| store.check(&keys.borrowed()).await)
+    fn check(&self, py: Python<'_>, keys: Keys) -> Reply {
+        self.call(py, move |store| async move {
+            store.check(&keys.borrowed()).await
+        })
     }
 
     #[pyo3(signature = (keys, timeout=None))]
-    fn wait(&self, py: Python<'_>, keys: Keys, timeout: Option<Timeout>) -> PyResult<()> {
+    fn wait(&self, py: Python<'_>, keys: Keys, timeout: Option<Timeout>) -> Reply {
         let timeout = self.or_default(timeout);
-        self.call(py, async |store| {
+        self.perform(py, move |store| async move {
             store.wait_for(&keys.borrowed(), timeout).await
         })
     }
 
     #[pyo3(signature = (keys, timeout=None))]
-    fn multi_get<'py>(
-        &self,
-        py: Python<'py>,
-        keys: Keys,
-        timeout: Option<Timeout>,
-    ) -> PyResult<Vec<PyValue<'py>>> {
+    fn multi_get(&self, py: Python<'_>, keys: Keys, timeout: Option<Timeout>) -> Reply {
         let timeout = self.or_default(timeout);
-        let values = self.call(py, async |store| {
+        self.call(py, move |store| async move {
             store.multi_get_for(&keys.borrowed(), timeout).await
-        })?;
-        Ok(all_bytes(py, &values))
+        })
     }
 
-    fn multi_set(&self, py: Python<'_>, pairs: Pairs) -> PyResult<()> {
-        self.call(py, async |store| store.multi_set(&pairs.borrowed()).await)
+    fn multi_set(&self, py: Python<'_>, pairs: Pairs) -> Reply {
+        self.perform(py, move |store| async move {
+            store.multi_set(&pairs.borrowed()).await
+        })
     }
 
-    fn num_keys(&self, py: Python<'_>) -> PyResult<u64> {
-        self.call(py, async |store| {
+    fn num_keys(&self, py: Python<'_>) -> Reply {
+        self.call(py, move |store| async move {
             store.capability::<dyn KeyCounting>()?.num_keys().await
         })
     }
 
-    fn delete_key(&self, py: Python<'_>, key: Key) -> PyResult<bool> {
-        self.call(py, async |store| {
-            store
-                .capability::<dyn KeyDeletion>()?
-                .delete_key(&key.0)
-                .await
+    fn delete_key(&self, py: Python<'_>, key: Key) -> Reply {
+        self.call(py, move |store| async move {
+            let deletion = store.capability::<dyn KeyDeletion>()?;
+            deletion.delete_key(&key.0).await
+        })
+    }
+
+    fn delete_prefix(&self, py: Python<'_>, prefix: Key) -> Reply {
+        self.call(py, move |store| async move {
+            let deletion = store.capability::<dyn PrefixDeletion>()?;
+            deletion.delete_prefix(&prefix.0).await
         })
     }
 
     #[pyo3(signature = (prefix=None))]
-    fn list_keys(&self, py: Python<'_>, prefix: Option<Key>) -> PyResult<Vec<String>> {
+    fn list_keys(&self, py: Python<'_>, prefix: Option<Key>) -> Reply {
         let prefix = prefix.map(|prefix| prefix.0).unwrap_or_default();
-        self.call(py, async |store| {
-            store
-                .capability::<dyn KeyListing>()?
-                .list_keys(&prefix)
-                .await
+        self.call(py, move |store| async move {
+            let listing = store.capability::<dyn KeyListing>()?;
+            listing.list_keys(&prefix).await
         })
     }
 
-    fn append(&self, py: Python<'_>, key: Key, value: Value) -> PyResult<()> {
-        self.call(py, async |store| {
-            store
-                .capability::<dyn Appending>()?
-                .append(&key.0, &value)
-                .await
+    fn append(&self, py: Python<'_>, key: Key, value: Value) -> Reply {
+        self.perform(py, move |store| async move {
+            let appending = store.capability::<dyn Appending>()?;
+            appending.append(&key.0, &value.0).await
         })
     }
 
-    fn queue_push(&self, py: Python<'_>, queue: Key, item: Value) -> PyResult<()> {
-        self.call(py, async |store| {
-            store
-                .capability::<dyn Queues>()?
-                .queue_push(&queue.0, &item)
-                .await
+    fn queue_push(&self, py: Python<'_>, queue: Key, item: Value) -> Reply {
+        self.perform(py, move |store| async move {
+            let queues = store.capability::<dyn Queues>()?;
+            queues.queue_push(&queue.0, &item.0).await
         })
     }
 
     #[pyo3(signature = (queue, timeout=None))]
-    fn queue_pop<'py>(
-        &self,
-        py: Python<'py>,
-        queue: Key,
-        timeout: Option<Timeout>,
-    ) -> PyResult<PyValue<'py>> {
+    fn queue_pop(&self, py: Python<'_>, queue: Key, timeout: Option<Timeout>) -> Reply {
         self.queue_pop_for(py, queue, Timeout(self.or_default(timeout)))
     }
 
-    fn queue_pop_for<'py>(
-        &self,
-        py: Python<'py>,
-        queue: Key,
-        timeout: Timeout,
-    ) -> PyResult<PyValue<'py>> {
-        let item = self.call(py, async |store| {
-            store
-                .capability::<dyn Queues>()?
-                .queue_pop_for(&queue.0, timeout.0)
-                .await
-        })?;
-        Ok(PyBytes::new(py, &item))
+    fn queue_pop_for(&self, py: Python<'_>, queue: Key, timeout: Timeout) -> Reply {
+        self.call_in_session(py, move |session| async move {
+            let store = &*session.store;
+            if session.runner.is_async {
+                return session.pop_lines.pop(store, &queue.0, timeout.0).await;
+            }
+            let queues = store.capability::<dyn Queues>()?;
+            queues.queue_pop_for(&queue.0, timeout.0).await
+        })
     }
 
-    fn queue_try_pop<'py>(&self, py: Python<'py>, queue: Key) -> PyResult<Option<PyValue<'py>>> {
-        let item = self.call(py, async |store| {
+    fn queue_try_pop(&self, py: Python<'_>, queue: Key) -> Reply {
+        self.call_in_session(py, move |session| async move {
+            let store = &*session.store;
+            if session.runner.is_async {
+                return session.pop_lines.try_pop(store, &queue.0).await;
+            }
             store
                 .capability::<dyn Queues>()?
                 .queue_try_pop(&queue.0)
                 .await
-        })?;
-        Ok(optional(py, item))
+        })
     }
 
-    fn queue_len(&self, py: Python<'_>, queue: Key) -> PyResult<u64> {
-        self.call(py, async |store| {
+    fn queue_len(&self, py: Python<'_>, queue: Key) -> Reply {
+        self.call(py, move |store| async move {
             store.capability::<dyn Queues>()?.queue_len(&queue.0).await
         })
     }
 
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.url.lock().take();
-        match self.last_session() {
-            session if session.engine.is_inherited() => Ok(()),
-            session => session.engine.run(py, session.store.close()),
-        }
+    fn acquire_lease(&self, py: Python<'_>, name: Key, value: Value, ttl: Timeout) -> Reply {
+        self.call_in_session(py, move |session| async move {
+            let leasing = session.store.capability::<dyn Leasing>()?;
+            let lease = leasing.acquire_lease(&name.0, &value.0, ttl.0).await?;
+            Ok(lease.map(|lease| Lease::new(lease, session)))
+        })
+    }
+
+    #[pyo3(signature = (prefix=Key(String::new())), text_signature = "($self, prefix='')")]
+    fn leases(&self, py: Python<'_>, prefix: Key) -> Reply {
+        let listing = move |session: Arc<Session>| async move {
+            let leasing = session.store.capability::<dyn Leasing>()?;
+            leasing.leases(&prefix.0).await
+        };
+        self.call_then(py, listing, Leases::of)
+    }
+
+    #[pyo3(signature = (seen, timeout=None))]
+    fn leases_changed(&self, py: Python<'_>, seen: &Leases, timeout: Option<Timeout>) -> Reply {
+        let (seen, timeout) = (Arc::clone(&seen.snapshot), self.or_default(timeout));
+        let waiting = move |session: Arc<Session>| async move {
+            let leasing = session.store.capability::<dyn Leasing>()?;
+            leasing.leases_changed(&seen, timeout).await
+        };
+        self.call_then(py, waiting, Leases::of)
+    }
+
+    pub(crate) fn close(&self, py: Python<'_>) -> Reply {
+        let Some(session) = self.connection.retire() else {
+            return Ok(py.None());
+        };
+        (session.runner).perform(py, async move { session.store.close().await })
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -301,20 +345,27 @@ impl Store {
         kind: Option<Py<PyAny>>,
         _value: Py<PyAny>,
         _traceback: Py<PyAny>,
-    ) -> PyResult<()> {
-        let session = self.last_session();
-        if kind.is_none() || session.engine.is_inherited() {
+    ) -> Reply {
+        let Some(session) = kind.and_then(|_| self.connection.retire()) else {
             return self.close(py);
-        }
+        };
         // An exception must not wait for peers. If it is caught, they are served in the background.
-        self.url.lock().take();
-        session.engine.run(py, async {
-            futures_util::future::poll_immediate(session.store.close()).await;
+        session.runner.perform(py, async move {
+            poll_immediate(session.store.close()).await;
             Ok(())
         })
     }
 
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Pickled)> {
+        let unpickle = py.import("rankstore._native")?.getattr("unpickle_store")?;
+        let (url, capabilities) = (self.url.clone(), self.capabilities.clone());
+        Ok((
+            unpickle,
+            (self.connection.pickle()?, url, self.timeout(), capabilities),
+        ))
+    }
+
     fn __repr__(&self) -> String {
-        format!("<rankstore.Store {}>", self.url())
+        format!("<rankstore.Store {}>", self.url)
     }
 }

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import socket
 import subprocess
@@ -6,7 +7,7 @@ import time
 import uuid
 
 import pytest
-from support import PATIENCE, Child, reserve_port
+from support import Child, eventually, reserve_port
 
 # PyTorch's client makes a reverse DNS query for each connection.
 os.environ.update(RES_OPTIONS="attempts:0", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -36,41 +37,75 @@ def port():
         yield port
 
 
-def serve(command, port, folder):
-    with subprocess.Popen(
-        command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
-    ) as process:
+def server_command(scheme, port, peer_port):
+    if scheme == "tcp":
+        return ["rankstore", "serve", "--listen", f"127.0.0.1:{port}"]
+    if scheme == "redis":
+        flags = ["--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        return [os.environ["RANKSTORE_TEST_REDIS"], *flags]
+    client, peer = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{peer_port}"
+    flags = (
+        f"--listen-client-urls {client} --advertise-client-urls {client} --unsafe-no-fsync "
+        f"--listen-peer-urls {peer} --initial-advertise-peer-urls {peer} "
+        f"--initial-cluster default={peer}"
+    )
+    return [os.environ["RANKSTORE_TEST_ETCD"], *flags.split()]
+
+
+class Server:
+    def __init__(self, scheme, port, peer_port, new_folder):
+        self._command, self._port = server_command(scheme, port, peer_port), port
+        self._new_folder, self.address = new_folder, f"127.0.0.1:{port}"
+        self.url = f"{scheme}://{self.address}"
+        self._start()
+
+    def _start(self):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+        self._process = subprocess.Popen(self._command, cwd=self._new_folder(), **quiet)
+        eventually(self._is_listening, lambda: self._command)
+
+    def _is_listening(self):
+        assert self._process.poll() is None, self._command
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def restart_empty(self, away_for):
+        self.kill()
+        # The length of the outage is what is tested.
+        time.sleep(away_for)
+        self._start()
+
+
+@contextlib.contextmanager
+def serving(scheme, folders):
+    with reserve_port() as (_, port), reserve_port() as (_, peer_port):
+        server = Server(scheme, port, peer_port, lambda: folders.mktemp(scheme))
         try:
-            deadline = time.monotonic() + PATIENCE
-            while True:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                assert process.poll() is None and time.monotonic() < deadline, command
-                time.sleep(0.01)
-            yield f"127.0.0.1:{port}"
+            yield server
         finally:
-            process.kill()
+            server.kill()
 
 
 @pytest.fixture(scope="session")
 def redis(tmp_path_factory):
-    with reserve_port() as (_, port):
-        command = [os.environ["RANKSTORE_TEST_REDIS"], "--bind", "127.0.0.1", "--port", str(port)]
-        yield from serve([*command, "--save", ""], port, tmp_path_factory.mktemp("redis"))
+    with serving("redis", tmp_path_factory) as server:
+        yield server.address
 
 
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
-    with reserve_port() as (_, port), reserve_port() as (_, peer_port):
-        client, peer = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{peer_port}"
-        flags = (
-            f"--listen-client-urls {client} --advertise-client-urls {client} --unsafe-no-fsync "
-            f"--listen-peer-urls {peer} --initial-advertise-peer-urls {peer} "
-            f"--initial-cluster default={peer}"
-        )
-        command = [os.environ["RANKSTORE_TEST_ETCD"], *flags.split()]
-        yield from serve(command, port, tmp_path_factory.mktemp("etcd"))
+    with serving("etcd", tmp_path_factory) as server:
+        yield server.address
+
+
+@pytest.fixture
+def restartable(tmp_path_factory):
+    with contextlib.ExitStack() as servers:
+        yield lambda scheme: servers.enter_context(serving(scheme, tmp_path_factory))
 
 
 @pytest.fixture

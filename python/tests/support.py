@@ -1,13 +1,21 @@
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
 import tempfile
 import threading
+import time
+from pathlib import Path
 
 PATIENCE = 120
 SHARED = ["tcp", "file", "sqlite", "redis", "etcd"]
+ROOT = Path(__file__).parents[2]
+
+
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @contextlib.contextmanager
@@ -19,11 +27,19 @@ def reserve_port():
         yield holder, holder.getsockname()[1]
 
 
+def eventually(has_happened, describe=str):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := has_happened()):
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.05)
+    return found
+
+
 class Child:
     """A process that is killed, with its children, if it hangs or when the test ends."""
 
     def __init__(self, command, environment):
-        self._errors = tempfile.TemporaryFile("w+")
+        self._errors = tempfile.TemporaryFile("a+")
         self.process = subprocess.Popen(
             [str(word) for word in command],
             env={**os.environ, **{name: str(value) for name, value in environment.items()}},
@@ -46,6 +62,9 @@ class Child:
         line = self.process.stdout.readline()
         assert line, self.errors()
         return line.rstrip("\n")
+
+    def logged(self, text):
+        eventually(lambda: text in self.errors(), self.errors)
 
     def finish(self, status=0):
         self.process.stdin.close()

@@ -169,6 +169,60 @@ def test_a_host_that_dies_beside_a_living_child_frees_its_port_and_its_peers(pyt
     rankstore.open(f"tcp://127.0.0.1:{port}?serve=true").close()
 
 
+FORKING_HOST = """
+import os, socket, sys, rankstore
+def sockets():
+    links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+    inodes = {link.rpartition("[")[2][:-1] for link in links if "socket:" in link}
+    with open("/proc/self/net/tcp") as table:
+        return sum(row.split()[9] in inodes for row in table)
+url = f"tcp://127.0.0.1:{sys.argv[1]}"
+store = rankstore.open(url + "?serve=true")
+store.get("come")
+# The program's own sockets take the descriptors that these had.
+rankstore.open("tcp://127.0.0.1:0?serve=true").close()
+own = [socket.create_server(("127.0.0.1", 0)) for _ in range(20)]
+if os.fork() == 0:
+    print(sockets() - len(own))
+sys.stdin.read()
+os._exit(0)
+"""
+
+
+def test_a_host_that_is_killed_leaves_no_socket_with_its_forked_child(python, port):
+    host = python(FORKING_HOST, port)
+    peer = rankstore.open(f"tcp://127.0.0.1:{port}?reconnect=0", timeout=60)
+    peer.set("come", "")
+    assert host.line() == "0"
+    host.process.kill()
+    host.process.wait()
+    with pytest.raises(rankstore.ConnectionLostError):
+        peer.get("never")
+    rankstore.open(f"tcp://127.0.0.1:{port}?serve=true").close()
+
+
+def test_threads_that_wait_are_not_woken_to_look_for_signals(python):
+    code = """
+import resource, threading, time, rankstore
+store = rankstore.open("hash://")
+switches = []
+def wait():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    store.get("go")
+    switches.append(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before)
+threads = [threading.Thread(target=wait) for _ in range(50)]
+for thread in threads:
+    thread.start()
+time.sleep(3)
+store.set("go", "")
+for thread in threads:
+    thread.join()
+print(sorted(switches)[25])
+"""
+    # Ten looks a second would be 30 at least.
+    assert int(python(code).finish()[0]) < 15
+
+
 def test_exit_hooks_and_daemon_threads_keep_their_store(python, url_of):
     code = """
 import atexit, sys, threading

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import math
 import pickle
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -47,6 +48,16 @@ def test_every_method(url_of, scheme):
     with pytest.raises(rankstore.ClosedError):
         store.get("a")
     store.close()
+
+
+@pytest.mark.parametrize("scheme", ["hash", *SHARED])
+def test_delete_prefix(url_of, scheme):
+    with rankstore.open(url_of(scheme)) as store:
+        store.multi_set({"job/1": "", "job/é": "", "jobs": ""})
+        assert "PrefixDeletion" in store.capabilities
+        assert (store.delete_prefix("job/"), store.delete_prefix(b"job/")) == (2, 0)
+        assert store.list_keys() == ["jobs"]
+        assert store.delete_prefix("") == 1
 
 
 def test_errors_have_their_class_and_details(port):
@@ -141,7 +152,7 @@ def test_the_stubs_are_shipped_and_match_the_module(spawn, tmp_path, monkeypatch
 
 
 def test_what_is_public_is_listed_and_pickles_by_its_public_name():
-    public = {name for name in vars(rankstore) if not name.startswith("_")} - {"torch"}
+    public = {name for name in vars(rankstore) if not name.startswith("_")} - {"torch", "asyncio"}
     assert public == set(rankstore.__all__)
     classes = [getattr(rankstore, name) for name in public - {"open"}]
     assert {kind.__module__ for kind in classes} == {"rankstore"}
@@ -151,3 +162,11 @@ def test_the_wheel_has_its_version_and_licence():
     wheel = importlib.metadata.distribution("rankstore")
     assert rankstore.__version__ == wheel.version
     assert "MIT" in wheel.read_text("licenses/LICENSE")
+
+
+def test_the_wheel_suits_an_index():
+    wheel = importlib.metadata.distribution("rankstore")
+    assert "-abi3-manylinux_" in wheel.read_text("WHEEL")
+    assert "--rdzv-backend rankstore" in wheel.metadata["Description"]
+    sections = subprocess.check_output(["readelf", "-SW", rankstore._native.__file__], text=True)
+    assert ".text" in sections and ".debug_info" not in sections and ".symtab" not in sections

@@ -136,3 +136,39 @@ def test_a_server_in_this_process_answers_calls_that_hold_the_gil():
         port = int(host.url.split("?")[0].rpartition(":")[2])
         stock = dist.TCPStore("127.0.0.1", port, wait_for_workers=False)
         assert (stock.list_keys(), stock.queue_len("q")) == (["k"], 0)
+
+
+@pytest.mark.parametrize("scheme", ["stock", "hash", "tcp", "sqlite", "redis", "etcd"])
+def test_check_and_wait_see_the_items_of_a_queue(url_of, scheme):
+    if scheme == "stock":
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    else:
+        store = rankstore.torch.Store(url_of(scheme))
+    names = ["a", "q", "b", "r", "c"]
+    store.multi_set(["a", "b", "c"], ["", "", ""])
+    store.queue_push("q", "item")
+    assert store.check(["q"]) and not store.check(names)
+    store.wait(["q"], timedelta(seconds=10))
+    with pytest.raises(dist.DistStoreError):
+        store.wait(names, BRIEF)
+
+    pusher = threading.Timer(0.2, store.clone().queue_push, ["r", "item"])
+    pusher.start()
+    store.wait(["r"], timedelta(seconds=60))
+    pusher.join()
+    assert store.check(names)
+    store.wait(names, timedelta(seconds=10))
+    assert store.queue_pop("q") == b"item"
+    assert not store.check(["q"]) and not store.check(names)
+
+
+def test_it_has_the_address_attributes_of_the_stock_stores(tmp_path):
+    ours = rankstore.torch.Store("tcp://127.0.0.1:0?serve=true")
+    theirs = dist.TCPStore(ours.host, ours.port)
+    assert (theirs.host, theirs.port, theirs.add("n", 1)) == ("127.0.0.1", ours.port, 1)
+    path = str(tmp_path / "a b%")
+    url = "file://" + path.replace("%", "%25")
+    assert rankstore.torch.Store(url).path == dist.FileStore(path).path
+    assert not hasattr(ours, "path") and not hasattr(rankstore.torch.Store(url), "port")
+    del theirs
+    ours.close()

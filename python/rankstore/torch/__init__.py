@@ -4,9 +4,10 @@ Importing this adds `rankstore+SCHEME://` to what `init_method` takes.
 """
 
 from . import _init_method
+from ._loader import ResumableLoader
 from ._store import Store
 
-__all__ = ["Store"]
+__all__ = ["ResumableLoader", "Store"]
 
-Store.__module__ = __name__
+ResumableLoader.__module__ = Store.__module__ = __name__
 _init_method.register()

@@ -1,17 +1,29 @@
 import os
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 
 import rankstore
 from rankstore import _native
 
+from . import _lifetime
+from ._connection import Connection
 from ._store import Store, translated
 from ._urls import PREFIX, Url
 
-# A process that hosts a store and makes a second process group must not bind its port again.
+_STOCK_SCHEMES = ("tcp", "env", "file")
+# The seconds for which a host that is done serves its peers. PyTorch's own does not wait at all.
+_LINGER = 1.0
+_LARGEST_WORLD = 1 << 24
+_STORE_IS_GONE = (rankstore.ConnectionLostError, rankstore.StoreResetError, rankstore.ClosedError)
+
+# Handles that hold no rank's port stay open, and serve the next process group too.
 _handles: dict[tuple[object, ...], rankstore.Store] = {}
+_has_joined_before = False
 
 
 def register() -> None:
@@ -19,14 +31,127 @@ def register() -> None:
         dist.register_rendezvous_handler(PREFIX + scheme, _rendezvous)
 
 
-def _number(url: Url, name: str) -> int:
+def _rendezvous(
+    text: str, timeout: timedelta | None = None, **_: object
+) -> Iterator[tuple[object, int, int]]:
+    global _has_joined_before
+    url = Url.parse(text)
+    rank, world_size = _place(url)
+    if url.scheme in _STOCK_SCHEMES:
+        _drop_what_pytorch_ignores(url)
+    if _is_agents_store(url) and url.get("serve") is None:
+        url.set("serve", "false")
+    if url.get("timeout") is not None:
+        timeout = None
+
+    join = partial(_join, url, rank, world_size, timeout)
+    try:
+        handle, run, release = translated(join)
+    except dist.DistNetworkError as error:
+        # A quick rank can reach the host of the last process group just before that stops.
+        is_gone = isinstance(error.__cause__, _STORE_IS_GONE)
+        if not (is_gone and _has_joined_before):
+            raise
+        handle, run, release = translated(join)
+    _has_joined_before = True
+
+    store = Store(handle, timeout)
+    # PyTorch reaches no queue through a PrefixStore, so its waits need not look for one.
+    store._sees_queues = False
+    wrapper = dist.PrefixStore(f"torch/{run}", store)
+    # `init_process_group` drops this generator, and so this, once it has made its group.
+    _in_setup = release and _lifetime.watch(store, wrapper, release)
+    yield wrapper, rank, -1 if world_size is None else world_size
+
+
+def _join(
+    url: Url, rank: int, world_size: int | None, timeout: timedelta | None
+) -> tuple[rankstore.Store, str, Callable[[], None] | None]:
+    """Gives the handle, an id for this run, and what releases the handle if it must not stay."""
+    environment = map(os.environ.get, ("RANKSTORE_URL", "MASTER_ADDR", "MASTER_PORT"))
+    key = (os.getpid(), str(url), rank, world_size, *environment)
+    handle, release = _handles.get(key), None
+    if handle is None:
+        connection = _connect(url, lambda text: _native.open_as(text, rank, world_size, timeout))
+        handle = connection.handle
+        if connection.holds_port or _is_hosted_by_rank_0(Url.parse(handle.url)):
+            linger = _LINGER if url.get("linger") is None else None
+            release = partial(connection.release, partial(_native.leave, linger=linger))
+        else:
+            _handles[key] = handle
+    if world_size is None:
+        return handle, "dynamic", release
+    try:
+        # PyTorch's keys carry no job id, so without this a rerun would read dead peers' addresses.
+        return handle, rankstore.Group(handle, "torch", rank, world_size, timeout).id, release
+    except BaseException as error:
+        if isinstance(error, _STORE_IS_GONE):
+            _handles.pop(key, None)
+        if release is not None:
+            release()
+        raise
+
+
+def _connect(url: Url, open_url: Callable[[str], rankstore.Store]) -> Connection:
+    url = Url.parse(str(url))
+    while True:
+        try:
+            return Connection.open(str(url), open_url, is_multi_tenant=True)
+        except rankstore.BadUrlError as error:
+            unknown = [name for name in url.options if f'unknown option "{name}"' in str(error)]
+            # One that was meant to turn TLS on must not be dropped.
+            if not _is_stock(url) or not unknown or re.search("ssl|tls|tsl|cert", unknown[0]):
+                raise
+            _warn(f"an {error}")
+            url.pop(unknown[0])
+
+
+def _is_stock(url: Url) -> bool:
+    """Whether PyTorch's own handlers would open the same store."""
+    is_redirected = url.scheme == "env" and bool(os.environ.get("RANKSTORE_URL", "").strip())
+    return url.scheme in _STOCK_SCHEMES and not is_redirected
+
+
+def _place(url: Url) -> tuple[int, int | None]:
+    """The rank and the world size. A group of `init_rpc` that ranks can join later has no size."""
+    is_dynamic = url.get("world_size") == "-1" and not os.environ.get("WORLD_SIZE")
+    rank, world_size = _number(url, "rank"), _number(url, "world_size")
+    if is_dynamic:
+        return _native.place(rank, _LARGEST_WORLD)[0], None
+    return _native.place(rank, world_size)
+
+
+def _number(url: Url, name: str) -> int | None:
     text = url.pop(name)
     # PyTorch writes -1 for a world size that was not given.
-    if text in (None, "-1"):
-        text = os.environ.get(name.upper())
-    if text is None or not text.strip().isdecimal():
-        raise ValueError(f"pass {name}= as a whole number, or set {name.upper()}; it is {text!r}")
+    if text is None or text == "-1":
+        return None
+    if not text.strip().isdecimal():
+        raise ValueError(f"pass {name}= as a whole number; it is {text!r}")
     return int(text)
+
+
+def _drop_what_pytorch_ignores(url: Url) -> None:
+    # It chooses between PyTorch's own servers, and a port is shared in any case.
+    url.pop("use_libuv")
+    url.pop("multi_tenant")
+    if not url.location.startswith("//"):
+        return
+    host, slash, path = url.location[2:].partition("/")
+    if url.scheme == "tcp" and "@" in host:
+        _warn("the user in a tcp:// URL")
+        host = host.rpartition("@")[2]
+    elif url.scheme != "tcp" and host not in ("", "localhost" if url.scheme == "file" else ""):
+        _warn(f"the host, which is what follows the two slashes of {url.scheme}://")
+        host = ""
+    if url.scheme != "file" and path.strip("/"):
+        _warn(f"the path in {url.scheme}://; for a namespace write ?prefix=NAME")
+        path = ""
+    url.location = f"//{host}{slash}{path}"
+
+
+def _warn(what: str) -> None:
+    warnings.warn(f"as PyTorch does, rankstore ignores {what}", stacklevel=2)
 
 
 def _is_agents_store(url: Url) -> bool:
@@ -35,25 +160,5 @@ def _is_agents_store(url: Url) -> bool:
     return is_hosted and url.scheme == "tcp" and url.location.rstrip("/").endswith(f":{port}")
 
 
-def _rendezvous(
-    text: str, timeout: timedelta | None = None, **_: object
-) -> Iterator[tuple[object, int, int]]:
-    url = Url.parse(text)
-    rank, world_size = _number(url, "rank"), _number(url, "world_size")
-    # RANKSTORE_URL is taken as it is written: a rank of 0 would make this process host it.
-    if url.scheme != "env" or not os.environ.get("RANKSTORE_URL", "").strip():
-        url.set("rank", rank)
-        url.set("world_size", world_size)
-    if _is_agents_store(url) and url.get("serve") is None:
-        url.set("serve", "false")
-    if url.get("timeout") is not None:
-        timeout = None
-
-    environment = map(os.environ.get, ("RANKSTORE_URL", "MASTER_ADDR", "MASTER_PORT"))
-    key = (os.getpid(), str(url), *environment)
-    if key not in _handles:
-        _handles[key] = translated(rankstore.open, str(url), timeout)
-    store = Store(_handles[key], timeout)
-    # PyTorch's keys carry no job id, so without this a rerun would read dead peers' addresses.
-    group = translated(rankstore.Group, store.handle, "torch", rank, world_size, timeout)
-    yield dist.PrefixStore(f"torch/{group.id}", store), rank, world_size
+def _is_hosted_by_rank_0(url: Url) -> bool:
+    return url.scheme == "tcp" and url.get("rank") is not None and url.get("serve") is None

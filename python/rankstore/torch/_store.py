@@ -2,10 +2,15 @@ import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import ParamSpec, TypeVar
+from urllib.parse import unquote
 
 import torch.distributed as dist
 
 import rankstore
+from rankstore import _native
+
+from ._connection import Connection
+from ._urls import Url
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -16,10 +21,15 @@ _FOREVER = timedelta(days=36500)
 _QueueEmptyError = getattr(dist, "QueueEmptyError", dist.DistStoreError)
 _NETWORK_ERRORS = (
     ConnectionError,
+    rankstore.AbortedError,
     rankstore.ClosedError,
     rankstore.CredentialsRefusedError,
     rankstore.StoreResetError,
 )
+_SWITCH = {
+    **dict.fromkeys(("true", "1", "yes", "on"), True),
+    **dict.fromkeys(("false", "0", "no", "off"), False),
+}
 
 # PyTorch's C++ does not keep a store's Python object alive, and never says when it is done with it.
 _instances: list["Store"] = []
@@ -40,6 +50,23 @@ def translated(
         raise kind(str(error)) from error
 
 
+def _connect(text: str, timeout: float | timedelta | None) -> Connection:
+    """Also takes the arguments of `TCPStore` that only make sense beside PyTorch."""
+    url = Url.parse(text)
+    # It chooses between PyTorch's own servers.
+    use_libuv, multi_tenant = url.pop("use_libuv"), url.pop("multi_tenant")
+    if use_libuv is not None or multi_tenant is not None:
+        text = str(url)
+        if url.repeated:
+            raise rankstore.BadUrlError(f"the option {url.repeated[0]!r} is given twice")
+    is_multi_tenant = _SWITCH.get("false" if multi_tenant is None else multi_tenant.strip().lower())
+    if is_multi_tenant is None:
+        raise rankstore.BadUrlError(
+            f"bad option multi_tenant={multi_tenant!r}: write true or false"
+        )
+    return Connection.open(text, lambda text: rankstore.open(text, timeout), is_multi_tenant)
+
+
 class Store(dist.Store):
     """A `torch.distributed.Store` on the backend at a URL, or on a handle that is already open."""
 
@@ -49,7 +76,11 @@ class Store(dist.Store):
         self, url: str | rankstore.Store, timeout: float | timedelta | None = None
     ) -> None:
         super().__init__()
-        self.handle = translated(rankstore.open, url, timeout) if isinstance(url, str) else url
+        # Clones share this list, and the first to close empties it.
+        self._opened = [translated(_connect, url, timeout)] if isinstance(url, str) else []
+        self._owns_handle = isinstance(url, str)
+        self._sees_queues = True
+        self.handle = self._opened[0].handle if isinstance(url, str) else url
         if timeout is None:
             timeout = self.handle.timeout
         if not isinstance(timeout, timedelta):
@@ -57,11 +88,32 @@ class Store(dist.Store):
         self.set_timeout(min(timeout, _FOREVER))
         _instances.append(self)
 
+    @property
+    def host(self) -> str:
+        """As on `TCPStore`. Only `tcp://` has it."""
+        return self._location("tcp").rpartition(":")[0].strip("[]")
+
+    @property
+    def port(self) -> int:
+        """As on `TCPStore`, so the real port if that was 0. Only `tcp://` has it."""
+        return int(self._location("tcp").rpartition(":")[2])
+
+    @property
+    def path(self) -> str:
+        """As on `FileStore`. Only `file://` has it."""
+        return self._location("file").removeprefix("localhost")
+
+    def _location(self, scheme: str) -> str:
+        url = Url.parse(self.handle.url)
+        if url.scheme != scheme:
+            raise AttributeError(f"only a {scheme}:// store has this attribute")
+        return unquote(url.location.removeprefix("//"))
+
     def set(self, key: _Text, value: _Text) -> None:
         translated(self.handle.set, key, value)
 
     def get(self, key: _Text) -> bytes:
-        return translated(self.handle.get, key, self.timeout)
+        return _native.peek(self.handle, key) or translated(self.handle.get, key, self.timeout)
 
     def add(self, key: _Text, value: int) -> int:
         return translated(self.handle.add, key, value)
@@ -74,10 +126,12 @@ class Store(dist.Store):
         return expected_value.encode() if isinstance(expected_value, str) else bytes(expected_value)
 
     def check(self, keys: Sequence[_Text]) -> bool:
-        return translated(self.handle.check, keys)
+        check = _native.check_names if self._sees_queues else rankstore.Store.check
+        return translated(check, self.handle, keys)
 
     def wait(self, keys: Sequence[_Text], timeout: timedelta | None = None) -> None:
-        translated(self.handle.wait, keys, self.timeout if timeout is None else timeout)
+        wait = _native.wait_names if self._sees_queues else rankstore.Store.wait
+        translated(wait, self.handle, keys, self.timeout if timeout is None else timeout)
 
     def multi_get(self, keys: Sequence[_Text]) -> list[bytes]:
         return translated(self.handle.multi_get, keys, self.timeout)
@@ -122,11 +176,20 @@ class Store(dist.Store):
 
     def clone(self) -> "Store":
         """It has a timeout of its own. The handle is shared, since no wait holds up another."""
-        return Store(self.handle, self.timeout)
+        clone = Store(self.handle, self.timeout)
+        clone._opened, clone._owns_handle = self._opened, self._owns_handle
+        clone._sees_queues = self._sees_queues
+        return clone
 
     def close(self) -> None:
         """Closes the handle, for its clones too. Otherwise that happens at exit."""
-        translated(self.handle.close)
+        if not self._owns_handle:
+            translated(self.handle.close)
+        elif self._opened:
+            translated(self._opened.pop().release, rankstore.Store.close)
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[object, ...], dict[str, bool]]:
+        return Store, (self.handle, self.timeout), {"_sees_queues": self._sees_queues}
 
     def __repr__(self) -> str:
         return f"<rankstore.torch.Store {self.handle.url}>"

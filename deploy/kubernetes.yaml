@@ -1,0 +1,85 @@
+# The server, and a job of two nodes that uses it. Put in your own two images.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rankstore
+spec:
+  # Two at once would be two stores, unless they had an upstream.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {app: rankstore}
+  template:
+    metadata:
+      labels: {app: rankstore}
+    spec:
+      containers:
+        - name: server
+          image: registry.example.com/rankstore
+          args: [serve]
+          env:
+            - {name: RANKSTORE_LISTEN, value: "0.0.0.0:29500"}
+            - {name: RANKSTORE_ADMIN, value: "0.0.0.0:29501"}
+            - {name: RANKSTORE_MAX_MEMORY, value: 1Gi}
+          ports:
+            - {name: store, containerPort: 29500}
+            - {name: admin, containerPort: 29501}
+          readinessProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 2
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 500m, memory: 1536Mi}
+            limits: {memory: 1536Mi}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: rankstore
+spec:
+  selector: {app: rankstore}
+  ports:
+    - {name: store, port: 29500, targetPort: store}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  parallelism: 2
+  completions: 2
+  # A pod that is lost is made anew, and takes the lost one's ranks.
+  backoffLimit: 6
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: agent
+          image: registry.example.com/train
+          command:
+            - torchrun
+            - --rdzv-backend=rankstore
+            - --rdzv-endpoint=tcp://rankstore:29500
+            - --rdzv-id=$(JOB_UID)
+            # Other pods cannot resolve this one's name.
+            - --local-addr=$(POD_IP)
+            - --nnodes=2
+            - --nproc-per-node=1
+            - --max-restarts=3
+            - train.py
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - name: JOB_UID
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}

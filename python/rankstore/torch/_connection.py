@@ -1,0 +1,77 @@
+"""Shares a hosted port within a process, as `TCPStore` does with `multi_tenant`."""
+
+import os
+import re
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+import rankstore
+from rankstore import _native
+
+from ._urls import Url
+
+_PORT_IN_USE = re.compile(r"cannot host a server on \[?(.+?)\]?:(\d+) \(to join")
+
+# By process id and port.
+_hosts: dict[tuple[int, int], "Connection"] = {}
+
+
+class Connection:
+    """A handle. If it hosts a server, it stays open until all that share the server are done."""
+
+    def __init__(self, handle: rankstore.Store, server: object = None) -> None:
+        self.handle = handle
+        # The `Connection` or `TCPStore` of this process whose server this one shares.
+        self._server = server
+        self._users = 1
+        self._port = _native.hosted_port(handle)
+        if self._port is not None:
+            _hosts[os.getpid(), self._port] = self
+
+    @classmethod
+    def open(
+        cls, url: str, open_url: Callable[[str], rankstore.Store], is_multi_tenant: bool
+    ) -> "Connection":
+        try:
+            return cls(open_url(url))
+        except rankstore.StoreIOError as error:
+            taken = _PORT_IN_USE.search(str(error))
+            if taken is None:
+                raise
+            server = _own_server(taken[1], int(taken[2])) if is_multi_tenant else None
+            if server is None:
+                raise dist.DistNetworkError(str(error)) from error
+        joining = Url.parse(url)
+        joining.set("serve", "false")
+        connection = cls(open_url(str(joining)), server)
+        if isinstance(server, Connection):
+            server._users += 1
+        return connection
+
+    @property
+    def holds_port(self) -> bool:
+        return self._port is not None or self._server is not None
+
+    def release(self, close: Callable[[rankstore.Store], None]) -> None:
+        self._users -= 1
+        if self._users > 0:
+            return
+        if self._port is not None:
+            _hosts.pop((os.getpid(), self._port), None)
+        server, self._server = self._server, None
+        try:
+            close(self.handle)
+        finally:
+            if isinstance(server, Connection):
+                server.release(close)
+
+
+def _own_server(host: str, port: int) -> object:
+    if ours := _hosts.get((os.getpid(), port)):
+        return ours
+    try:
+        # On a port that is in use, this works only beside a multi-tenant store of this process.
+        return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+    except RuntimeError:
+        return None

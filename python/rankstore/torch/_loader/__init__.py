@@ -1,0 +1,3 @@
+from .loader import ResumableLoader
+
+__all__ = ["ResumableLoader"]

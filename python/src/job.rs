@@ -1,0 +1,135 @@
+//! What the torchrun handler needs beyond the public classes.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use rankstore::backend::Deadline;
+use rankstore::{PrefixStore, Result};
+use store_coord::internal::{self, Outcome};
+
+use crate::arguments::Timeout;
+use crate::errors::{OrRaise, invalid};
+use crate::membership::{Generation, Membership};
+use crate::session::Session;
+use crate::store::Store;
+
+#[pyclass(module = "rankstore._native")]
+pub(crate) struct Job {
+    job: internal::Job,
+    session: Arc<Session>,
+}
+
+/// Gives `None` after `timeout`.
+async fn within<T>(
+    Timeout(timeout): Timeout,
+    call: impl Future<Output = Result<T>>,
+) -> Result<Option<T>> {
+    Deadline::after(timeout).run(call).await.transpose()
+}
+
+#[pymethods]
+impl Job {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        store: &Store,
+        membership: &Membership,
+        is_repeatable: bool,
+    ) -> PyResult<Self> {
+        let url = store.connection.visitor_url().or_raise(py)?;
+        let inner = membership.membership.claim()?.take();
+        let inner = inner.ok_or_else(|| invalid(py, "this membership belongs to a job"))?;
+        let reopen = move || {
+            let url = url.clone();
+            Box::pin(async move { rankstore::registry().open_url(url).await }) as _
+        };
+        let job = internal::Job::new(inner, Arc::new(reopen), is_repeatable).or_raise(py)?;
+        Ok(Self {
+            job,
+            session: Arc::clone(&membership.session),
+        })
+    }
+
+    fn join(&mut self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Generation>> {
+        let generation = self
+            .session
+            .runner
+            .engine
+            .run(py, within(timeout, self.job.join()))?;
+        Ok(generation.map(|generation| Generation {
+            generation,
+            session: Arc::clone(&self.session),
+        }))
+    }
+
+    fn progress(&self, py: Python<'_>) -> PyResult<String> {
+        self.session
+            .runner
+            .engine
+            .run(py, async { Ok(self.job.progress().await) })
+    }
+
+    #[getter]
+    fn running(&self) -> Option<u32> {
+        self.job.running()
+    }
+
+    #[getter]
+    fn should_restart(&self) -> bool {
+        self.job.should_restart()
+    }
+
+    #[getter]
+    fn seconds_out_of_touch(&self) -> f64 {
+        self.job.out_of_touch().as_secs_f64()
+    }
+
+    #[getter]
+    fn has_succeeded(&self) -> bool {
+        self.job.outcome() == Some(Outcome::Succeeded)
+    }
+
+    #[getter]
+    fn has_taken_part(&self) -> bool {
+        self.job.has_taken_part()
+    }
+
+    #[getter]
+    fn came_late(&self) -> bool {
+        self.job.came_late()
+    }
+
+    #[getter]
+    fn is_closed(&self) -> bool {
+        self.job.outcome().is_some()
+    }
+
+    fn store(&self, prefix: &str) -> Store {
+        Store::view(
+            &self.session,
+            Arc::new(PrefixStore::new(prefix, self.job.store())),
+        )
+    }
+
+    fn set_note(&self, server: Option<String>, ranks: Option<(u32, u32)>) {
+        self.job
+            .set_note(serde_json::json!({"server": server, "ranks": ranks}));
+    }
+
+    fn finish(&self, py: Python<'_>, timeout: Timeout) -> PyResult<bool> {
+        let finishing = async {
+            Ok(Deadline::after(timeout.0)
+                .run(self.job.finish())
+                .await
+                .is_some())
+        };
+        self.session.runner.engine.run(py, finishing)
+    }
+
+    fn leave(&mut self, py: Python<'_>, deed: &str, ends_job: bool) -> PyResult<()> {
+        self.session
+            .runner
+            .engine
+            .run(py, self.job.leave(deed, ends_job))
+    }
+}
