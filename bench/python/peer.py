@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from agents import agents as agents
 
 import rankstore.torch
 
@@ -72,8 +73,8 @@ def microseconds(side: str, place: str, method: str, measure: str) -> float:
     return (clock() - started) / count * 1e6
 
 
-def threads_adding(place: str) -> float:
-    store, each = connect("peer", place), 300
+def threads_adding(side: str, place: str) -> float:
+    store, each = connect(side, place), 300
     started = time.perf_counter()
     with ThreadPoolExecutor(64) as pool:
         sums = list(pool.map(lambda _: [store.add("n", 1) for _ in range(each)], range(64)))

@@ -13,6 +13,7 @@ pub mod opcode {
     pub const SET: u8 = 0x01;
     pub const GET: u8 = 0x03;
     pub const ADD: u8 = 0x04;
+    pub const CHECK: u8 = 0x05;
     pub const WAIT: u8 = 0x06;
     pub const MULTI_GET: u8 = 0x0a;
     pub const CANCEL_WAIT: u8 = 0x0c;

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use bench::{Client, Watched, field, list, opcode, request};
 use futures_util::future::join_all;
-use rankstore::Group;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rankstore::{Group, Store};
 use tokio::io::AsyncReadExt;
 
 use crate::contenders::Side;
@@ -18,7 +19,7 @@ pub struct Usage {
     pub mib: f64,
 }
 
-async fn measure(server: Watched, load: impl Future) -> Usage {
+pub async fn measure(server: Watched, load: impl Future) -> Usage {
     server.reset_peak();
     let (resident, cpu, started) = (server.mib("VmRSS"), server.cpu_seconds(), Instant::now());
     let _kept = load.await;
@@ -29,12 +30,19 @@ async fn measure(server: Watched, load: impl Future) -> Usage {
     }
 }
 
-async fn connect(server: SocketAddr, count: usize) -> Vec<Client> {
+pub async fn connect(server: SocketAddr, count: usize) -> Vec<Client> {
     let mut clients = Vec::new();
     for _ in 0..count {
         clients.push(Client::connect(server).await);
     }
     clients
+}
+
+/// Handles of our own client, each with its session.
+pub async fn open_many(server: SocketAddr, count: usize) -> Vec<Arc<dyn Store>> {
+    let url = format!("tcp://{server}");
+    let opening = stream::iter(0..count).map(|_| rankstore::open(&url));
+    opening.buffer_unordered(64).try_collect().await.unwrap()
 }
 
 /// Gives each a task, and keeps what they give until all are done.
@@ -45,7 +53,7 @@ pub async fn together<T: Send + 'static>(
     finished.into_iter().map(Result::unwrap).collect()
 }
 
-fn value_of(rank: usize) -> Vec<u8> {
+pub fn value_of(rank: usize) -> Vec<u8> {
     (rank as u32).to_le_bytes().repeat(32)
 }
 
@@ -196,13 +204,22 @@ pub async fn barriers(server: SocketAddr, process: Watched) -> Usage {
     measure(process, load).await
 }
 
+/// The groups, and the seconds that ranks who have connected take to join.
+pub async fn group_join(server: SocketAddr, ranks: u32) -> (Vec<Group>, f64) {
+    let stores = open_many(server, ranks as usize).await;
+    let started = Instant::now();
+    let joins = (0..ranks).zip(stores);
+    let joins = joins
+        .map(|(rank, store)| async move { Group::join(store, "g", rank, ranks).await.unwrap() });
+    let groups = together(joins).await;
+    let seconds = started.elapsed().as_secs_f64();
+    assert!(groups.iter().all(|group| group.id() == groups[0].id()));
+    (groups, seconds)
+}
+
 /// The seconds that the call takes, once the group has formed.
 pub async fn group_all_gather(server: SocketAddr, ranks: u32) -> f64 {
-    let joins = (0..ranks).map(|rank| async move {
-        let store = rankstore::open(&format!("tcp://{server}")).await.unwrap();
-        Group::join(store, "g", rank, ranks).await.unwrap()
-    });
-    let groups = together(joins).await;
+    let (groups, _) = group_join(server, ranks).await;
     let expected: Arc<[_]> = (0..ranks as usize).map(value_of).collect();
     let started = Instant::now();
     let _groups = together(groups.into_iter().map(|mut group| {
