@@ -1,4 +1,4 @@
-"""Hosts PyTorch's TCPStore servers on request: `start` prints a port, `stop PORT` ends one."""
+"""Hosts PyTorch's TCPStore servers on request: `start` prints a port, `drop PORT` gives one up."""
 
 import socket
 import sys
@@ -29,8 +29,8 @@ for line in sys.stdin:
             servers[server.port] = server
             print(server.port)
             del server
-        case ["stop", port]:
+        case ["drop", port]:
             # Those take half a second each to stop, so they end with this process.
             if not is_old_libuv:
                 del servers[int(port)]
-            print("stopped")
+            print("dropped")

@@ -78,7 +78,7 @@ impl TorchServers {
     }
 }
 
-/// Stops its server when dropped.
+/// Stops its server when dropped. PyTorch 2.3's libuv servers stop only with their [`TorchServers`].
 #[derive(Debug)]
 pub struct TorchServer {
     servers: Arc<TorchServers>,
@@ -88,7 +88,7 @@ pub struct TorchServer {
 impl Drop for TorchServer {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.servers.ask(&format!("stop {}", self.port));
+            self.servers.ask(&format!("drop {}", self.port));
         }
     }
 }
