@@ -12,9 +12,9 @@ const MEMBER: &str = "RANKSTORE_TEST_MEMBER";
 const TTL: Duration = Duration::from_secs(3);
 
 /// Prints each generation's number and its rank there, and then why that ended.
-fn run_member(url: &str, label: &str, ttl: Duration) -> rankstore::Result<ExitCode> {
+fn run_member(url: &str, label: &str) -> rankstore::Result<ExitCode> {
     let mut membership = Membership::open(url, "set", 3..=3, |membership| {
-        membership.with_label(label).with_ttl(ttl)
+        membership.with_label(label).with_ttl(TTL)
     })?;
     loop {
         let generation = membership.join()?;
@@ -24,12 +24,12 @@ fn run_member(url: &str, label: &str, ttl: Duration) -> rankstore::Result<ExitCo
 }
 
 /// `disrupt` troubles the store, which must end no generation.
-fn members_are_replaced(url: &str, ttl: Duration, disrupt: impl FnOnce()) {
+fn members_are_replaced(url: &str, disrupt: impl FnOnce()) {
     let start = |label: &str| {
         Process::spawn(
             Command::new(std::env::current_exe().unwrap())
                 .env(MEMBER, label)
-                .args([url, &ttl.as_secs().to_string()]),
+                .arg(url),
         )
     };
     let expect = |members: [&Process; 3], number| {
@@ -50,7 +50,7 @@ fn members_are_replaced(url: &str, ttl: Duration, disrupt: impl FnOnce()) {
     b.signal(Signal::STOP);
     expect_cause(
         &[&a, &c],
-        &format!("generation 1 has ended: rank 1 (b) has been silent for {ttl:?}"),
+        &format!("generation 1 has ended: rank 1 (b) has been silent for {TTL:?}"),
     );
     expect([&a, &spare, &c], 2);
     b.signal(Signal::CONT);
@@ -59,7 +59,7 @@ fn members_are_replaced(url: &str, ttl: Duration, disrupt: impl FnOnce()) {
     a.signal(Signal::KILL);
     expect_cause(
         &[&spare, &c],
-        &format!("generation 2 has ended: rank 0 (a) has been silent for {ttl:?}"),
+        &format!("generation 2 has ended: rank 0 (a) has been silent for {TTL:?}"),
     );
     expect([&b, &spare, &c], 3);
 }
@@ -74,15 +74,13 @@ fn freeze(signal: impl Fn(Signal)) {
 
 fn main() -> ExitCode {
     if let Ok(label) = std::env::var(MEMBER) {
-        let arguments = Vec::from_iter(std::env::args());
-        let ttl = Duration::from_secs(arguments[2].parse().unwrap());
-        return run_member(&arguments[1], &label, ttl).unwrap();
+        return run_member(&std::env::args().nth(1).unwrap(), &label).unwrap();
     }
     let mut tests = Tests::default();
     for protocol in ["native", "c10d"] {
         tests.add(&format!("{protocol}_with_a_frozen_server"), move || {
             let served = Served::by(rankstore!());
-            members_are_replaced(&format!("{}?protocol={protocol}", served.url), TTL, || {
+            members_are_replaced(&format!("{}?protocol={protocol}", served.url), || {
                 freeze(|signal| served.process.signal(signal))
             });
         });
@@ -92,25 +90,24 @@ fn main() -> ExitCode {
             let folder = tempfile::tempdir().unwrap();
             members_are_replaced(
                 &format!("{scheme}://{}/store", folder.path().display()),
-                TTL,
                 || {},
             );
         });
     }
     tests.add_with("pytorch", Peer::Torch, |python| {
         let (_server, address) = TorchServers::new(Torch(python), true).start();
-        members_are_replaced(&format!("tcp://{address}"), TTL, || {});
+        members_are_replaced(&format!("tcp://{address}"), || {});
     });
     tests.add_with("redis_with_a_failover", Peer::Redis, |program| {
         let redis = RedisService::with_sentinels(&program, 2000);
-        members_are_replaced(&redis.url, TTL, || {
+        members_are_replaced(&redis.url, || {
             redis.masters[0].daemon.kill();
             std::thread::sleep(4 * TTL);
         });
     });
     tests.add_with("redis_cluster_frozen", Peer::Redis, |program| {
         let redis = RedisService::cluster(&program, false);
-        members_are_replaced(&redis.url, TTL, || {
+        members_are_replaced(&redis.url, || {
             freeze(|signal| {
                 redis
                     .masters
@@ -121,11 +118,9 @@ fn main() -> ExitCode {
     });
     tests.add_with("etcd_with_an_election", Peer::Etcd, |program| {
         let etcd = EtcdCluster::start(&program, 3, &[]);
-        // An election can stall one follower's reads for 7 s, while the other answers.
-        let ttl = Duration::from_secs(10);
-        members_are_replaced(&etcd.url(), ttl, || {
+        members_are_replaced(&etcd.url(), || {
             etcd.leader().kill();
-            std::thread::sleep(2 * ttl);
+            std::thread::sleep(4 * TTL);
         });
     });
     tests.main()

@@ -130,18 +130,17 @@ impl LeaseSource for EtcdLeases {
     }
 
     async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
-        let mut is_granted = false;
         loop {
             // Reading first spares etcd three writes for a name that is held.
             let token = match self.find(claim).await? {
                 Some(found) if found.lease == id(claim) => {
                     (self.renew(claim).await?).then_some(found.mod_revision.unsigned_abs())
                 }
-                Some(_) if is_granted => return self.release(claim).await.map(|()| None),
+                // A grant that lost a race is left to run out: a late revocation could end the lease
+                // that another copy of this request has won since.
                 Some(_) => return Ok(None),
                 None => {
                     self.grant(claim).await?;
-                    is_granted = true;
                     self.put_if_free(claim).await?
                 }
             };

@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use store_core::{Lease, Registry, Store};
+use store_core::{ErrorKind, Lease, Registry, Store};
 use tokio::time::{sleep, timeout};
 
-use crate::{Proxy, reserve_port};
+use crate::{Proxy, assert_fails, reserve_port};
 
 /// Acquires a name that must be free.
 pub async fn hold(store: &dyn Store, name: &str, ttl: Duration) -> Lease {
@@ -21,7 +21,7 @@ pub async fn keeps_lease(store: &dyn Store, lease: &Lease, ttl: Duration) {
     assert!(leases.iter().any(|(_, token, _)| token == lease.token()));
 }
 
-/// A lease outlasts an outage that is longer than its handle's `reconnect`.
+/// A lease outlasts an outage that is longer than its handle's `reconnect`, and acquiring one does not.
 pub async fn renew_past_reconnect(registry: Registry, scheme: &str, server: SocketAddr) {
     let (proxy, ttl) = (Proxy::start(server).await, Duration::from_secs(5));
     let url = format!("{scheme}://{}?reconnect=0", proxy.address());
@@ -34,4 +34,13 @@ pub async fn renew_past_reconnect(registry: Registry, scheme: &str, server: Sock
     sleep(ttl / 3).await;
     proxy.redirect(server);
     keeps_lease(&*registry.open(&url).await.unwrap(), &lease, ttl * 3 / 4).await;
+
+    // Longer than the quarter of the ttl after which the request is sent again.
+    let url = format!("{scheme}://{}?reconnect=1s&timeout=30s", proxy.address());
+    let (store, ttl) = (registry.open(&url).await.unwrap(), Duration::from_secs(2));
+    hold(&*store, "m", ttl).await.release().await.unwrap();
+    proxy.redirect(SocketAddr::new(server.ip(), nowhere));
+    proxy.cut().await;
+    let acquiring = store.as_leasing().unwrap().acquire_lease("m", b"", ttl);
+    assert_fails(acquiring.await, ErrorKind::ConnectionLost, "1s");
 }

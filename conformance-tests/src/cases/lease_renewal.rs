@@ -16,6 +16,7 @@ cases! { "leases":
     a_holder_learns_of_its_loss_without_the_store: Lease,
     renewals_outlast_a_cut: Lease,
     renewals_replace_a_silent_connection: Lease,
+    acquiring_replaces_a_silent_connection: Lease,
 }
 
 /// For a lease that is meant to run out.
@@ -163,4 +164,19 @@ async fn renewals_replace_a_silent_connection(cx: &Context) -> Verdict {
     let lease = hold(&store, "l", ttl).await?;
     optional_hook(faults.silence_connections().await)?;
     stay_held(&cx.open().await?, &[&lease], ttl).await
+}
+
+/// A member that has lost its lease has little time to get another.
+async fn acquiring_replaces_a_silent_connection(cx: &Context) -> Verdict {
+    only_without_a_prefix(cx)?;
+    let (faults, store) = (cx.faults()?, cx.open().await?);
+    let ttl = ttl_of(&store, STEADY_TTL)?;
+    hold(&store, "l", ttl).await?.release().await?;
+    optional_hook(faults.silence_connections().await)?;
+    let Ok(held) = tokio::time::timeout(ttl, hold(&store, "l", ttl)).await else {
+        return Err(Stop::failed(
+            "acquiring stayed on a silent connection for a whole ttl".into(),
+        ));
+    };
+    Ok(held?.release().await?)
 }

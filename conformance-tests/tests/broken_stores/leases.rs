@@ -246,7 +246,7 @@ const BLOCKED: &str = "a_blocked_runtime_or_a_dropped_handle_loses_none";
 
 /// Each flaw, the case that catches it, and a part of the complaint.
 #[rustfmt::skip]
-const CAUGHT: [(Flaw, &str, &str); 18] = [
+const CAUGHT: [(Flaw, &str, &str); 19] = [
     (Flaw::GrantsTwice, "a_name_has_one_holder", "two holders"),
     (Flaw::GrantsTwice, "racers_get_a_name_in_turn_with_growing_tokens", "number of holders"),
     (Flaw::WritesAKey, "they_are_not_keys", "read as a key"),
@@ -265,6 +265,7 @@ const CAUGHT: [(Flaw, &str, &str); 18] = [
     (Flaw::RenewalChangesToken, BLOCKED, "expected Timeout"),
     (Flaw::KeepsItsConnection, "renewals_outlast_a_cut", "not renewed"),
     (Flaw::KeepsItsConnection, "renewals_replace_a_silent_connection", "not renewed"),
+    (Flaw::KeepsItsConnection, "acquiring_replaces_a_silent_connection", "stayed on a silent"),
 ];
 
 // Side by side, since most of their time is spent waiting.

@@ -27,6 +27,10 @@ impl Connections {
         self.own.get(connect).await
     }
 
+    pub(super) fn discard(&self, silent: &Arc<Arc<dyn LeaseSource>>) {
+        self.own.discard(silent);
+    }
+
     /// Connections that do not answer within `patience` are replaced.
     pub(super) async fn attempt<T, Sending>(
         &self,
@@ -44,7 +48,7 @@ impl Connections {
         };
         let sending = Deadline::after(patience).run(send(Arc::clone(&*source)));
         sending.await.unwrap_or_else(|| {
-            self.own.discard(&source);
+            self.discard(&source);
             Err(unanswered())
         })
     }

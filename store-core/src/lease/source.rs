@@ -22,7 +22,7 @@ pub struct LeaseClaim {
 }
 
 /// The plain lease operations of a [`Driver`](crate::backend::Driver). None needs a deadline, any of the
-/// futures may be dropped, and each request can be sent again without harm.
+/// futures may be dropped, and each request can be sent again without harm, even while it is unanswered.
 ///
 /// Time is the store's own. A lease that has run out is never renewed or listed.
 #[async_trait]
