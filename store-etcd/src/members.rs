@@ -70,55 +70,16 @@ impl Member {
     }
 }
 
-pub(crate) struct Members {
+/// It is apart from [`Members`], which holds a connection in the making and so must not be held by it.
+struct Dialer {
     targets: Vec<(Endpoint, tonic::transport::Endpoint)>,
     login: Option<Authenticate>,
     uses_tls: bool,
     /// It starts anywhere, which spreads a job's ranks over the members.
-    next_target: Arc<AtomicUsize>,
-    current: Cached<Member>,
+    next_target: AtomicUsize,
 }
 
-impl Members {
-    pub(crate) fn new(
-        endpoints: Vec<Endpoint>,
-        login: Option<Authenticate>,
-        pems: Option<TlsPems>,
-    ) -> Result<Arc<Self>> {
-        let tls = pems.map(tls_config);
-        let targets = endpoints.into_iter().map(|endpoint| {
-            let target = target(&endpoint, tls.clone()).map_err(|cause| {
-                let cause = transport_failure(&endpoint, &cause).to_string();
-                Error::new(ErrorKind::BadUrl, "cannot use the host or the TLS files")
-                    .with_source(cause)
-            });
-            Ok((endpoint, target?))
-        });
-        let targets: Vec<_> = targets.collect::<Result<_>>()?;
-        Ok(Arc::new(Self {
-            next_target: Arc::new(fastrand::usize(..targets.len().max(1)).into()),
-            targets,
-            login,
-            uses_tls: tls.is_some(),
-            current: Cached::default(),
-        }))
-    }
-
-    /// They take the members in one order, so that a connection which replaces another goes to the next.
-    pub(crate) fn with_own_connection(&self) -> Arc<Self> {
-        Arc::new(Self {
-            targets: self.targets.clone(),
-            login: self.login.clone(),
-            uses_tls: self.uses_tls,
-            next_target: Arc::clone(&self.next_target),
-            current: Cached::default(),
-        })
-    }
-
-    pub(crate) async fn current(self: &Arc<Self>) -> Result<Arc<Member>> {
-        self.current.get(|| Arc::clone(self).dial()).await
-    }
-
+impl Dialer {
     async fn dial(self: Arc<Self>) -> Result<Member> {
         let turn = self.next_target.fetch_add(1, Ordering::Relaxed);
         let (endpoint, target) = &self.targets[turn % self.targets.len()];
@@ -168,11 +129,55 @@ impl Members {
             Err(status) => Err(classify(&member.endpoint, &status)),
         }
     }
+}
+
+pub(crate) struct Members {
+    dialer: Arc<Dialer>,
+    current: Cached<Member>,
+}
+
+impl Members {
+    pub(crate) fn new(
+        endpoints: Vec<Endpoint>,
+        login: Option<Authenticate>,
+        pems: Option<TlsPems>,
+    ) -> Result<Arc<Self>> {
+        let tls = pems.map(tls_config);
+        let targets = endpoints.into_iter().map(|endpoint| {
+            let target = target(&endpoint, tls.clone()).map_err(|cause| {
+                let cause = transport_failure(&endpoint, &cause).to_string();
+                Error::new(ErrorKind::BadUrl, "cannot use the host or the TLS files")
+                    .with_source(cause)
+            });
+            Ok((endpoint, target?))
+        });
+        let targets: Vec<_> = targets.collect::<Result<_>>()?;
+        Ok(Self::with_dialer(Arc::new(Dialer {
+            next_target: fastrand::usize(..targets.len().max(1)).into(),
+            targets,
+            login,
+            uses_tls: tls.is_some(),
+        })))
+    }
+
+    fn with_dialer(dialer: Arc<Dialer>) -> Arc<Self> {
+        let current = Cached::default();
+        Arc::new(Self { dialer, current })
+    }
+
+    /// They take the members in one order, so that a connection which replaces another goes to the next.
+    pub(crate) fn with_own_connection(&self) -> Arc<Self> {
+        Self::with_dialer(Arc::clone(&self.dialer))
+    }
+
+    pub(crate) async fn current(&self) -> Result<Arc<Member>> {
+        self.current.get(|| Arc::clone(&self.dialer).dial()).await
+    }
 
     /// The error for `status`. If the member is to blame, the next request goes to another.
     pub(crate) fn failed(&self, member: &Arc<Member>, status: &Status) -> Error {
         // Authentication was switched on after this connection was made.
-        let is_login_due = self.login.is_some()
+        let is_login_due = self.dialer.login.is_some()
             && member.token.is_none()
             && status.message().contains("user name is empty");
         let error = match is_login_due {
@@ -186,7 +191,7 @@ impl Members {
     }
 
     pub(crate) async fn call<R: Message + Default + 'static>(
-        self: &Arc<Self>,
+        &self,
         method: &'static str,
         message: impl Message + 'static,
     ) -> Result<R> {
@@ -194,7 +199,7 @@ impl Members {
         (member.call(method, message).await).map_err(|status| self.failed(&member, &status))
     }
 
-    pub(crate) async fn range(self: &Arc<Self>, range: Range) -> Result<RangeReply> {
+    pub(crate) async fn range(&self, range: Range) -> Result<RangeReply> {
         self.call("/etcdserverpb.KV/Range", range).await
     }
 
@@ -226,5 +231,21 @@ fn target(
         // Without the brackets of an IPv6 address.
         Some(tls) => target.tls_config(tls.domain_name(endpoint.host())),
         None => Ok(target),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_half_made_connection_does_not_keep_its_owner_alive() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = Endpoint::new("127.0.0.1", silent.local_addr().unwrap().port());
+        let members = Members::new(vec![endpoint], None, None).unwrap();
+        assert!(members.current().now_or_never().is_none());
+        assert_eq!(Arc::strong_count(&members), 1);
     }
 }
