@@ -33,18 +33,14 @@ fn id(claim: &LeaseClaim) -> i64 {
     claim.holder as i64
 }
 
-/// Says whether the lease is still there.
-async fn keep_alive(member: &Member, id: i64) -> Result<bool, Status> {
+async fn keep_alive(member: &Member, id: i64) -> Result<LeaseReply, Status> {
     // `grpc-proxy` does not answer once the requests have ended, so they end only with this call.
     let (_open, ended) = oneshot::channel::<()>();
     let until_ended = stream::once(ended).filter_map(|_| async { None });
     let requests = stream::iter([LeaseId { id }]).chain(until_ended);
     let mut replies = member.stream::<LeaseReply>(KEEP_ALIVE, requests).await?;
     let reply = replies.message().await?;
-    Ok(reply
-        .ok_or_else(|| Status::unavailable("a keep-alive was not answered"))?
-        .ttl
-        > 0)
+    reply.ok_or_else(|| Status::unavailable("a keep-alive was not answered"))
 }
 
 impl EtcdLeases {
@@ -74,16 +70,29 @@ impl EtcdLeases {
     async fn grant(&self, claim: &LeaseClaim) -> Result<()> {
         let ttl = claim.ttl.as_nanos().div_ceil(1_000_000_000) as i64;
         let grant = LeaseGrant { ttl, id: id(claim) };
-        match self.call(GRANT, grant, "lease already exists").await? {
-            Some(LeaseReply { ttl: least, .. }) if least > ttl => {
-                let message = format!(
-                    "a ttl of {:?} is below {least}s, the least that this etcd's election timeout allows",
-                    claim.ttl
-                );
-                Err(Error::new(ErrorKind::InvalidArgument, message))
-            }
-            _ => Ok(()),
+        let LeaseReply { ttl: least, .. } =
+            match self.call(GRANT, grant, "lease already exists").await? {
+                Some(granted) => granted,
+                // An earlier copy of this request was granted it, and its time has run since.
+                None => self.restart_ttl(claim).await?,
+            };
+        if least > ttl {
+            let message = format!(
+                "a ttl of {:?} is below {least}s, the least that this etcd's election timeout allows",
+                claim.ttl
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
+        Ok(())
+    }
+
+    async fn restart_ttl(&self, claim: &LeaseClaim) -> Result<LeaseReply> {
+        let attempt = || async {
+            let member = self.client.members.current().await?;
+            let kept = keep_alive(&member, id(claim)).await;
+            kept.map_err(|status| self.client.members.failed(&member, &status))
+        };
+        self.client.reconnection.retry(attempt).await
     }
 
     /// Gives the token, unless it is time to read again.
@@ -151,13 +160,8 @@ impl LeaseSource for EtcdLeases {
     }
 
     async fn renew(&self, claim: &LeaseClaim) -> Result<bool> {
-        let attempt = || async {
-            let member = self.client.members.current().await?;
-            let kept = keep_alive(&member, id(claim)).await;
-            kept.map_err(|status| self.client.members.failed(&member, &status))
-        };
         // A keep-alive also succeeds if the key was deleted, or on a leader that has lost its quorum.
-        Ok(self.client.reconnection.retry(attempt).await?
+        Ok(self.restart_ttl(claim).await?.ttl > 0
             && (self.find(claim).await?).is_some_and(|found| found.lease == id(claim)))
     }
 

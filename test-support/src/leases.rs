@@ -1,12 +1,15 @@
 //! What the tests of leases on each backend share.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use store_core::{ErrorKind, Lease, Registry, Store};
 use tokio::time::{sleep, timeout};
 
-use crate::{Proxy, assert_fails, reserve_port};
+use crate::{PATIENCE, Proxy, assert_fails, reserve_port};
 
 /// Acquires a name that must be free.
 pub async fn hold(store: &dyn Store, name: &str, ttl: Duration) -> Lease {
@@ -43,4 +46,51 @@ pub async fn renew_past_reconnect(registry: Registry, scheme: &str, server: Sock
     proxy.cut().await;
     let acquiring = store.as_leasing().unwrap().acquire_lease("m", b"", ttl);
     assert_fails(acquiring.await, ErrorKind::ConnectionLost, "1s");
+}
+
+/// Whichever reply to an acquisition is lost in silence, the copy that is sent next counts the `ttl`
+/// from no later than the store does.
+pub async fn resent_acquisitions_have_one_holder(
+    registry: Registry,
+    scheme: &str,
+    server: SocketAddr,
+) {
+    // A quarter of it is well above the half second by which etcd ends a lease late.
+    let (ttl, registry) = (Duration::from_secs(6), &registry);
+    let open = async |address| {
+        registry
+            .open(&format!("{scheme}://{address}"))
+            .await
+            .unwrap()
+    };
+    let silence_reply = async |number: usize| {
+        let (proxy, name) = (Proxy::start(server).await, number.to_string());
+        let (store, rival) = (open(proxy.address()).await, open(server).await);
+        hold(&*store, &name, ttl).await.release().await.unwrap();
+        let mut acquiring = pin!(hold(&*store, &name, ttl));
+        for _ in 0..number {
+            let held = proxy.hold_next_reply();
+            tokio::select! {
+                _ = &mut acquiring => return false,
+                () = held => {}
+            }
+        }
+        proxy.silence();
+        let lease = acquiring.await;
+        proxy.set_stalled(true);
+        let leasing = rival.as_leasing().unwrap();
+        let mut seen = leasing.leases(&name).await.unwrap();
+        while seen.get(&name).is_some() {
+            seen = leasing.leases_changed(&seen, PATIENCE).await.unwrap();
+        }
+        let is_lost = lease.lost().now_or_never().is_some();
+        assert!(
+            is_lost,
+            "after reply {number}, the name was free before its holder had lost it"
+        );
+        true
+    };
+    // More than any backend's acquisition has.
+    let were_silenced = join_all((1..=12).map(silence_reply)).await;
+    assert!(were_silenced.contains(&true));
 }

@@ -22,7 +22,7 @@ pub struct LeaseClaim {
 }
 
 /// The plain lease operations of a [`Driver`](crate::backend::Driver). None needs a deadline, any of the
-/// futures may be dropped, and each request can be sent again without harm, even while it is unanswered.
+/// futures may be dropped, and each request may be sent again, even while it is unanswered.
 ///
 /// Time is the store's own. A lease that has run out is never renewed or listed.
 #[async_trait]
@@ -34,7 +34,8 @@ pub trait LeaseSource: Send + Sync + 'static {
     async fn with_own_connections(self: Arc<Self>) -> Result<Arc<dyn LeaseSource>>;
 
     /// Gives a token that is higher than any earlier one for this name, or `None` if another holds it. If
-    /// this holder does, it renews the lease and gives the same token.
+    /// this holder does, it renews the lease and gives the same token. Either way the lease lasts for its
+    /// `ttl` from this request, whatever an earlier copy has done.
     async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>>;
 
     /// Makes the lease last for its `ttl` from now, and says whether this holder still had it.

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use store_core::ErrorKind;
 use test_support::{
     EtcdCluster, PATIENCE, Signal, assert_fails, hold, keeps_lease, renew_past_reconnect,
+    resent_acquisitions_have_one_holder,
 };
 
 use crate::{open, registry};
@@ -14,6 +15,11 @@ use crate::{open, registry};
 pub async fn renewals_go_on_past_reconnect(program: &Path) {
     let etcd = EtcdCluster::start(program, 1, &[]);
     renew_past_reconnect(registry(), "etcd", etcd.members[0].address()).await;
+}
+
+pub async fn a_resent_acquisition_has_one_holder(program: &Path) {
+    let etcd = EtcdCluster::start(program, 1, &[]);
+    resent_acquisitions_have_one_holder(registry(), "etcd", etcd.members[0].address()).await;
 }
 
 async fn outlast_an_election(program: &Path, signal: Signal) {

@@ -76,6 +76,7 @@ fn main() -> std::process::ExitCode {
         deployments::waits_are_woken_behind_grpc_proxy,
         deployments::a_learner_is_passed_over,
         leases::renewals_go_on_past_reconnect,
+        leases::a_resent_acquisition_has_one_holder,
         leases::leases_outlast_a_leader_that_dies_or_hangs,
         leases::the_ttl_is_what_etcd_grants,
         leases::a_lease_works_behind_grpc_proxy_and_ends_with_its_key,

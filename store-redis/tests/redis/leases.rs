@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use store_core::ErrorKind;
 use test_support::{
     PATIENCE, RedisNode, RedisService, assert_fails, eventually, hold, keeps_lease,
-    renew_past_reconnect,
+    renew_past_reconnect, resent_acquisitions_have_one_holder,
 };
 
 use crate::restarts::behind_one_address;
@@ -18,6 +18,12 @@ const TTL: Duration = Duration::from_secs(3);
 pub async fn renewals_go_on_past_reconnect(program: &Path) {
     let redis = RedisService::single(program);
     renew_past_reconnect(registry(), "redis", redis.masters[0].daemon.address()).await;
+}
+
+pub async fn a_resent_acquisition_has_one_holder(program: &Path) {
+    let redis = RedisService::single(program);
+    resent_acquisitions_have_one_holder(registry(), "redis", redis.masters[0].daemon.address())
+        .await;
 }
 
 pub async fn a_lease_outlasts_a_failover(program: &Path) {

@@ -63,6 +63,7 @@ fn main() -> std::process::ExitCode {
         host_names::under_a_sentinel,
         host_names::in_a_cluster,
         leases::renewals_go_on_past_reconnect,
+        leases::a_resent_acquisition_has_one_holder,
         leases::a_lease_outlasts_a_failover,
         leases::a_failover_that_loses_a_lease_ends_it_and_tokens_still_grow,
         leases::a_dump_that_lacks_only_leases_is_no_reset,

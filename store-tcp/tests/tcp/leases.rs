@@ -3,7 +3,10 @@
 use futures_util::future::join_all;
 use store_core::ErrorKind;
 use store_tcp::Server;
-use test_support::{PATIENCE, assert_fails, hold, patiently, registry, renew_past_reconnect};
+use test_support::{
+    PATIENCE, assert_fails, hold, patiently, registry, renew_past_reconnect,
+    resent_acquisitions_have_one_holder,
+};
 
 use crate::{open, server};
 
@@ -11,6 +14,16 @@ use crate::{open, server};
 fn renewals_go_on_past_reconnect() {
     let (server, registry) = (server(), registry(&[store_tcp::register]));
     patiently(renew_past_reconnect(registry, "tcp", server.local_addr()));
+}
+
+#[test]
+fn a_resent_acquisition_has_one_holder() {
+    let (server, registry) = (server(), registry(&[store_tcp::register]));
+    patiently(resent_acquisitions_have_one_holder(
+        registry,
+        "tcp",
+        server.local_addr(),
+    ));
 }
 
 #[test]
