@@ -72,17 +72,7 @@ impl Renewal {
             Ok((Instant::now(), source.acquire(&self.claim).await?))
         };
         loop {
-            let source = self.connections.get().await?;
-            let on_new_connections = async {
-                sleep(self.interval()).await;
-                self.connections.discard(&source);
-                self.until_answered(send).await
-            };
-            // The first request stays open, since the store may be merely slow, and it obeys `reconnect`.
-            let (sent, token) = tokio::select! {
-                answer = send(Arc::clone(&*source)) => answer?,
-                answer = on_new_connections => answer?,
-            };
+            let (sent, token) = self.connections.hedge(self.interval(), send).await?;
             // A grant that was long on its way has little time left, so it is asked for again.
             if token.is_none() || sent.elapsed() < self.claim.ttl / 2 {
                 self.extend(sent);
@@ -106,29 +96,19 @@ impl Renewal {
         }
     }
 
-    /// Gives the time at which the renewal was sent.
+    /// Tries until the store answers, and gives the time at which the renewal was sent.
     async fn renew(&self) -> Option<Instant> {
         let send = |source: Arc<dyn LeaseSource>| async move {
             let sent = Instant::now();
             Ok(source.renew(&self.claim).await?.then_some(sent))
         };
-        self.until_answered(send).await.ok().flatten()
-    }
-
-    /// It fails only if the store was reset.
-    async fn until_answered<T, Sending>(
-        &self,
-        send: impl Fn(Arc<dyn LeaseSource>) -> Sending,
-    ) -> Result<T>
-    where
-        Sending: Future<Output = Result<T>>,
-    {
         loop {
-            match self.connections.attempt(self.interval(), &send).await {
-                Err(error) if error.kind() != ErrorKind::StoreReset => {
-                    tracing::debug!("no answer for the lease {:?}: {error}", self.claim.name)
+            match self.connections.attempt(self.interval(), send).await {
+                Ok(sent) => return sent,
+                Err(error) if error.kind() == ErrorKind::StoreReset => return None,
+                Err(error) => {
+                    tracing::debug!("cannot renew the lease {:?}: {error}", self.claim.name)
                 }
-                outcome => return outcome,
             }
             sleep(LONGEST_PAUSE.min(self.interval() / 4)).await;
         }
@@ -138,14 +118,7 @@ impl Renewal {
         // After its `ttl`, there is nothing left to release.
         let deadline = Deadline::for_call(self.handle.info().timeout().min(self.claim.ttl));
         let send = |source: Arc<dyn LeaseSource>| async move { source.release(&self.claim).await };
-        let releasing = async {
-            loop {
-                match self.connections.attempt(self.interval(), send).await {
-                    Err(error) if error.is_unanswered() => {}
-                    outcome => return outcome,
-                }
-            }
-        };
+        let releasing = self.connections.until_answered(self.interval(), send);
         (deadline.run(releasing).await).unwrap_or_else(|| Err(overdue(&deadline, Effect::Write)))
     }
 }
