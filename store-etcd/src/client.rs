@@ -25,6 +25,7 @@ const RANGES_IN_FLIGHT: usize = 16;
 pub(crate) struct Reading {
     /// At or before all of the reads.
     pub(crate) revision: i64,
+    pub(crate) raft_term: u64,
     pub(crate) ranges: Vec<RangeReply>,
 }
 
@@ -108,19 +109,24 @@ impl Client {
             success: ranges.iter().cloned().map(Operation::range).collect(),
             ..Txn::default()
         };
-        let (revision, ranges) = match self.members.call::<TxnReply>(TXN, txn).await {
+        let (header, ranges) = match self.members.call::<TxnReply>(TXN, txn).await {
             // Past its quota, etcd refuses even a transaction that only reads.
             Err(error) if is_full(&error) => {
                 let reads = stream::iter(ranges).map(|range| self.members.range(range));
                 let ranges: Vec<_> = reads.buffered(RANGES_IN_FLIGHT).try_collect().await?;
-                let revisions = ranges.iter().map(|range| range.header.revision);
-                (revisions.min().unwrap_or(0), ranges)
+                let headers = ranges.iter().map(|range| range.header.clone());
+                let earliest = headers.min_by_key(|header| header.revision);
+                (earliest.unwrap_or_default(), ranges)
             }
             Err(error) => return Err(error),
-            Ok(reply) => (reply.header.revision, reply.into_ranges().collect()),
+            Ok(reply) => (reply.header.clone(), reply.into_ranges().collect()),
         };
         (ranges.len() == count)
-            .then_some(Reading { revision, ranges })
+            .then_some(Reading {
+                revision: header.revision,
+                raft_term: header.raft_term,
+                ranges,
+            })
             .ok_or_else(unexpected_reply)
     }
 
@@ -129,6 +135,7 @@ impl Client {
         let Reading {
             revision,
             mut ranges,
+            ..
         } = self.read(vec![range]).await?;
         Ok((revision, ranges.pop().unwrap_or_default()))
     }

@@ -33,6 +33,21 @@ fn id(claim: &LeaseClaim) -> i64 {
     claim.holder as i64
 }
 
+fn whole_seconds(claim: &LeaseClaim) -> i64 {
+    claim.ttl.as_nanos().div_ceil(1_000_000_000) as i64
+}
+
+fn check_ttl(claim: &LeaseClaim, granted: &LeaseReply) -> Result<()> {
+    if granted.ttl <= whole_seconds(claim) {
+        return Ok(());
+    }
+    let message = format!(
+        "a ttl of {:?} is below {}s, the least that this etcd's election timeout allows",
+        claim.ttl, granted.ttl
+    );
+    Err(Error::new(ErrorKind::InvalidArgument, message))
+}
+
 async fn keep_alive(member: &Member, id: i64) -> Result<LeaseReply, Status> {
     // `grpc-proxy` does not answer once the requests have ended, so they end only with this call.
     let (_open, ended) = oneshot::channel::<()>();
@@ -62,37 +77,46 @@ impl EtcdLeases {
         self.client.reconnection.retry(attempt).await
     }
 
-    async fn find(&self, claim: &LeaseClaim) -> Result<Option<KeyValue>> {
+    /// Gives the Raft term of the read too.
+    async fn find(&self, claim: &LeaseClaim) -> Result<(u64, Option<KeyValue>)> {
         let range = Range::presence_of(self.client.layout.lease(&claim.name));
-        Ok(self.client.read_one(range).await?.1.kvs.pop())
+        let mut reading = self.client.read(vec![range]).await?;
+        let found = reading.ranges.pop().and_then(|mut range| range.kvs.pop());
+        Ok((reading.raft_term, found))
     }
 
-    async fn grant(&self, claim: &LeaseClaim) -> Result<()> {
-        let ttl = claim.ttl.as_nanos().div_ceil(1_000_000_000) as i64;
-        let grant = LeaseGrant { ttl, id: id(claim) };
-        let LeaseReply { ttl: least, .. } =
-            match self.call(GRANT, grant, "lease already exists").await? {
-                Some(granted) => granted,
-                // An earlier copy of this request was granted it, and its time has run since.
-                None => self.restart_ttl(claim).await?,
-            };
-        if least > ttl {
-            let message = format!(
-                "a ttl of {:?} is below {least}s, the least that this etcd's election timeout allows",
-                claim.ttl
-            );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+    /// It is false if an earlier copy of the request was granted the lease, whose time has run since.
+    async fn grant(&self, claim: &LeaseClaim) -> Result<bool> {
+        let grant = LeaseGrant {
+            ttl: whole_seconds(claim),
+            id: id(claim),
+        };
+        match self.call(GRANT, grant, "lease already exists").await? {
+            Some(granted) => check_ttl(claim, &granted).map(|()| true),
+            None => Ok(false),
         }
-        Ok(())
     }
 
-    async fn restart_ttl(&self, claim: &LeaseClaim) -> Result<LeaseReply> {
+    /// Gives the token, if the claim still has the name.
+    async fn restart_ttl(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
         let attempt = || async {
             let member = self.client.members.current().await?;
             let kept = keep_alive(&member, id(claim)).await;
             kept.map_err(|status| self.client.members.failed(&member, &status))
         };
-        self.client.reconnection.retry(attempt).await
+        loop {
+            let kept = self.client.reconnection.retry(attempt).await?;
+            if kept.ttl <= 0 {
+                return Ok(None);
+            }
+            check_ttl(claim, &kept)?;
+            // A keep-alive also succeeds if the key was deleted, or on a leader that has been deposed.
+            let (raft_term, found) = self.find(claim).await?;
+            if raft_term == kept.header.raft_term {
+                let own = found.filter(|found| found.lease == id(claim));
+                return Ok(own.map(|own| own.mod_revision.unsigned_abs()));
+            }
+        }
     }
 
     /// Gives the token, unless it is time to read again.
@@ -141,16 +165,14 @@ impl LeaseSource for EtcdLeases {
     async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
         loop {
             // Reading first spares etcd three writes for a name that is held.
-            let token = match self.find(claim).await? {
-                Some(found) if found.lease == id(claim) => {
-                    (self.renew(claim).await?).then_some(found.mod_revision.unsigned_abs())
-                }
+            let token = match self.find(claim).await?.1 {
+                Some(found) if found.lease == id(claim) => self.restart_ttl(claim).await?,
                 // A grant that lost a race is left to run out: a late revocation could end the lease
                 // that another copy of this request has won since.
                 Some(_) => return Ok(None),
                 None => {
-                    self.grant(claim).await?;
-                    self.put_if_free(claim).await?
+                    let is_new = self.grant(claim).await?;
+                    self.put_if_free(claim).await?.filter(|_| is_new)
                 }
             };
             if token.is_some() {
@@ -160,9 +182,7 @@ impl LeaseSource for EtcdLeases {
     }
 
     async fn renew(&self, claim: &LeaseClaim) -> Result<bool> {
-        // A keep-alive also succeeds if the key was deleted, or on a leader that has lost its quorum.
-        Ok(self.restart_ttl(claim).await?.ttl > 0
-            && (self.find(claim).await?).is_some_and(|found| found.lease == id(claim)))
+        Ok(self.restart_ttl(claim).await?.is_some())
     }
 
     async fn release(&self, claim: &LeaseClaim) -> Result<()> {

@@ -12,6 +12,8 @@ pub(crate) struct Ignored {}
 pub(crate) struct Header {
     #[prost(int64, tag = "3")]
     pub(crate) revision: i64,
+    #[prost(uint64, tag = "4")]
+    pub(crate) raft_term: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -196,6 +198,8 @@ pub(crate) struct LeaseGrant {
 /// To a grant, or a keep-alive.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct LeaseReply {
+    #[prost(message, required, tag = "1")]
+    pub(crate) header: Header,
     #[prost(int64, tag = "2")]
     pub(crate) id: i64,
     /// It is not positive if the lease is gone.

@@ -24,6 +24,17 @@ pub async fn keeps_lease(store: &dyn Store, lease: &Lease, ttl: Duration) {
     assert!(leases.iter().any(|(_, token, _)| token == lease.token()));
 }
 
+/// Waits until `rival` finds `name` free. Its holder, who is cut off, must know of the loss by then.
+pub async fn is_lost_before_it_is_free(rival: &dyn Store, name: &str, lease: &Lease) {
+    let leasing = rival.as_leasing().unwrap();
+    let mut seen = leasing.leases(name).await.unwrap();
+    while seen.get(name).is_some() {
+        seen = leasing.leases_changed(&seen, PATIENCE).await.unwrap();
+    }
+    let is_lost = lease.lost().now_or_never().is_some();
+    assert!(is_lost, "{name:?} was free before its holder had lost it");
+}
+
 /// A lease outlasts an outage that is longer than its handle's `reconnect`, and acquiring one does not.
 pub async fn renew_past_reconnect(registry: Registry, scheme: &str, server: SocketAddr) {
     let (proxy, ttl) = (Proxy::start(server).await, Duration::from_secs(5));
@@ -78,19 +89,12 @@ pub async fn resent_acquisitions_have_one_holder(
         proxy.silence();
         let lease = acquiring.await;
         proxy.set_stalled(true);
-        let leasing = rival.as_leasing().unwrap();
-        let mut seen = leasing.leases(&name).await.unwrap();
-        while seen.get(&name).is_some() {
-            seen = leasing.leases_changed(&seen, PATIENCE).await.unwrap();
-        }
-        let is_lost = lease.lost().now_or_never().is_some();
-        assert!(
-            is_lost,
-            "after reply {number}, the name was free before its holder had lost it"
-        );
+        is_lost_before_it_is_free(&*rival, &name, &lease).await;
         true
     };
-    // More than any backend's acquisition has.
-    let were_silenced = join_all((1..=12).map(silence_reply)).await;
-    assert!(were_silenced.contains(&true));
+    let were_silenced = join_all((1..=16).map(silence_reply)).await;
+    assert!(
+        were_silenced[0] && !were_silenced[15],
+        "the replies are not all covered"
+    );
 }

@@ -19,7 +19,10 @@ pub use daemon::Daemon;
 pub use etcd::EtcdCluster;
 pub use harness::{Tests, assert_fails, eventually, patiently, registry};
 pub use history::{Call, History, perform};
-pub use leases::{hold, keeps_lease, renew_past_reconnect, resent_acquisitions_have_one_holder};
+pub use leases::{
+    hold, is_lost_before_it_is_free, keeps_lease, renew_past_reconnect,
+    resent_acquisitions_have_one_holder,
+};
 pub use load::{Loss, lose_an_answer, under_load};
 pub use peers::Peer;
 pub use process::{Process, Signal};

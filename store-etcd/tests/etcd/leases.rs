@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use store_core::ErrorKind;
 use test_support::{
-    EtcdCluster, PATIENCE, Signal, assert_fails, hold, keeps_lease, renew_past_reconnect,
-    resent_acquisitions_have_one_holder,
+    EtcdCluster, PATIENCE, Proxy, Signal, assert_fails, hold, is_lost_before_it_is_free,
+    keeps_lease, renew_past_reconnect, resent_acquisitions_have_one_holder,
 };
 
 use crate::{open, registry};
@@ -47,6 +47,27 @@ pub async fn leases_outlast_a_leader_that_dies_or_hangs(program: &Path) {
     for election in elections {
         election.await.unwrap();
     }
+}
+
+pub async fn a_keep_alive_that_a_deposed_leader_answers_does_not_count(program: &Path) {
+    let (etcd, ttl) = (EtcdCluster::start(program, 3, &[]), Duration::from_secs(24));
+    let (leader, rival) = (etcd.leader(), open(&etcd.url()).await);
+    let proxy = Proxy::start(leader.address()).await;
+    // Several, since it answers only those that it reads before the news of the election.
+    let holders = join_all((0..8).map(async |n| {
+        let store = open(&format!("etcd://{}", proxy.address())).await;
+        let lease = hold(&*store, &n.to_string(), ttl).await;
+        (n.to_string(), store, lease)
+    }));
+    let holders = holders.await;
+    leader.signal(Signal::STOP);
+    // It wakes up to the first renewals, and the holders are cut off before the second.
+    tokio::time::sleep(ttl * 7 / 24).await;
+    leader.signal(Signal::CONT);
+    tokio::time::sleep(ttl / 8).await;
+    proxy.set_stalled(true);
+    let checks = holders.iter();
+    join_all(checks.map(|(name, _, lease)| is_lost_before_it_is_free(&*rival, name, lease))).await;
 }
 
 pub async fn the_ttl_is_what_etcd_grants(program: &Path) {

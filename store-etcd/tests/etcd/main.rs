@@ -78,6 +78,7 @@ fn main() -> std::process::ExitCode {
         leases::renewals_go_on_past_reconnect,
         leases::a_resent_acquisition_has_one_holder,
         leases::leases_outlast_a_leader_that_dies_or_hangs,
+        leases::a_keep_alive_that_a_deposed_leader_answers_does_not_count,
         leases::the_ttl_is_what_etcd_grants,
         leases::a_lease_works_behind_grpc_proxy_and_ends_with_its_key,
         queues::draining_visits_keys_in_proportion,
