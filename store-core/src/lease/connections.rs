@@ -40,7 +40,7 @@ impl Connections {
         let deadline = Deadline::after(patience);
         let unanswered = || overdue(&deadline, Effect::Write);
         let Some(source) = deadline.run(self.get()).await.transpose()? else {
-            self.own.clear();
+            self.own.abandon();
             return Err(unanswered());
         };
         let sending = Deadline::after(patience).run(send(Arc::clone(&*source)));
@@ -86,7 +86,7 @@ impl Connections {
             is_replaced = true;
             match first_source.get() {
                 Some(source) => self.own.discard(source),
-                None => self.own.clear(),
+                None => self.own.abandon(),
             }
             self.until_answered(patience, &send).await
         };
@@ -165,6 +165,18 @@ mod tests {
     async fn a_connection_that_was_slow_to_make_is_kept() {
         let (connections, send) = (connections(&[5]), |_| ready(Ok(())));
         connections.hedge(PATIENCE, send).await.unwrap();
+        connections.attempt(PATIENCE, send).await.unwrap();
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_gives_up_its_connection_leaves_that_of_another() {
+        let (connections, send) = (connections(&[5]), |_| ready(Ok(())));
+        let late = async {
+            sleep(PATIENCE * 9 / 2).await;
+            connections.attempt(PATIENCE, send).await.unwrap_err();
+        };
+        let (answered, ()) = tokio::join!(connections.hedge(PATIENCE, send), late);
+        answered.unwrap();
         connections.attempt(PATIENCE, send).await.unwrap();
     }
 

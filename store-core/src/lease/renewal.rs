@@ -1,6 +1,7 @@
 //! The task that acquires a lease, renews it and releases it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -28,11 +29,11 @@ pub(super) struct Renewal {
 impl Renewal {
     pub(super) async fn run(self, granted: oneshot::Sender<Result<Option<u64>>>) {
         let holding = async {
-            let acquired = self.acquire().await;
-            let (is_held, is_refused) = (
-                matches!(acquired, Ok(Some(_))),
-                matches!(acquired, Ok(None)),
-            );
+            let requests = AtomicUsize::new(0);
+            let acquired = self.acquire(&requests).await;
+            let is_held = matches!(acquired, Ok(Some(_)));
+            // One copy of the request may have been granted what another was refused.
+            let is_refused = matches!(acquired, Ok(None)) && requests.into_inner() == 1;
             let _ = granted.send(acquired);
             if is_held {
                 self.keep().await;
@@ -67,8 +68,9 @@ impl Renewal {
         });
     }
 
-    async fn acquire(&self) -> Result<Option<u64>> {
+    async fn acquire(&self, requests: &AtomicUsize) -> Result<Option<u64>> {
         let send = |source: Arc<dyn LeaseSource>| async move {
+            requests.fetch_add(1, Ordering::Relaxed);
             Ok((Instant::now(), source.acquire(&self.claim).await?))
         };
         loop {

@@ -52,6 +52,11 @@ impl<T: Send + Sync + 'static> Cached<T> {
         self.0.lock().take()?.peek()?.clone().ok()
     }
 
+    /// Forgets an attempt that is under way.
+    pub(crate) fn abandon(&self) {
+        self.0.lock().take_if(|making| making.peek().is_none());
+    }
+
     /// Forgets the current one, and any attempt.
     pub fn clear(&self) {
         self.0.lock().take();

@@ -1,10 +1,12 @@
 //! Leases on our server.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use store_core::ErrorKind;
 use store_tcp::Server;
 use test_support::{
-    PATIENCE, assert_fails, hold, patiently, registry, renew_past_reconnect,
+    PATIENCE, Proxy, assert_fails, hold, patiently, registry, renew_past_reconnect,
     resent_acquisitions_have_one_holder,
 };
 
@@ -24,6 +26,43 @@ fn a_resent_acquisition_has_one_holder() {
         "tcp",
         server.local_addr(),
     ));
+}
+
+#[test]
+fn a_refusal_frees_what_a_copy_of_the_request_took() {
+    let server = server();
+    patiently(async {
+        let (rival, ttl) = (open(server.url()).await, Duration::from_secs(4));
+        let first = Proxy::start(server.local_addr()).await;
+        let copies = Proxy::start(server.local_addr()).await;
+        let store = open(&format!("tcp://{}", first.address())).await;
+        let is_held = async || {
+            !rival
+                .as_leasing()
+                .unwrap()
+                .leases("l")
+                .await
+                .unwrap()
+                .is_empty()
+        };
+        hold(&*store, "l", ttl).await.release().await.unwrap();
+        let rivals = hold(&*rival, "l", PATIENCE).await;
+        first.redirect(copies.address());
+        let refusal = first.hold_next_reply();
+        let reordering = async {
+            refusal.await;
+            rivals.release().await.unwrap();
+            while !is_held().await {
+                copies.hold_next_reply().await;
+            }
+            first.pass_held_reply();
+        };
+        let acquiring = store.as_leasing().unwrap().acquire_lease("l", b"", ttl);
+        tokio::join!(acquiring, reordering).0.unwrap();
+        copies.pass_held_reply();
+        store.close().await.unwrap();
+        assert!(!is_held().await);
+    });
 }
 
 #[test]
