@@ -5,9 +5,10 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use rankstore::backend::{Backoff, Deadline};
-use rankstore::{Bytes, ErrorKind, Queues, TcpStore};
+use rankstore::{Bytes, ErrorKind, TcpStore};
 
-use store_core::internal::from_first_absent;
+use store_core::internal::{from_first_absent, poll_until_present};
+use store_tcp::internal::unseen_queues;
 
 use crate::arguments::{Keys, Timeout};
 use crate::call::Reply;
@@ -94,18 +95,9 @@ pub(crate) fn wait_names(py: Python<'_>, store: &Store, names: Keys, timeout: Ti
         let Some(queues) = unseen_queues(&*store) else {
             return as_keys.await;
         };
-        // No store can wait for an item without taking it.
-        let polled = async {
-            let mut pauses = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
-            let mut left = &names[..];
-            while !left.is_empty() {
-                pauses.pause().await;
-                // A store that fails is for the wait to report, which also outlasts more.
-                left = (from_first_absent(&*store, queues, left).await).unwrap_or(left);
-            }
-        };
+        let pauses = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
         let error = tokio::select! {
-            () = polled => return Ok(()),
+            () = poll_until_present(&*store, queues, &names, pauses) => return Ok(()),
             waited = as_keys => match waited {
                 Err(error) if error.kind() == ErrorKind::Timeout => error,
                 waited => return waited,
@@ -117,9 +109,4 @@ pub(crate) fn wait_names(py: Python<'_>, store: &Store, names: Keys, timeout: Ti
             _ => Err(error),
         }
     })
-}
-
-/// The store's queues, unless its own `check` and `wait` see them.
-fn unseen_queues(store: &dyn rankstore::Store) -> Option<&dyn Queues> {
-    (store.as_queues()).filter(|_| store.backend::<TcpStore>().is_none())
 }

@@ -1,14 +1,12 @@
 //! Naming, reading and deleting the keys of a recipe.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use store_core::backend::Deadline;
-use store_core::internal::borrowed;
-pub(crate) use store_core::internal::{KEYS_PER_LOOKUP, read_present};
-use store_core::{Bytes, ErrorKind, Result, Store};
+pub(crate) use store_core::internal::{KEYS_PER_LOOKUP, absent, read_present};
+use store_core::{Bytes, Result, Store};
 
 use crate::encoding::from_json;
 use crate::errors::corrupt;
@@ -40,20 +38,6 @@ pub(crate) async fn first_wins(store: &dyn Store, key: &str, value: &[u8]) -> Re
         .compare_set(key, b"", value)
         .await?
         .ok_or_else(corrupt)
-}
-
-/// Those of `keys` that the store lacks.
-pub(crate) async fn absent(store: &dyn Store, keys: &[String]) -> Result<HashSet<String>> {
-    let mut absent = HashSet::new();
-    for keys in keys.chunks(KEYS_PER_LOOKUP) {
-        match store.wait_for(&borrowed(keys), Duration::ZERO).await {
-            Err(error) if error.kind() == ErrorKind::Timeout && !error.is_unanswered() => {
-                absent.extend(error.missing_keys().iter().cloned());
-            }
-            outcome => outcome?,
-        }
-    }
-    Ok(absent)
 }
 
 /// Runs calls side by side, and gives their results in order.

@@ -1,7 +1,7 @@
 //! What the command, the Python package and the benchmark need of this crate. It is no part of the API, and changes
 //! in any release.
 
-use store_core::{Bytes, Error, ErrorKind, Result, Store};
+use store_core::{Bytes, Error, ErrorKind, Queues, Result, Store};
 
 use crate::TcpStore;
 use crate::client::ServerCalls;
@@ -33,6 +33,11 @@ pub fn stop_accepting(store: &dyn Store) {
 /// `world_size`. It is for a job that has failed.
 pub fn expect_no_more_ranks(store: &dyn Store) {
     host(store).into_iter().for_each(Host::expect_no_more_ranks);
+}
+
+/// The store's queues, unless its own `check` and `wait` see them.
+pub fn unseen_queues(store: &dyn Store) -> Option<&dyn Queues> {
+    (store.as_queues()).filter(|_| store.backend::<TcpStore>().is_none())
 }
 
 fn server(store: &dyn Store) -> Result<&dyn ServerCalls> {

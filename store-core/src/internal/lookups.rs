@@ -1,10 +1,11 @@
-//! Looking at many names of any store, without waiting for them.
+//! Looking at many names of any store, and polling those that it cannot wait for.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use crate::ext::borrowed;
-use crate::{Bytes, Queues, Result, Store};
+use crate::remote::Backoff;
+use crate::{Bytes, ErrorKind, Queues, Result, Store};
 
 /// As many as a busy store can look up within a call's grace.
 pub const KEYS_PER_LOOKUP: usize = 1024;
@@ -34,6 +35,20 @@ pub async fn read_present(store: &dyn Store, keys: &[String]) -> Result<Vec<Opti
     Ok(keys.iter().map(|key| found.get(&**key).cloned()).collect())
 }
 
+/// Those of `keys` that the store lacks.
+pub async fn absent(store: &dyn Store, keys: &[String]) -> Result<HashSet<String>> {
+    let mut absent = HashSet::new();
+    for keys in keys.chunks(KEYS_PER_LOOKUP) {
+        match store.wait_for(&borrowed(keys), Duration::ZERO).await {
+            Err(error) if error.kind() == ErrorKind::Timeout && !error.is_unanswered() => {
+                absent.extend(error.missing_keys().iter().cloned());
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(absent)
+}
+
 /// What is left of `names` from the first that is neither a key nor a queue with an item.
 pub async fn from_first_absent<'a>(
     store: &dyn Store,
@@ -56,4 +71,19 @@ pub async fn from_first_absent<'a>(
         }
     }
     Ok(&[])
+}
+
+/// Ends once each of `names` has been a key or a queue with an item. No store can wait for an item without
+/// taking it, so this runs beside a wait for the keys, and leaves failures for that to report.
+pub async fn poll_until_present(
+    store: &dyn Store,
+    queues: &dyn Queues,
+    names: &[&str],
+    mut pauses: Backoff,
+) {
+    let mut left = names;
+    while !left.is_empty() {
+        pauses.pause().await;
+        left = from_first_absent(store, queues, left).await.unwrap_or(left);
+    }
 }

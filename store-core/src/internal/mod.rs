@@ -7,7 +7,7 @@ mod runtime;
 mod text;
 
 pub use host::host_name;
-pub use lookups::{KEYS_PER_LOOKUP, from_first_absent, read_present};
+pub use lookups::{KEYS_PER_LOOKUP, absent, from_first_absent, poll_until_present, read_present};
 pub use runtime::{OwnedRuntime, off_runtime};
 pub(crate) use text::is_unsafe_to_show;
 pub use text::{escaped, escaped_json};

@@ -110,7 +110,7 @@ impl Upstream {
                 }
             }
             (Read::Check, ..) => Outcome::Flag(self.are_present(&borrowed(keys), asker).await?),
-            (Read::Presence, ..) => Outcome::Flags(self.presence(&borrowed(keys)).await?),
+            (Read::Presence, ..) => Outcome::Flags(self.presence(keys).await?),
             (Read::Get, ..) => {
                 let _turn = self.fetches.acquire().await;
                 Outcome::Values(match keys {

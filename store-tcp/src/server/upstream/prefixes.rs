@@ -20,7 +20,7 @@ impl Upstream {
         Ok(match &self.root {
             Some(root) => count + is_stock * i64::from(root.ranks_joined().await? != 0),
             None => {
-                let own = self.presence(&[EPOCH, &name(JOIN_KEY)]).await?;
+                let own = self.presence(&[EPOCH.to_owned(), name(JOIN_KEY)]).await?;
                 count - i64::from(own[0]) - (1 - is_stock) * i64::from(own[1])
             }
         })

@@ -1,17 +1,17 @@
 //! Waits and barriers. No store can wait for an item without taking it, or for a count, so those are polled.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::backend::Backoff;
-use store_core::internal::{KEYS_PER_LOOKUP, borrowed, from_first_absent};
-use store_core::{ErrorKind, Queues, Result, StoreExt};
+use store_core::internal::{absent, borrowed, from_first_absent, poll_until_present};
+use store_core::{Queues, Result, StoreExt};
 
 use super::request::{Asker, Read};
 use super::state::Upstream;
+use crate::Barrier;
+use crate::internal::unseen_queues;
 use crate::protocol::parse_counter;
-use crate::{Barrier, TcpStore};
 
 fn quick_pauses() -> Backoff {
     Backoff::new(Duration::from_millis(2), Duration::from_millis(100))
@@ -20,8 +20,7 @@ fn quick_pauses() -> Backoff {
 impl Upstream {
     /// The upstream's queues, if `asker` means them too and the upstream's own waits do not see them.
     fn unseen_queues(&self, asker: Asker) -> Option<&dyn Queues> {
-        (self.store.as_queues())
-            .filter(|_| asker != Asker::Native && self.store.backend::<TcpStore>().is_none())
+        unseen_queues(&*self.store).filter(|_| asker != Asker::Native)
     }
 
     pub(super) async fn are_present(&self, names: &[&str], asker: Asker) -> Result<bool> {
@@ -33,17 +32,9 @@ impl Upstream {
         }
     }
 
-    pub(super) async fn presence(&self, keys: &[&str]) -> Result<Vec<bool>> {
-        let mut absent = HashSet::new();
-        for keys in keys.chunks(KEYS_PER_LOOKUP) {
-            match self.store.wait_for(keys, Duration::ZERO).await {
-                Err(error) if error.kind() == ErrorKind::Timeout && !error.is_unanswered() => {
-                    absent.extend(error.missing_keys().to_vec())
-                }
-                outcome => outcome?,
-            }
-        }
-        Ok(keys.iter().map(|key| !absent.contains(*key)).collect())
+    pub(super) async fn presence(&self, keys: &[String]) -> Result<Vec<bool>> {
+        let absent = absent(&*self.store, keys).await?;
+        Ok(keys.iter().map(|key| !absent.contains(key)).collect())
     }
 
     pub(super) async fn wait(self: &Arc<Self>, names: &[String], asker: Asker) -> Result<()> {
@@ -60,24 +51,14 @@ impl Upstream {
         let Some(queues) = self.unseen_queues(asker) else {
             return as_keys.await;
         };
-        let polled = async {
-            let mut pauses = match asker {
-                Asker::Taker => quick_pauses(),
-                // It most likely waits for keys.
-                _ => Backoff::new(Duration::from_millis(20), Duration::from_secs(2)),
-            };
-            let mut left = names;
-            while !left.is_empty() {
-                pauses.pause().await;
-                // A store that fails is for the wait to report.
-                left = from_first_absent(&*self.store, queues, left)
-                    .await
-                    .unwrap_or(left);
-            }
+        let pauses = match asker {
+            Asker::Taker => quick_pauses(),
+            // It most likely waits for keys.
+            _ => Backoff::new(Duration::from_millis(20), Duration::from_secs(2)),
         };
         tokio::select! {
             waited = as_keys => waited,
-            () = polled => Ok(()),
+            () = poll_until_present(&*self.store, queues, names, pauses) => Ok(()),
         }
     }
 
