@@ -11,6 +11,11 @@ use rankstore::backend::Deadline;
 use crate::errors::invalid;
 use crate::store::Store;
 
+/// A rank or a size.
+pub(crate) fn in_range(py: Python<'_>, what: &str, given: i64) -> PyResult<u32> {
+    u32::try_from(given).map_err(|_| invalid(py, format!("{what} {given} is out of range")))
+}
+
 /// A copy, so that a call holds no Python object and can end without the GIL.
 #[derive(Default)]
 pub(crate) struct Value(pub(crate) Vec<u8>);

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use rankstore::{Member, Result};
 
-use crate::arguments::{Handle, Timeout, Value};
+use crate::arguments::{Handle, Timeout, Value, in_range};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid};
 use crate::exclusive::Exclusive;
@@ -14,12 +14,8 @@ pub(crate) fn member(
     rank: Option<i64>,
     world_size: Option<i64>,
 ) -> PyResult<Member> {
-    let number = |what, given: Option<i64>| {
-        let refuse = |given| invalid(py, format!("{what} {given} is out of range"));
-        given
-            .map(|given| u32::try_from(given).map_err(|_| refuse(given)))
-            .transpose()
-    };
+    let number =
+        |what, given: Option<i64>| given.map(|given| in_range(py, what, given)).transpose();
     Member::or_env(number("rank", rank)?, number("world size", world_size)?).or_raise(py)
 }
 

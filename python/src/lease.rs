@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyIterator, PyMapping};
+use pyo3::types::{PyBytes, PyDict, PyIterator};
 
 use crate::arguments::Timeout;
 use crate::call::Reply;
@@ -83,7 +83,6 @@ pub(crate) struct Leases {
 
 impl Leases {
     pub(crate) fn of(py: Python<'_>, snapshot: rankstore::Leases) -> Reply {
-        PyMapping::register::<Self>(py)?;
         let values = PyDict::new(py);
         for (name, _, value) in snapshot.iter() {
             values.set_item(name, PyBytes::new(py, value))?;

@@ -32,6 +32,13 @@ impl Ledger {
     }
 }
 
+fn options(ttl: Option<Timeout>) -> rankstore::LedgerOptions {
+    match ttl {
+        Some(Timeout(ttl)) => rankstore::Ledger::options().with_ttl(ttl),
+        None => rankstore::Ledger::options(),
+    }
+}
+
 impl Drop for Ledger {
     fn drop(&mut self) {
         if self.session.is_inherited() {
@@ -52,12 +59,8 @@ impl Ledger {
         items: u64,
         ttl: Option<Timeout>,
     ) -> Reply {
-        let mut options = rankstore::Ledger::options();
-        if let Some(Timeout(ttl)) = ttl {
-            options = options.with_ttl(ttl);
-        }
         Self::made_by(py, &store, move |store| async move {
-            options.start(store, &name, items).await
+            options(ttl).start(store, &name, items).await
         })
     }
 
@@ -76,12 +79,8 @@ impl Ledger {
             .extract()?;
         let checkpoint = serde_json::from_str(&text)
             .map_err(|cause| invalid(py, format!("this is no usable checkpoint: {cause}")))?;
-        let mut options = rankstore::Ledger::options();
-        if let Some(Timeout(ttl)) = ttl {
-            options = options.with_ttl(ttl);
-        }
         Self::made_by(py, &store, move |store| async move {
-            options.resume(store, &name, &checkpoint).await
+            options(ttl).resume(store, &name, &checkpoint).await
         })
     }
 

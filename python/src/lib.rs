@@ -38,6 +38,9 @@ fn schemes() -> Vec<String> {
 // Locks that a fork could catch held are taken only under the GIL.
 #[pymodule(gil_used = true)]
 mod _native {
+    use pyo3::prelude::*;
+    use pyo3::types::PyMapping;
+
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -56,4 +59,9 @@ mod _native {
         store::{Store, open, open_async, unpickle_store},
         torch::{check_names, hosted_port, leave, open_as, peek, place, seconds, wait_names},
     };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        PyMapping::register::<Leases>(module.py())
+    }
 }

@@ -4,7 +4,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use crate::arguments::{Handle, Timeout};
+use crate::arguments::{Handle, Timeout, in_range};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid, raise};
 use crate::exclusive::Exclusive;
@@ -47,12 +47,9 @@ impl Membership {
         timeout: Option<Timeout>,
     ) -> PyResult<Self> {
         use rankstore::Membership as Inner;
-        let number = |what, given: i64| {
-            u32::try_from(given).map_err(|_| invalid(py, format!("{what} {given} is out of range")))
-        };
         let (session, sizes) = (
             store.connection.session(py)?,
-            number("size", min_size)?..=number("size", max_size.unwrap_or(min_size))?,
+            in_range(py, "size", min_size)?..=in_range(py, "size", max_size.unwrap_or(min_size))?,
         );
         let mut membership = Inner::new(Arc::clone(&session.store), name, sizes).or_raise(py)?;
         let setters = [
@@ -70,7 +67,7 @@ impl Membership {
             membership = membership.with_label(label);
         }
         if let Some(rank) = rank {
-            membership = membership.with_rank(number("rank", rank)?);
+            membership = membership.with_rank(in_range(py, "rank", rank)?);
         }
         Ok(Self {
             text: format!("<rankstore.{membership:?}>"),

@@ -32,6 +32,6 @@ class WorkerServer:
         interfaces = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
         return rankstore.open(f"tcp://127.0.0.1:0?serve=true&bind={interfaces}")
 
-    def stop(self, linger: float = 0) -> None:
+    def stop(self) -> None:
         if self._handle is not None:
-            _native.leave(self._handle, linger)
+            _native.leave(self._handle, 0)
