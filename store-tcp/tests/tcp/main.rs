@@ -1,11 +1,13 @@
 //! What is particular to the TCP backend. The contract itself is in `conformance.rs`.
 
 mod client;
+mod gated;
 mod hosting;
 mod leases;
 mod limits;
 mod native;
 mod raw;
+mod replicas;
 mod server;
 mod tls;
 mod upstream;

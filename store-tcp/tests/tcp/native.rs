@@ -15,8 +15,10 @@ use crate::raw::{Raw, field, request};
 use crate::{open, server};
 
 const SWITCH: &[u8] = b"\xf0";
+const CLOSE: u8 = 2;
 const PING: u8 = 3;
 const ADD: u8 = 12;
+const POP: u8 = 19;
 
 pub async fn status(store: &Arc<dyn Store>) -> Status {
     serde_json::from_slice(&server_status(&**store).await.unwrap()).unwrap()
@@ -38,8 +40,16 @@ fn add(id: u8, key: &[u8]) -> Vec<u8> {
     frame(&[0x08, id, 0x10, ADD, 0x20, 2], &field(key))
 }
 
+pub fn pop(id: u8, queue: &[u8]) -> Vec<u8> {
+    frame(&[0x08, id, 0x10, POP], &field(queue))
+}
+
+pub fn close() -> Vec<u8> {
+    frame(&[0x10, CLOSE], b"")
+}
+
 /// A connection in the session of this number, which outlives it by ten minutes.
-fn attached(server: &Server, session: u64, attempt: u8, last_sent: u8) -> Raw {
+pub fn attached(server: &Server, session: u64, attempt: u8, last_sent: u8) -> Raw {
     let rest = [0x10, attempt, 0x18, 0xc0, 0xcf, 0x24, 0x28, last_sent];
     let header = [
         &[0x10, 1, 0x2a, 17, 0x09][..],

@@ -99,6 +99,7 @@ impl SessionCalls {
             self.attach.first_unanswered = first_write.map_or(self.last_id + 1, |(id, _)| *id);
             self.attach.attempt += 1;
             header.attach = Some(self.attach.clone().into());
+            self.attach.failed_attempts += 1;
             out.push(SWITCH);
         }
         self.wire.owed_replies += usize::from(matches!(op, Op::Attach | Op::Ping));
@@ -109,7 +110,9 @@ impl SessionCalls {
     fn deliver(&mut self, mut reply: Reply) -> io::Result<bool> {
         let (id, refused) = (reply.header.id, reply.header.refused.take());
         if id == OWN {
-            self.wire.is_attached |= refused.is_none();
+            if refused.is_none() {
+                (self.wire.is_attached, self.attach.failed_attempts) = (true, 0);
+            }
             self.wire.owed_replies = self.wire.owed_replies.saturating_sub(1);
             return refused.map_or(Ok(false), |refused| Err(io::Error::other(refused.cause)));
         }

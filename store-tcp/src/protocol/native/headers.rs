@@ -94,6 +94,9 @@ pub(crate) struct Attach {
     pub(crate) last_sent: u64,
     #[prost(message, optional, tag = "6")]
     pub(crate) label: Option<Label>,
+    /// How many attempts just before this one got no answer, and so carried no write.
+    #[prost(uint64, tag = "7")]
+    pub(crate) failed_attempts: u64,
 }
 
 /// What a client says of itself, for people to read.

@@ -144,7 +144,9 @@ impl Service {
             {
                 self.memory.retire(value.clone());
             }
-            if let (SessionId::Native(key), Kind::Write | Kind::Barrier) = (caller.session, kind) {
+            if let (SessionId::Native(key), Kind::Write | Kind::Pop | Kind::Barrier) =
+                (caller.session, kind)
+            {
                 self.keep_receipt(key, receipt(caller.request, &outcome), now);
             }
             if let Some(peer) = peer {

@@ -22,6 +22,8 @@ const REQUEST_SHARE: usize = 4;
 pub(super) enum Kind {
     Read,
     Write,
+    /// A native client's. Unlike another write, it is called off once nobody can take its item.
+    Pop,
     Wait,
     Barrier,
 }
@@ -88,6 +90,12 @@ impl Forwarding {
         self.pending.contains_key(&caller)
     }
 
+    pub(super) fn ids_before(&self, session: SessionId, id: u64) -> Vec<u64> {
+        let caller = |request| Caller { session, request };
+        let before = self.pending.range(caller(0)..caller(id));
+        before.map(|(caller, _)| caller.request).collect()
+    }
+
     /// A stock client's requests are carried out in order.
     pub(super) fn is_busy_with(&self, peer: PeerId) -> bool {
         let caller = |request| Caller {
@@ -112,6 +120,7 @@ impl Forwarding {
         let kind = match request {
             Request::Wait(_) => Kind::Wait,
             Request::Barrier(..) => Kind::Barrier,
+            Request::Pop(_) if asker != Asker::Stock => Kind::Pop,
             _ if request.writes() => Kind::Write,
             _ => Kind::Read,
         };

@@ -306,10 +306,14 @@ impl Service {
             self.cancel_waits(key);
         }
         self.peers[id].session = Some(key);
-        // Their acknowledgements may have been lost with the last connection.
+        // Their acknowledgements may have been lost with the last connection, or gone to a replica.
         let answered =
             (self.sessions.get(key)).map(|session| session.receipts.ids_before(first_unanswered));
-        (answered.into_iter().flatten()).for_each(|request| self.finish(key, request));
+        let on_their_way = (self.forwarding.as_ref())
+            .map(|forwarding| forwarding.ids_before(SessionId::Native(key), first_unanswered));
+        for request in answered.into_iter().chain(on_their_way).flatten() {
+            self.finish(key, request);
+        }
         Ok(key)
     }
 

@@ -45,12 +45,17 @@ impl Receipts {
         }
     }
 
+    /// The receipts that it has stay good.
+    pub(super) fn forget_up_to(&mut self, id: u64) {
+        self.forgotten_up_to = self.forgotten_up_to.max(id);
+    }
+
     /// `None` means that the write is new.
     pub(super) fn get(&self, id: u64) -> Result<Option<&Receipt>, Refused> {
         match self.kept.get(&id) {
             None if id <= self.forgotten_up_to => Err(Refused::new(
                 RefusalKind::Forgotten,
-                "the connection was lost, and the server no longer knows what became of this request",
+                "the connection was lost, and the server no longer knows what became of this request, or another replica had it",
             )),
             found => Ok(found.map(|(_, receipt)| receipt)),
         }

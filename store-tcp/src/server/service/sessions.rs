@@ -97,7 +97,13 @@ impl Sessions {
             return Err(Stale);
         }
         let (replaced, receipts, joined) = match self.remove(attach.session) {
-            Some(known) => (known.peer(), known.receipts, known.joined),
+            Some(mut known) => {
+                // An attempt that this server did not see went to a replica, which may have applied writes.
+                if attach.attempt - known.attempt - 1 > attach.failed_attempts {
+                    known.receipts.forget_up_to(attach.last_sent);
+                }
+                (known.peer(), known.receipts, known.joined)
+            }
             None => (None, Receipts::new(attach.last_sent), None),
         };
         let mut label = attach.label.unwrap_or_default();

@@ -1,12 +1,15 @@
 //! Sits out an upstream that is away, and gives up one that is lost.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use store_core::backend::{Backoff, Deadline};
 use store_core::{Error, ErrorKind, Result};
 
-use super::names::EPOCH;
+use super::connect::stored_epoch;
+use super::names::{EPOCH, name};
 use super::state::{Health, Upstream};
+use crate::protocol::{JOIN_KEY, parse_counter};
 use crate::status::UpstreamStatus;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -45,21 +48,38 @@ impl Upstream {
         }
     }
 
+    /// Also catches up with what other servers and direct handles have done to this server's own keys.
+    async fn probe(&self) -> Result<()> {
+        let joined = match &self.root {
+            Some(root) => root.ranks_joined().await?,
+            None => {
+                let join_key = name(JOIN_KEY);
+                let (has_epoch, joined) =
+                    tokio::try_join!(self.store.check(&[EPOCH]), self.store.try_get(&join_key))?;
+                if !has_epoch {
+                    // Else a replica that starts would choose another. If this fails, the next probe tries.
+                    let _ = stored_epoch(&*self.store, self.hello.epoch).await;
+                }
+                joined.and_then(|count| parse_counter(&count)).unwrap_or(0)
+            }
+        };
+        self.ranks_joined.store(joined, Ordering::Relaxed);
+        Ok(())
+    }
+
     /// Probes it for ever. `on_change` is called when it is lost, or is back after that.
     pub(in crate::server) async fn monitor(&self, on_change: impl Fn(Option<&Error>)) {
         let timeout = self.store.info().timeout();
         let mut patience = Deadline::for_call(timeout);
         loop {
             tokio::time::sleep(PROBE_INTERVAL).await;
-            let probed = Deadline::after(PROBE_INTERVAL)
-                .run(self.store.check(&[EPOCH]))
-                .await;
+            let probed = Deadline::after(PROBE_INTERVAL).run(self.probe()).await;
             let silence = || {
                 Err(Error::new(ErrorKind::Timeout, "it does not answer")
                     .with_store(self.store.info().url()))
             };
             let health = match probed.unwrap_or_else(silence) {
-                Ok(_) => {
+                Ok(()) => {
                     patience = Deadline::for_call(timeout);
                     Health::Up
                 }

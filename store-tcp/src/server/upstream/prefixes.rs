@@ -69,8 +69,10 @@ impl Upstream {
         let deleted = self.held(|| deletion.delete_prefix(prefix)).await?;
         if own > 0 && self.root.is_none() {
             // The data has not been lost, so clients must not take a restart for a reset.
-            self.held(|| stored_epoch(&*self.store, self.hello.epoch))
-                .await?;
+            // If this fails, the next probe tries.
+            let _ = self
+                .held(|| stored_epoch(&*self.store, self.hello.epoch))
+                .await;
         }
         Ok(deleted.saturating_sub(own) as i64)
     }

@@ -26,7 +26,7 @@ pub(in crate::server) struct Upstream {
     pub(super) lines: Arc<Lines>,
     /// Nobody knows how large a value is until it has come, so only so many are asked for at once.
     pub(super) fetches: Semaphore,
-    /// As of the last join through this server.
+    /// As of the last probe, or the last join through this server.
     pub(in crate::server) ranks_joined: AtomicI64,
     pub(super) health: Mutex<Health>,
 }
