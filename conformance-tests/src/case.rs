@@ -58,7 +58,10 @@ impl Suite {
                 let name = format!("{}::{}", case.trait_name, case.name);
                 (name, Kind::Extension(case.clone()))
             });
-            all.extend(own.chain(added).map(|(name, kind)| Case {
+            let chosen = own.chain(added).filter(|(name, _)| {
+                (self.only_group).is_none_or(|group| name.split("::").next() == Some(group))
+            });
+            all.extend(chosen.map(|(name, kind)| Case {
                 name: format!("{}::{variant}{name}", self.name),
                 suite: Arc::clone(&suite),
                 kind,

@@ -6,7 +6,7 @@ use store_core::{Error, ErrorKind, Result, async_trait};
 use crate::Faults;
 use crate::proxy::Proxy;
 
-type Start<S> = Box<dyn Fn() -> Result<(S, SocketAddr)> + Send + Sync>;
+type Start<S> = Box<dyn Fn() -> Result<(S, Vec<SocketAddr>)> + Send + Sync>;
 
 /// A TCP server behind a proxy on loopback, which supplies every hook of [`Faults`].
 ///
@@ -24,8 +24,23 @@ impl<S: Send + 'static> ProxiedServer<S> {
     pub async fn start(
         start: impl Fn() -> Result<(S, SocketAddr)> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (server, address) = start()?;
-        let proxy = Proxy::try_start(address).await.map_err(|cause| {
+        Self::start_replicas(move || start().map(|(server, address)| (server, vec![address]))).await
+    }
+
+    /// As [`start`](Self::start), for several servers of one store behind a load balancer. At every cut, the
+    /// proxy turns to the next of their addresses.
+    pub async fn start_replicas(
+        start: impl Fn() -> Result<(S, Vec<SocketAddr>)> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let start = move || match start()? {
+            (_, addresses) if addresses.is_empty() => Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "the fault proxy needs the address of at least one server",
+            )),
+            started => Ok(started),
+        };
+        let (server, addresses) = start()?;
+        let proxy = Proxy::try_start(&addresses).await.map_err(|cause| {
             Error::new(ErrorKind::Io, "cannot start the fault proxy").with_source(cause)
         })?;
         Ok(Self {
@@ -65,8 +80,8 @@ impl<S: Send + 'static> Faults for ProxiedServer<S> {
     }
 
     async fn restart_empty(&self) -> Result<()> {
-        let (server, address) = (self.start)()?;
-        self.proxy.redirect(address);
+        let (server, addresses) = (self.start)()?;
+        self.proxy.redirect_to_all(&addresses);
         self.proxy.cut().await;
         *self.server.lock() = server;
         Ok(())

@@ -21,7 +21,8 @@ pub struct Proxy {
 
 #[derive(Debug)]
 struct Shared {
-    upstream: Mutex<SocketAddr>,
+    /// New connections go to the first.
+    servers: Mutex<Vec<SocketAddr>>,
     links: Mutex<JoinSet<()>>,
     open_links: watch::Sender<usize>,
     is_stalled: watch::Sender<bool>,
@@ -50,6 +51,18 @@ struct Fuse {
 }
 
 impl Shared {
+    fn switch_server(&self) {
+        self.servers.lock().rotate_left(1);
+    }
+
+    fn choose_server(&self) -> SocketAddr {
+        let servers = self.servers.lock();
+        let mut roughness = self.roughness.lock();
+        servers[roughness
+            .as_mut()
+            .map_or(0, |rng| rng.usize(..servers.len()))]
+    }
+
     /// If the fuse blows within the next `len` bytes of replies, how many of them still pass.
     fn burn_fuse(&self, len: usize) -> Option<usize> {
         let mut slot = self.fuse.lock();
@@ -66,14 +79,20 @@ impl Shared {
 impl Proxy {
     /// For tests: starts on a free port, on the current runtime, and panics if there is none.
     pub async fn start(upstream: SocketAddr) -> Self {
-        Self::try_start(upstream).await.expect("a loopback port")
+        Self::balancing(&[upstream]).await
     }
 
-    pub(crate) async fn try_start(upstream: SocketAddr) -> std::io::Result<Self> {
+    /// The same, as a load balancer. It turns to the next server at every cut, and once it is
+    /// [rough](Self::roughen) it picks one at random for each connection.
+    pub async fn balancing(servers: &[SocketAddr]) -> Self {
+        Self::try_start(servers).await.expect("a loopback port")
+    }
+
+    pub(crate) async fn try_start(servers: &[SocketAddr]) -> std::io::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
         let shared = Arc::new(Shared {
-            upstream: Mutex::new(upstream),
+            servers: Mutex::new(servers.to_vec()),
             links: Mutex::default(),
             open_links: watch::Sender::new(0),
             is_stalled: watch::Sender::new(false),
@@ -99,6 +118,7 @@ impl Proxy {
 
     /// Closes every connection, and loses what was in transit.
     pub async fn cut(&self) {
+        self.shared.switch_server();
         let mut links = std::mem::take(&mut *self.shared.links.lock());
         links.shutdown().await;
     }
@@ -127,6 +147,7 @@ impl Proxy {
 
     /// Closes every connection with the reply that is held, and holds no more.
     pub async fn lose_held_reply(&self) {
+        self.shared.switch_server();
         let mut links = std::mem::take(&mut *self.shared.links.lock());
         links.abort_all();
         self.shared.gate.send_replace(Gate::Open);
@@ -150,12 +171,17 @@ impl Proxy {
 
     /// Makes the open connections pass nothing more, not even their end.
     pub fn silence(&self) {
+        self.shared.switch_server();
         self.shared.silencings.send_replace(());
     }
 
     /// Sends new connections to another server.
     pub fn redirect(&self, upstream: SocketAddr) {
-        *self.shared.upstream.lock() = upstream;
+        self.redirect_to_all(&[upstream]);
+    }
+
+    pub(crate) fn redirect_to_all(&self, servers: &[SocketAddr]) {
+        *self.shared.servers.lock() = servers.to_vec();
     }
 
     /// How many connections are open.
@@ -204,8 +230,7 @@ struct Link(Arc<Shared>);
 impl Link {
     async fn relay(&self, mut client: TcpStream) -> std::io::Result<()> {
         let mut silenced = self.0.silencings.subscribe();
-        let upstream = *self.0.upstream.lock();
-        let mut server = TcpStream::connect(upstream).await?;
+        let mut server = TcpStream::connect(self.0.choose_server()).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
@@ -245,6 +270,7 @@ impl Link {
             }
             drop(is_stalled.wait_for(|is_stalled| !is_stalled).await);
             if !is_request && let Some(passing) = self.0.burn_fuse(len) {
+                self.0.switch_server();
                 return to.write_all(&buffer[..passing]).await;
             }
             let roll = |rng: &mut fastrand::Rng| (rng.usize(..len), rng.u8(..100));

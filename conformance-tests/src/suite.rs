@@ -34,6 +34,7 @@ pub struct Suite {
     pub(crate) is_networked: bool,
     pub(crate) repeats_under_prefix: bool,
     pub(crate) skip_reason: Option<String>,
+    pub(crate) only_group: Option<&'static str>,
     pub(crate) patience: Duration,
 }
 
@@ -53,6 +54,7 @@ impl Suite {
             is_networked: false,
             repeats_under_prefix: true,
             skip_reason: None,
+            only_group: None,
             patience: Duration::from_secs(28),
         }
     }
@@ -126,6 +128,15 @@ impl Suite {
     #[must_use]
     pub fn without_prefix(mut self) -> Self {
         self.repeats_under_prefix = false;
+        self
+    }
+
+    /// Keeps one group of cases, for a variant of a backend whose other cases another suite covers. It is no
+    /// part of the API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn only_group(mut self, group: &'static str) -> Self {
+        self.only_group = Some(group);
         self
     }
 

@@ -1,5 +1,6 @@
 //! Concurrent histories of every backend, judged by the Porcupine checker.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
@@ -58,6 +59,104 @@ fn check_through_two_servers(upstream: &str) {
         &format!("{} {}?protocol=c10d", first.url(), second.url()),
         || {},
     ));
+}
+
+/// The calls of one handle. Each add has a key of its own, and each push an item of its own.
+#[derive(Default)]
+struct Ledger {
+    /// Each with whether it was acknowledged. If not, its outcome is unknown.
+    added: Vec<(String, bool)>,
+    pushed: Vec<(String, bool)>,
+    popped: Vec<String>,
+    unknown_pops: usize,
+}
+
+fn unless_unknown<T>(outcome: Result<T>) -> Option<T> {
+    match outcome {
+        Err(error) if error.outcome_unknown() => None,
+        outcome => Some(outcome.unwrap()),
+    }
+}
+
+/// Its queue is its own, so that no other handle's doubt can excuse a loss.
+async fn add_push_and_pop(store: &dyn Store, queue: &str, seed: u64) -> Ledger {
+    let (queues, mut ledger) = (store.as_queues().unwrap(), Ledger::default());
+    let mut rng = fastrand::Rng::with_seed(seed);
+    for call in 0..200 {
+        let name = format!("{queue}/{call}");
+        match rng.u8(..3) {
+            0 => {
+                let sum = unless_unknown(store.add(&name, 1).await);
+                assert!(sum.is_none_or(|sum| sum == 1), "{name} became {sum:?}");
+                ledger.added.push((name, sum.is_some()));
+            }
+            1 => {
+                let pushed = unless_unknown(queues.queue_push(queue, name.as_bytes()).await);
+                ledger.pushed.push((name, pushed.is_some()));
+            }
+            _ => match unless_unknown(queues.queue_try_pop(queue).await) {
+                Some(item) => (ledger.popped).extend(item.map(|item| text(&item))),
+                None => ledger.unknown_pops += 1,
+            },
+        }
+    }
+    ledger
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8(bytes.to_vec()).unwrap()
+}
+
+async fn audit(upstream: &dyn Store, queue: &str, mut ledger: Ledger) {
+    for (key, is_acknowledged) in &ledger.added {
+        match upstream.try_get(key).await.unwrap() {
+            Some(sum) => assert_eq!(sum, "1", "an add to {key} was doubled"),
+            None => assert!(!is_acknowledged, "an add to {key} was lost"),
+        }
+    }
+    let queues = upstream.as_queues().unwrap();
+    while let Some(item) = queues.queue_try_pop(queue).await.unwrap() {
+        ledger.popped.push(text(&item));
+    }
+    let mut seen = HashSet::new();
+    for item in &ledger.popped {
+        assert!(seen.insert(item), "{item} came twice");
+    }
+    (ledger.pushed).retain(|(item, is_acknowledged)| *is_acknowledged && !seen.contains(item));
+    assert!(
+        ledger.pushed.len() <= ledger.unknown_pops,
+        "{:?} are lost, and only {} pops were in doubt",
+        ledger.pushed,
+        ledger.unknown_pops
+    );
+}
+
+fn replicas_double_nothing_and_lose_nothing_silently() {
+    const UPSTREAM: &str = "hash://audited";
+    let replicas = [UPSTREAM; 2].map(in_front_of);
+    patiently(async {
+        let balancer = Proxy::balancing(&replicas.each_ref().map(Server::local_addr)).await;
+        let url = format!("tcp://{}", balancer.address());
+        let upstream = rankstore::open(UPSTREAM).await.unwrap();
+        balancer.roughen(1);
+        join_all((0..SEEDS).map(async |seed| {
+            let (store, queue) = (rankstore::open(&url).await.unwrap(), format!("q{seed}"));
+            let ledger = add_push_and_pop(&*store, &queue, seed).await;
+            audit(&*upstream, &queue, ledger).await;
+        }))
+        .await;
+        assert!(balancer.rough_cuts() > 50);
+    });
+}
+
+fn check_through_a_random_balancer() {
+    let replicas = ["hash://balanced"; 2].map(in_front_of);
+    patiently(async {
+        let balancer = Proxy::balancing(&replicas.each_ref().map(Server::local_addr)).await;
+        let url = format!("tcp://{}", balancer.address());
+        check(&url, || balancer.roughen(1)).await;
+        assert!(balancer.rough_cuts() > 10);
+    });
 }
 
 fn broken_stores_are_rejected() {
@@ -164,6 +263,14 @@ fn main() -> ExitCode {
     tests.add_with("two_servers_on_etcd", Peer::Etcd, |program| {
         check_through_two_servers(&EtcdCluster::start(&program, 1, &[]).url())
     });
+    tests.add(
+        "replicas_double_nothing_and_lose_nothing_silently",
+        replicas_double_nothing_and_lose_nothing_silently,
+    );
+    tests.add(
+        "replicas_behind_a_random_balancer",
+        check_through_a_random_balancer,
+    );
     tests.add("two_levels_of_relays", || {
         let root = Server::builder().bind("127.0.0.1:0").unwrap();
         check_through_two_servers(&in_front_of(&root.url()).url());

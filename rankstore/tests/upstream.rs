@@ -1,11 +1,12 @@
-//! The suite, through two servers on one upstream and through two levels of relays.
+//! The suite, through two servers on one upstream and through two levels of relays. Its fault cases run through
+//! servers that share one address.
 
 use std::any::Any;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use conformance_tests::{Deviation, Fixture, Suite, unique_name};
+use conformance_tests::{Deviation, Fixture, ProxiedServer, Suite, unique_name};
 use rankstore::{Server, StoreUrl};
 use test_support::{ALL_CAPABILITIES, EtcdCluster, Peer, RedisService};
 
@@ -14,11 +15,11 @@ fn in_front_of(upstream: &str) -> Server {
     builder.bind("127.0.0.1:0").unwrap()
 }
 
-/// `upstream` gives an empty store's URL, and what keeps that alive. Handles take the two servers in turn.
-fn suite(
-    name: &str,
-    upstream: impl Fn() -> (String, Box<dyn Any + Send + Sync>) + Send + Sync + 'static,
-) -> Suite {
+/// An empty store's URL, and what keeps that alive.
+type Upstream = (String, Box<dyn Any + Send + Sync>);
+
+/// Handles take the two servers in turn.
+fn suite(name: &str, upstream: impl Fn() -> Upstream + Send + Sync + 'static) -> Suite {
     let fresh_store = move || {
         let (url, kept) = upstream();
         let (servers, opened) = ([in_front_of(&url), in_front_of(&url)], AtomicUsize::new(0));
@@ -33,9 +34,31 @@ fn suite(
         };
         std::future::ready(Ok(Fixture::new(open).holding((servers, kept))))
     };
+    through_servers(name, Suite::new(name, fresh_store))
+}
+
+/// The address turns to the next of the servers at every cut.
+fn fault_suite(name: &str, replicas: usize, upstream: fn() -> Upstream) -> Suite {
+    let start = move || {
+        let (url, kept) = upstream();
+        let servers = Vec::from_iter((0..replicas).map(|_| in_front_of(&url)));
+        let addresses = servers.iter().map(Server::local_addr).collect();
+        Ok(((servers, kept), addresses))
+    };
+    let fresh_store = move || async move {
+        let servers = ProxiedServer::start_replicas(start).await?;
+        let url = format!("tcp://{}", servers.address());
+        Ok(Fixture::from_url(rankstore::registry(), &url)?.with_faults(servers))
+    };
+    through_servers(name, Suite::new(name, fresh_store))
+        .networked()
+        .only_group("faults")
+}
+
+fn through_servers(name: &str, suite: Suite) -> Suite {
     let lacking =
         |capability: &&str| *capability == "Leasing" || (name == "file" && *capability == "Queues");
-    Suite::new(name, fresh_store)
+    suite
         .deviating(Deviation::LenientIntegers)
         .deviating(Deviation::WrappingAdd)
         .expecting(&Vec::from_iter(
@@ -46,14 +69,20 @@ fn suite(
         .without_prefix()
 }
 
-fn in_folder(scheme: &'static str) -> Suite {
-    suite(scheme, move || {
-        let folder = tempfile::tempdir().unwrap();
-        (
-            format!("{scheme}://{}/store", folder.path().display()),
-            Box::new(folder),
-        )
-    })
+fn in_memory() -> Upstream {
+    (format!("hash://{}", unique_name()), Box::new(()))
+}
+
+fn in_folder(scheme: &str) -> Upstream {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("{scheme}://{}/store", folder.path().display());
+    (url, Box::new(folder))
+}
+
+fn behind_a_relay() -> Upstream {
+    let root = Server::builder().bind("127.0.0.1:0").unwrap();
+    let middle = in_front_of(&root.url());
+    (middle.url(), Box::new((middle, root)))
 }
 
 /// Each case has a Redis of its own, since a count searches all that others have left.
@@ -77,17 +106,14 @@ fn on_etcd(program: PathBuf) -> Suite {
 
 fn main() -> std::process::ExitCode {
     conformance_tests::main([
-        suite("hash", || {
-            (format!("hash://{}", unique_name()), Box::new(()))
-        }),
-        in_folder("file"),
-        in_folder("sqlite"),
+        suite("hash", in_memory),
+        suite("file", || in_folder("file")),
+        suite("sqlite", || in_folder("sqlite")),
         Peer::Redis.suite(on_redis),
         Peer::Etcd.suite(on_etcd),
-        suite("relays", || {
-            let root = Server::builder().bind("127.0.0.1:0").unwrap();
-            let middle = in_front_of(&root.url());
-            (middle.url(), Box::new((middle, root)))
-        }),
+        suite("relays", behind_a_relay),
+        fault_suite("one_server", 1, in_memory),
+        fault_suite("replicas", 2, || in_folder("sqlite")),
+        fault_suite("replicated_relays", 2, behind_a_relay),
     ])
 }
