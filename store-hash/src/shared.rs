@@ -1,6 +1,6 @@
 //! A machine that the tasks of a process share, and the means to wake them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -9,13 +9,8 @@ use store_core::{Bytes, Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::machine::{Caller, Command, Event, List, Machine, Refusal, Reply, Rules, Values};
-
-const RULES: Rules = Rules {
-    add: |key, value, delta| add_to_counter(&String::from_utf8_lossy(key), value, delta),
-    max_value_len: usize::MAX,
-    max_data: usize::MAX,
-    report_removals_from: usize::MAX,
+use crate::machine::{
+    Caller, Command, Event, List, Machine, Refusal, Reply, Rules, Values, token_floor,
 };
 
 pub(crate) struct SharedMachine(Mutex<State>);
@@ -30,8 +25,15 @@ struct State {
 
 impl Default for SharedMachine {
     fn default() -> Self {
+        let rules = Rules {
+            add: |key, value, delta| add_to_counter(&String::from_utf8_lossy(key), value, delta),
+            max_value_len: usize::MAX,
+            max_data: usize::MAX,
+            report_removals_from: usize::MAX,
+            token_floor: token_floor(SystemTime::now()),
+        };
         Self(Mutex::new(State {
-            machine: Machine::new(RULES),
+            machine: Machine::new(rules),
             waiters: HashMap::new(),
             requests: 0,
             started: Instant::now(),

@@ -150,6 +150,26 @@ mod tests {
         store.close().now_or_never().unwrap().unwrap();
     }
 
+    #[tokio::test]
+    async fn tokens_grow_past_a_named_table_that_was_dropped() {
+        let mut before = 0;
+        for _ in 0..3 {
+            let store = loop {
+                let store = HashStore::open(&"hash://reopened".parse().unwrap()).unwrap();
+                // The thread that renews leases may keep the last table for a moment.
+                if store.add("opened", 1).await.unwrap() == 1 {
+                    break store;
+                }
+            };
+            let leasing = store.as_leasing().unwrap();
+            let lease = leasing.acquire_lease("l", b"", Duration::from_secs(60));
+            let token = lease.await.unwrap().unwrap().token();
+            assert!(token > before, "{token} came after {before}");
+            before = token;
+            store.close().await.unwrap();
+        }
+    }
+
     #[test]
     fn a_named_table_lasts_as_long_as_its_handles() {
         let open = |url: &str| HashStore::open(&url.parse().unwrap()).unwrap();

@@ -10,8 +10,10 @@ use store_core::backend::add_to_counter;
 
 use super::calls::every_call;
 use super::deadlines::{OVERRUN, times_out};
+use super::leases::{LONG_TTL, hold};
 use super::prelude::*;
 use super::waits::dropped_after;
+use crate::Deviation;
 use crate::context::optional_hook;
 use crate::progress::Call;
 
@@ -25,6 +27,7 @@ cases! { "faults":
     an_add_that_was_applied_is_never_called_refused: AtMostOnce,
     a_stalled_store_meets_every_deadline_and_recovers: Deadline,
     a_store_that_came_back_empty_is_a_lasting_error: AtMostOnce,
+    lease_tokens_grow_past_a_store_that_came_back_empty: Lease,
 }
 
 async fn reads_and_waits_outlast_a_cut(cx: &Context) -> Verdict {
@@ -304,5 +307,26 @@ async fn a_store_that_came_back_empty_is_a_lasting_error(cx: &Context) -> Verdic
         ensure_eq!(kind, Err(ErrorKind::StoreReset), "{}", call.method);
     }
     ensure_eq!(newcomer.try_get("k").await?, None);
+    Ok(())
+}
+
+// What a lease protects outlives the store, and refuses a token below the highest that it has seen.
+async fn lease_tokens_grow_past_a_store_that_came_back_empty(cx: &Context) -> Verdict {
+    let faults = cx.faults()?;
+    let (store, mut before) = (cx.open().await?, 0);
+    for _ in 0..10 {
+        let lease = hold(&store, "l", LONG_TTL).await?;
+        before = lease.token();
+        lease.release().await?;
+    }
+    cx.close_all().await?;
+    let restarting = cx.progress.begin(Call::setup("restart_empty"));
+    cx.hooked(faults.restart_empty().await)?;
+    drop(restarting);
+    let after = hold(&cx.open().await?, "l", LONG_TTL).await?.token();
+    ensure!(
+        (after > before) != cx.deviates(Deviation::TokensRestartWithTheStore),
+        "the token was {before} before the restart, and {after} after it"
+    );
     Ok(())
 }

@@ -35,11 +35,11 @@ pub(super) fn cost(name: &[u8], value: &[u8]) -> usize {
 }
 
 impl<S: Copy + Ord> LeaseTable<S> {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(token_floor: u64) -> Self {
         Self {
             held: BTreeMap::new(),
             by_end: BTreeSet::new(),
-            last_token: 0,
+            last_token: token_floor,
             watchers: BTreeMap::new(),
             woken: Vec::new(),
             bytes: 0,

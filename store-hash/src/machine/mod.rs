@@ -16,5 +16,5 @@ pub use command::{
     Caller, Command, Event, LeaseCommand, LeaseDigest, List, ListedLease, Page, Refusal, Reply,
 };
 pub use inspection::{OpenBarrier, Waiting};
-pub use rules::Rules;
+pub use rules::{Rules, token_floor};
 pub use state::{Machine, Values};

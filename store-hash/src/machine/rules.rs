@@ -1,3 +1,5 @@
+use std::time::SystemTime;
+
 use store_core::Result;
 
 /// Gives the sum for a key, its value and a delta.
@@ -14,4 +16,12 @@ pub struct Rules {
     pub max_data: usize,
     /// A value that is at least this long gives an event when it leaves the store.
     pub report_removals_from: usize,
+    /// Every lease's token is higher. See [`token_floor`].
+    pub token_floor: u64,
+}
+
+/// For a machine that starts at `now`: the microseconds since 1970. No earlier machine granted a lease in
+/// each microsecond of its life, so tokens grow across a restart unless the clock goes back.
+pub fn token_floor(now: SystemTime) -> u64 {
+    (now.duration_since(SystemTime::UNIX_EPOCH)).map_or(0, |since| since.as_micros() as u64)
 }

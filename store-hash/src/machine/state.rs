@@ -49,7 +49,7 @@ impl<S: Copy + Ord> Machine<S> {
         Self {
             table: Table::default(),
             parked: Parked::new(),
-            leases: LeaseTable::new(),
+            leases: LeaseTable::new(rules.token_floor),
             constant: None,
             rules,
             events: Vec::new(),

@@ -3,11 +3,13 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use store_core::backend::Deadline;
 use store_core::internal::OwnedRuntime;
 use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
+use store_hash::machine::token_floor;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
@@ -18,7 +20,7 @@ use super::upstream::connect;
 use super::{admin, net};
 
 pub(super) fn start(
-    settings: Settings,
+    mut settings: Settings,
     tls: Option<TlsAcceptor>,
     listener: TcpListener,
     admin: Option<TcpListener>,
@@ -29,6 +31,7 @@ pub(super) fn start(
     if let Err(cause) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("cannot raise the limit on open files: {cause}");
     }
+    settings.token_floor = token_floor(SystemTime::now());
     let address = listener.local_addr().map_err(failed)?;
     let admin_address = admin
         .as_ref()

@@ -15,6 +15,8 @@ pub(crate) struct Settings {
     pub(super) keepalive: Duration,
     /// If it is empty, all are admitted.
     pub(super) allowed: Vec<IpNet>,
+    /// It comes from the clock when the server starts.
+    pub(super) token_floor: u64,
 }
 
 impl Default for Settings {
@@ -30,6 +32,7 @@ impl Default for Settings {
             handshake_timeout: Duration::from_secs(10),
             keepalive: keepalive::DEFAULT_IDLE,
             allowed: Vec::new(),
+            token_floor: 0,
         }
     }
 }

@@ -69,7 +69,7 @@ impl Shared {
     }
 
     fn with_hello(hello: &Hello, settings: Settings, tls: Option<TlsAcceptor>) -> Self {
-        let service = Service::new(hello, settings.max_memory, tls.is_none());
+        let service = Service::new(hello, &settings, tls.is_none());
         Self {
             has_upstream: false,
             service: Mutex::new(service),

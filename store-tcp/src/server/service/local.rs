@@ -25,6 +25,7 @@ use crate::protocol::native::{Attach, RefusalKind, Refused};
 use crate::protocol::{Fields, HELLO_KEY, Hello, JOIN_KEY, parse_counter};
 use crate::server::drops::Dropped;
 use crate::server::output::{SHARE_FROM, SendfileCache};
+use crate::server::settings::Settings;
 
 /// The time that a native client has to pop the item that woke it, before another is woken too.
 const TIME_TO_POP: Duration = Duration::from_millis(100);
@@ -67,13 +68,14 @@ fn add(key: &[u8], value: Option<&[u8]>, delta: i64) -> store_core::Result<i64> 
 }
 
 impl Service {
-    pub(in crate::server) fn new(hello: &Hello, max_memory: usize, is_plain: bool) -> Self {
-        let memory = Memory::new(max_memory, is_plain);
+    pub(in crate::server) fn new(hello: &Hello, settings: &Settings, is_plain: bool) -> Self {
+        let memory = Memory::new(settings.max_memory, is_plain);
         let rules = Rules {
             add,
             max_value_len: hello.limits.value_len,
             max_data: memory.data_share(),
             report_removals_from: SHARE_FROM,
+            token_floor: settings.token_floor,
         };
         Self {
             machine: Machine::new(rules).with_constant(HELLO_KEY, hello.to_string().into()),
