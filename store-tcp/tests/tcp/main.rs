@@ -6,11 +6,13 @@ mod hosting;
 mod leases;
 mod limits;
 mod native;
+mod neighbours;
 mod raw;
 mod replicas;
 mod server;
 mod tls;
 mod upstream;
+mod upstream_memory;
 mod vectors;
 
 use std::sync::Arc;

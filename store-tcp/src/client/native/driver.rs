@@ -86,15 +86,21 @@ fn about_counter(key: &str) -> impl FnOnce(Error) -> Error {
 #[async_trait]
 impl Driver for NativeDriver {
     async fn read(&self, keys: &[&str]) -> Result<Vec<Option<Bytes>>> {
-        let values = match keys {
-            [key] => self.0.call(Op::Get, 0, [Key(key)]).await?.values,
-            _ => (self
-                .on_keys(Op::Get, keys)
-                .await?
-                .into_iter()
-                .flat_map(|reply| reply.values))
-            .collect(),
-        };
+        if let [key] = keys {
+            return one_for_each(keys, self.0.call(Op::Get, 0, [Key(key)]).await?.values);
+        }
+        let mut values = Vec::with_capacity(keys.len());
+        for run in self.requests(keys.iter().map(|key| Key(key).encoded_len())) {
+            // A server with an upstream answers only as many as fit its memory.
+            while values.len() < run.end {
+                let rest = keys[values.len()..run.end].iter().copied().map(Key);
+                let page = self.0.call(Op::Get, 0, rest).await?.values;
+                if page.is_empty() {
+                    return Err(misshapen());
+                }
+                values.extend(page);
+            }
+        }
         one_for_each(keys, values)
     }
 

@@ -34,7 +34,7 @@ pub(super) fn report_forwarded(
             &[],
             room,
             output,
-            service.sendfile_cache(),
+            &mut SendfileCache::none(),
         )
         .map_err(|held| Dropped::Evicted { held, limit })?;
     }
@@ -148,6 +148,10 @@ fn put_reply<'m>(
         }
         Reply::Keys { keys, .. } => {
             output.put_size(keys.len());
+            let len = keys.iter().map(|key| size_of::<u64>() + key.len()).sum();
+            if len > room {
+                return Err(len);
+            }
             keys.iter().for_each(|key| output.put_field(key));
         }
         // No request of this protocol has such a reply.

@@ -51,7 +51,7 @@ pub(super) fn report_released(service: &mut Service, peer: PeerId, output: &mut 
                 outcome.as_reply(),
                 room,
                 output,
-                service.sendfile_cache(),
+                &mut SendfileCache::none(),
             ),
         });
         match answered {

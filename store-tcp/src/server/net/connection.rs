@@ -125,6 +125,8 @@ impl<S: AsyncRead + ReplyStream> Connection<S> {
     fn report_usage(&mut self) -> Result<(), Dropped> {
         let usage = BufferUsage {
             own: self.unanswered.len().max(self.frontend.reserved()) + self.output.own_bytes(),
+            shared: self.output.shared_bytes(),
+            is_full: self.output.is_full(),
             pins_made: self.output.pins_made(),
         };
         (self.shared.service.lock()).set_usage(self.peer, usage, self.output.pins())

@@ -99,6 +99,10 @@ impl Output {
         self.len - self.shared_len + self.chunks.len() * size_of::<Chunk>()
     }
 
+    pub(super) fn shared_bytes(&self) -> usize {
+        self.shared_len
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.len >= FULL_AT
     }

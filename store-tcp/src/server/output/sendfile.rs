@@ -78,6 +78,11 @@ impl SendfileCache {
         }
     }
 
+    /// For values that are not stored, which a lasting cache would keep alive.
+    pub(in crate::server) fn none() -> Self {
+        Self::within(0)
+    }
+
     /// Counts a read of a stored value, and gives its copy if it has earned one and there is room.
     pub(in crate::server) fn read(
         &mut self,

@@ -7,18 +7,15 @@ use std::time::Duration;
 use store_hash::machine::{Caller, Command};
 use tokio::sync::mpsc;
 
-use super::forwarding::{Forwarding, Kind, Progress};
+use super::forwarding::Forwarding;
 use super::local::Service;
 use super::peer::{PeerId, SessionId};
 use super::receipts::Receipt;
 use super::sessions::Session;
+use super::task::{Kind, Progress};
 use crate::protocol::native::{RefusalKind, Refused, ReplyHeader};
 use crate::protocol::{Fields, HELLO_KEY};
-use crate::server::output::SHARE_FROM;
 use crate::server::upstream::{Asker, Outcome, Request, Upstream};
-
-/// A new connection is read this far in any congestion, so that it can shake hands or ask for the status.
-const SMALL_REQUEST: usize = 4 << 10;
 
 impl Service {
     /// What it gives is for [`take_progress`](Self::take_progress).
@@ -60,9 +57,6 @@ impl Service {
             return Err(Refused::new(RefusalKind::Other, cause));
         }
         let request = Request::new(command.clone())?;
-        if let Some(peer) = self.peer_of(caller.session) {
-            self.peers[peer].has_forwarded = true;
-        }
         // Nothing is ever written here, so these stay parked.
         let _ = match command {
             Command::Wait(_) => self.machine.apply(caller, command, now).map(drop),
@@ -79,6 +73,11 @@ impl Service {
             forwarding.start(caller, request, asker);
         }
         Ok(())
+    }
+
+    /// The memory of the upstream's values that replies and receipts still refer to.
+    pub(super) fn fetched_bytes(&self) -> usize {
+        (self.forwarding.as_ref()).map_or(0, |forwarding| forwarding.upstream.fetches.held_bytes())
     }
 
     fn peer_of(&self, session: SessionId) -> Option<PeerId> {
@@ -103,12 +102,14 @@ impl Service {
         let Some(forwarding) = &mut self.forwarding else {
             return false;
         };
-        let is_exempt = !self.peers[peer].has_forwarded && unanswered <= SMALL_REQUEST;
-        let is_congested = !is_exempt && forwarding.is_congested(self.memory.limit);
+        let session =
+            (self.peers[peer].session).map_or(SessionId::Connection(peer), SessionId::Native);
+        let is_congested =
+            forwarding.is_past_its_part(session, unanswered, self.peers.len(), self.memory.limit);
         if is_congested && !std::mem::replace(&mut self.peers[peer].is_held_back, true) {
             forwarding.held_back.push(peer);
         }
-        is_congested || forwarding.is_busy_with(peer)
+        is_congested || forwarding.fills_its_window(session) || forwarding.is_busy_with(peer)
     }
 
     pub(in crate::server) fn take_forwarded(
@@ -131,25 +132,21 @@ impl Service {
             return;
         };
         let Progress {
-            caller, outcome, ..
+            caller,
+            outcome,
+            turn,
+            ..
         } = progress;
         let peer = self.peer_of(caller.session);
         if let Some(outcome) = outcome {
             self.machine.cancel(caller);
-            for value in outcome
-                .iter()
-                .flat_map(Outcome::values)
-                .flatten()
-                .filter(|value| value.len() >= SHARE_FROM)
-            {
-                self.memory.retire(value.clone());
-            }
             if let (SessionId::Native(key), Kind::Write | Kind::Pop | Kind::Barrier) =
                 (caller.session, kind)
             {
                 self.keep_receipt(key, receipt(caller.request, &outcome), now);
             }
             if let Some(peer) = peer {
+                self.peers[peer].turns.extend(turn);
                 self.peers[peer]
                     .forwarded
                     .get_or_insert_default()

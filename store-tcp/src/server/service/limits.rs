@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use store_core::Bytes;
 use store_hash::machine::Caller;
 
 use super::local::Service;
@@ -14,6 +15,7 @@ use super::peer::{BufferUsage, Peer, PeerId};
 use crate::protocol::native::{RefusalKind, Refused};
 use crate::server::drops::Dropped;
 use crate::server::output::SendfileCache;
+use crate::server::upstream::Outcome;
 
 /// When memory is short, sessions without a connection keep one part in so many of it.
 const DETACHED_SHARE: usize = 16;
@@ -32,7 +34,7 @@ impl Service {
                 .forwarding
                 .as_ref()
                 .map_or(0, |forwarding| forwarding.bytes);
-        (in_machine + self.memory.buffer_bytes() + self.sessions.bytes())
+        (in_machine + self.memory.buffer_bytes() + self.fetched_bytes() + self.sessions.bytes())
             .saturating_sub(self.memory.being_freed)
     }
 
@@ -114,6 +116,9 @@ impl Service {
         if before.pins_made != usage.pins_made {
             self.peers[id].pins = pins.collect();
         }
+        if !usage.is_full {
+            self.peers[id].turns.clear();
+        }
         self.memory.buffered = self.memory.buffered - before.own + usage.own;
         self.make_room(id)
     }
@@ -162,9 +167,22 @@ impl Service {
                 .session
                 .and_then(|key| Some(&self.sessions.get(key)?.receipts));
             let in_receipts = receipts.iter().flat_map(|receipts| receipts.values());
-            let pins =
-                (peer.pins.iter().copied()).chain(in_receipts.map(|value| value.as_ptr().addr()));
-            let pinned: usize = pins.filter_map(|pin| retired.get(&pin)).sum();
+            let pinned: usize = match self.forwarding {
+                // No value from an upstream is stored.
+                Some(_) => {
+                    let outcomes = peer.forwarded.iter().flat_map(|outcomes| outcomes.iter());
+                    let unreported = outcomes
+                        .flat_map(|(_, outcome)| outcome)
+                        .flat_map(Outcome::values);
+                    let values = unreported.flatten().chain(in_receipts);
+                    peer.usage.shared + values.map(Bytes::len).sum::<usize>()
+                }
+                None => {
+                    let pins = (peer.pins.iter().copied())
+                        .chain(in_receipts.map(|value| value.as_ptr().addr()));
+                    pins.filter_map(|pin| retired.get(&pin)).sum()
+                }
+            };
             let receipts = receipts.map_or(0, |receipts| receipts.own_bytes);
             peer.usage.own + self.machine.waiting_bytes_of(session) + receipts + pinned
         };

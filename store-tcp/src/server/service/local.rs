@@ -14,13 +14,14 @@ use store_hash::machine::{
 use tokio::sync::Notify;
 
 use super::clients::ClientCounts;
-use super::forwarding::{Forwarding, Kind};
+use super::forwarding::Forwarding;
 use super::memory::Memory;
 use super::peer::{Peer, PeerId, SessionId, SessionKey};
 use super::receipts::Receipt;
 use super::repeated::LastRead;
 use super::sessions::{Session, Sessions, Stale};
 use super::summary::shown;
+use super::task::Kind;
 use crate::protocol::native::{Attach, RefusalKind, Refused};
 use crate::protocol::{Fields, HELLO_KEY, Hello, JOIN_KEY, parse_counter};
 use crate::server::drops::Dropped;

@@ -12,6 +12,7 @@ mod repeated;
 mod sessions;
 mod status;
 mod summary;
+mod task;
 mod timers;
 
 pub(super) use clients::ClientCounts;

@@ -2,6 +2,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 
+use tokio::sync::OwnedSemaphorePermit;
+
 use crate::protocol::native::Refused;
 use crate::server::upstream::Outcome;
 
@@ -20,6 +22,9 @@ pub(in crate::server) enum SessionId {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(in crate::server) struct BufferUsage {
     pub(in crate::server) own: usize,
+    /// In values that its replies refer to.
+    pub(in crate::server) shared: usize,
+    pub(in crate::server) is_full: bool,
     pub(in crate::server) pins_made: usize,
 }
 
@@ -45,7 +50,8 @@ pub(super) struct Peer {
     /// What the upstream has answered. It is boxed, since most servers have none.
     #[allow(clippy::box_collection, clippy::type_complexity)]
     pub(super) forwarded: Option<Box<Vec<(u64, Result<Outcome, Refused>)>>>,
-    pub(super) has_forwarded: bool,
+    /// Its turns at the upstream for the replies that it has yet to read.
+    pub(super) turns: Vec<OwnedSemaphorePermit>,
     pub(super) is_held_back: bool,
     /// Whether it was there when the upstream was lost.
     pub(super) has_lost_upstream: bool,
@@ -66,7 +72,7 @@ impl Peer {
             is_released: false,
             woken_for: None,
             forwarded: None,
-            has_forwarded: false,
+            turns: Vec::new(),
             is_held_back: false,
             has_lost_upstream: false,
             waker: None,

@@ -57,7 +57,7 @@ impl Service {
             memory: Memory {
                 data: self.machine.stored_bytes() as u64,
                 waits: self.machine.waiting_bytes() as u64,
-                buffers: self.memory.buffer_bytes() as u64,
+                buffers: (self.memory.buffer_bytes() + self.fetched_bytes()) as u64,
                 sessions: self.sessions.bytes() as u64,
                 limit: self.memory.limit as u64,
             },

@@ -1,5 +1,4 @@
-//! Merges requests. Those that come while one is on its way go together in the next, so none gets an answer
-//! that is older than itself.
+//! Merges requests. None joins a batch that has left, so none gets an answer that is older than itself.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -19,12 +18,23 @@ type Waiting<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
 
 struct State<Key, In, Out> {
     waiting: HashMap<Key, Waiting<In, Out>>,
+    in_flight: usize,
     last_crowd: Option<Instant>,
 }
 
 pub(super) struct Batcher<Key, In, Out> {
     state: Arc<Mutex<State<Key, In, Out>>>,
     gathers: bool,
+    order: Order,
+}
+
+/// When the next batch of a key leaves.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    /// Once the last is answered, which merges the most. It suits requests for one and the same thing.
+    InTurn,
+    /// At once, so that no batch holds up another.
+    Overlapping,
 }
 
 impl<Key, In, Out> Batcher<Key, In, Out>
@@ -34,14 +44,16 @@ where
     Out: Send + 'static,
 {
     /// One that `gathers` spares the upstream some requests, at the price of a delay.
-    pub(super) fn new(gathers: bool) -> Self {
+    pub(super) fn new(gathers: bool, order: Order) -> Self {
         let state = State {
             waiting: HashMap::new(),
+            in_flight: 0,
             last_crowd: None,
         };
         Self {
             state: Arc::new(Mutex::new(state)),
             gathers,
+            order,
         }
     }
 
@@ -62,6 +74,7 @@ where
                 tokio::spawn(Self::send_all(
                     Arc::clone(&self.state),
                     self.gathers,
+                    self.order,
                     key.clone(),
                     send,
                 ));
@@ -76,6 +89,7 @@ where
     async fn send_all<Sending>(
         state: Arc<Mutex<State<Key, In, Out>>>,
         gathers: bool,
+        order: Order,
         key: Key,
         send: impl Fn(Key, Vec<In>) -> Sending,
     ) where
@@ -91,21 +105,25 @@ where
                 true => tokio::time::sleep(GATHERING).await,
                 false => tokio::task::yield_now().await,
             }
-            let batch = state
-                .lock()
-                .waiting
-                .get_mut(&key)
-                .map(std::mem::take)
-                .unwrap_or_default();
-            let (inputs, replies): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            let batch = match order {
+                Order::InTurn => state.lock().waiting.get_mut(&key).map(std::mem::take),
+                Order::Overlapping => state.lock().waiting.remove(&key),
+            };
+            let (inputs, replies): (Vec<_>, Vec<_>) = batch.into_iter().flatten().unzip();
+            state.lock().in_flight += 1;
             let outcomes = send(key.clone(), inputs).await;
             let (mut state, sent) = (state.lock(), replies.len());
             for (reply, outcome) in replies.into_iter().zip(outcomes) {
                 let _ = reply.send(outcome);
             }
             let more = state.waiting.get(&key).map_or(0, Vec::len);
-            if sent + more > 1 {
+            state.in_flight -= 1;
+            let overlaps = order == Order::Overlapping && state.in_flight > 0;
+            if sent + more > 1 || overlaps {
                 state.last_crowd = Some(Instant::now());
+            }
+            if order == Order::Overlapping {
+                return;
             }
             if more == 0 {
                 state.waiting.remove(&key);

@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use store_core::backend::Deadline;
 use store_core::internal::without_aliases;
 use store_core::{Error, ErrorKind, Registry, Result, Store, StoreUrl};
-use tokio::sync::Semaphore;
 
-use super::batcher::Batcher;
+use super::batcher::{Batcher, Order};
+use super::fetches::Fetches;
 use super::names::EPOCH;
 use super::state::{Health, Upstream};
 use crate::TcpStore;
@@ -17,9 +17,6 @@ use crate::protocol::c10d::Opcode;
 use crate::protocol::native::Op;
 use crate::protocol::{Hello, KEY_PREFIX, WireLimits};
 use crate::server::settings::Settings;
-
-/// Values on their way here may take one part in so many of the memory.
-const REPLY_SHARE: usize = 4;
 
 pub(in crate::server) async fn connect(
     registry: &Registry,
@@ -52,17 +49,18 @@ pub(in crate::server) async fn connect(
             .transpose()?,
         None => None,
     };
-    let fetches = settings.max_memory / REPLY_SHARE / hello.limits.value_len.max(1);
+    let fetches = Fetches::new(settings.max_memory, hello.limits.value_len);
     Ok(Upstream {
         store,
         root,
         hello,
-        reads: Batcher::new(is_relay),
-        adds: Batcher::new(is_relay),
-        sets: Batcher::new(is_relay),
+        reads: Batcher::new(is_relay, Order::InTurn),
+        adds: Batcher::new(is_relay, Order::InTurn),
+        sets: Batcher::new(is_relay, Order::Overlapping),
+        weight_of_sets: 0.into(),
         waits: Default::default(),
         lines: Arc::default(),
-        fetches: Semaphore::new(fetches.clamp(1, Semaphore::MAX_PERMITS)),
+        fetches,
         ranks_joined: ranks_joined.unwrap_or(0).into(),
         health: Mutex::new(Health::Up),
     })

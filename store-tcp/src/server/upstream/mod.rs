@@ -2,6 +2,7 @@
 
 mod batcher;
 mod connect;
+mod fetches;
 mod health;
 mod names;
 mod operations;
@@ -12,5 +13,6 @@ mod takers;
 mod waits;
 
 pub(super) use connect::connect;
+pub(super) use fetches::NoRoom;
 pub(super) use request::{Asker, Outcome, Request};
 pub(super) use state::Upstream;

@@ -4,13 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use store_core::backend::not_an_integer;
-use store_core::internal::{borrowed, read_present};
+use store_core::internal::borrowed;
 use store_core::{Appending, Bytes, ErrorKind, KeyDeletion, Queues, Result, StoreExt};
 
 use super::names::name;
 use super::request::{Asker, Outcome, Read, Request};
 use super::state::Upstream;
 use crate::protocol::{JOIN_KEY, parse_counter};
+
+/// A key weighs one, and so does each KiB. A batch of sets is about this heavy at most, so that none waits long
+/// for those that it is merged with.
+const BATCH_WEIGHT: usize = 100;
+/// A heavier set goes alone.
+const MERGED_WEIGHT: usize = 16;
 
 impl Upstream {
     pub(in crate::server) async fn carry_out(
@@ -20,7 +26,7 @@ impl Upstream {
     ) -> Result<Outcome> {
         let (store, queues) = (&*self.store, || self.store.capability::<dyn Queues>());
         Ok(match request {
-            Request::Read(read, keys) => self.read(read, asker, keys.into()).await?,
+            Request::Read(read, keys) => self.read(read, asker, keys).await?,
             Request::Wait(mut names)
                 if asker == Asker::Stock && names.len() == 1 && queues().is_ok() =>
             {
@@ -43,6 +49,7 @@ impl Upstream {
                 let after = self
                     .held(|| store.compare_set(&key, &expected, &desired))
                     .await?;
+                let after = after.map(|value| self.fetches.counted(value));
                 Outcome::Value(after.or((asker == Asker::Stock).then_some(expected)))
             }
             Request::Delete(key) => {
@@ -73,7 +80,7 @@ impl Upstream {
                     _ => 0,
                 };
                 let len_before = usize::from(item.is_some()) + left as usize;
-                Outcome::Popped(item, len_before)
+                Outcome::Popped(item.map(|item| self.fetches.counted(item)), len_before)
             }
         })
     }
@@ -111,19 +118,22 @@ impl Upstream {
             }
             (Read::Check, ..) => Outcome::Flag(self.are_present(&borrowed(keys), asker).await?),
             (Read::Presence, ..) => Outcome::Flags(self.presence(keys).await?),
-            (Read::Get, ..) => {
-                let _turn = self.fetches.acquire().await;
-                Outcome::Values(match keys {
-                    [key] => [store.try_get(key).await?].into(),
-                    _ => read_present(store, keys).await?.into(),
-                })
-            }
+            (Read::Get, ..) => Outcome::Values(self.fetches.page(store, keys).await?.into()),
         })
     }
 
     async fn set(self: &Arc<Self>, pairs: Vec<(String, Bytes)>) -> Result<()> {
+        let bytes: usize = pairs
+            .iter()
+            .map(|(key, value)| key.len() + value.len())
+            .sum();
+        let weight = pairs.len() + (bytes >> 10);
+        if weight > MERGED_WEIGHT {
+            return self.set_now(&[pairs]).await;
+        }
+        let batch = self.weight_of_sets.fetch_add(weight, Ordering::Relaxed) / BATCH_WEIGHT;
         let this = Arc::clone(self);
-        let send = move |(), all: Vec<Vec<(String, Bytes)>>| {
+        let send = move |_, all: Vec<Vec<(String, Bytes)>>| {
             let this = Arc::clone(&this);
             async move {
                 let mut outcomes = Vec::new();
@@ -139,7 +149,7 @@ impl Upstream {
                 outcomes
             }
         };
-        self.sets.submit((), pairs, send).await
+        self.sets.submit(batch, pairs, send).await
     }
 
     async fn set_now(&self, all: &[Vec<(String, Bytes)>]) -> Result<()> {

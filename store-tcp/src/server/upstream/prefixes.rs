@@ -27,11 +27,8 @@ impl Upstream {
     }
 
     pub(super) async fn list(&self, prefix: Option<&str>) -> Result<Vec<Vec<u8>>> {
-        let names = self
-            .store
-            .capability::<dyn KeyListing>()?
-            .list_keys(prefix.unwrap_or_default())
-            .await?;
+        let listing = self.store.capability::<dyn KeyListing>()?;
+        let names = (self.fetches.names(listing, prefix.unwrap_or_default())).await?;
         let names = names
             .iter()
             .filter(|name| prefix.is_none() || !name.starts_with(OWN));

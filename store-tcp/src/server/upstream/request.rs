@@ -1,5 +1,7 @@
 //! A command and its reply, which own their bytes and so can wait.
 
+use std::sync::Arc;
+
 use store_core::Bytes;
 use store_hash::machine::{Command, Reply};
 
@@ -30,7 +32,7 @@ pub(in crate::server) enum Read {
 
 /// Keys and queues have their upstream names.
 pub(in crate::server) enum Request {
-    Read(Read, Vec<String>),
+    Read(Read, Arc<[String]>),
     Wait(Vec<String>),
     Set(Vec<(String, Bytes)>),
     Append(String, Bytes),
@@ -93,7 +95,7 @@ impl Request {
             Command::DeletePrefix(start, _) => Self::DeletePrefix(prefix(start)?),
             Command::Push(queue, item) => Self::Push(key(queue), value(item)),
             Command::Pop(queue) => Self::Pop(key(queue)),
-            Command::QueueLen(queue) => Self::Read(Read::QueueLen, vec![key(queue)]),
+            Command::QueueLen(queue) => Self::Read(Read::QueueLen, [key(queue)].into()),
             Command::Barrier(name, world_size) => Self::Barrier(key(name), world_size),
             Command::Lease(_) => {
                 return Err(Refused::new(
@@ -103,6 +105,23 @@ impl Request {
             }
         };
         Ok((request, bytes.get()))
+    }
+
+    /// Whether its reply may be large.
+    pub(in crate::server) fn fetches(&self) -> bool {
+        matches!(self, Self::Read(Read::Get, _) | Self::List(_))
+    }
+
+    /// The keys of a get.
+    pub(in crate::server) fn wanted(&self) -> Option<Arc<[String]>> {
+        match self {
+            Self::Read(Read::Get, keys) => Some(Arc::clone(keys)),
+            _ => None,
+        }
+    }
+
+    pub(in crate::server) fn get(keys: &[String]) -> Self {
+        Self::Read(Read::Get, keys.into())
     }
 
     pub(in crate::server) fn writes(&self) -> bool {
@@ -119,7 +138,8 @@ pub(in crate::server) enum Outcome {
     Flags(Vec<bool>),
     Number(i64),
     Value(Option<Bytes>),
-    Values(std::sync::Arc<[Option<Bytes>]>),
+    /// For the first keys, if all would take too much memory.
+    Values(Arc<[Option<Bytes>]>),
     /// With the queue's length before.
     Popped(Option<Bytes>, usize),
     Keys(Vec<Vec<u8>>),

@@ -1,11 +1,11 @@
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
+use std::sync::atomic::{AtomicI64, AtomicUsize};
 
 use parking_lot::Mutex;
 use store_core::{Bytes, Error, Store};
-use tokio::sync::Semaphore;
 
 use super::batcher::Batcher;
+use super::fetches::Fetches;
 use super::request::{Asker, Outcome, Read};
 use super::takers::Lines;
 use crate::client::ServerCalls;
@@ -20,12 +20,14 @@ pub(in crate::server) struct Upstream {
     pub(in crate::server) hello: Hello,
     pub(super) reads: Batcher<(Read, Asker, Arc<[String]>), (), Outcome>,
     pub(super) adds: Batcher<String, i64, i64>,
-    pub(super) sets: Batcher<(), Vec<(String, Bytes)>, ()>,
+    /// By the number of their batch.
+    pub(super) sets: Batcher<usize, Vec<(String, Bytes)>, ()>,
+    /// Of all that were merged so far. It gives each its batch.
+    pub(super) weight_of_sets: AtomicUsize,
     /// For each kind of asker.
     pub(super) waits: [Arc<SharedWaits>; 3],
     pub(super) lines: Arc<Lines>,
-    /// Nobody knows how large a value is until it has come, so only so many are asked for at once.
-    pub(super) fetches: Semaphore,
+    pub(in crate::server) fetches: Fetches,
     /// As of the last probe, or the last join through this server.
     pub(in crate::server) ranks_joined: AtomicI64,
     pub(super) health: Mutex<Health>,

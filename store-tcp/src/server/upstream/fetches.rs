@@ -1,0 +1,125 @@
+//! Keeps what comes from the upstream within the memory. No store tells how large a value is before it sends it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use store_core::internal::{KEYS_PER_LOOKUP, read_present};
+use store_core::{Bytes, Error, ErrorKind, KeyListing, Result, Store};
+use tokio::sync::Semaphore;
+
+use crate::server::output::SHARE_FROM;
+
+/// One client's values may take one part in so many of the memory, if each is as large as a value can be.
+const CLIENT_SHARE: usize = 4;
+const MOST_TURNS_OF_A_CLIENT: usize = 64;
+/// How much longer each lookup of a page may be than the one before.
+const GROWTH: usize = 4;
+/// A lookup would still fit the memory if its values all turned out to be this large.
+const LARGE_VALUE: usize = 4 << 20;
+const SHORTEST_LONG_LOOKUP: usize = 16;
+/// Roughly what a listed name takes, beside two copies of its bytes.
+const NAME_OVERHEAD: usize = 128;
+
+#[derive(Debug, thiserror::Error)]
+#[error("its --max-memory has no room for a list of {0} keys")]
+pub(in crate::server) struct NoRoom(usize);
+
+pub(in crate::server) struct Fetches {
+    memory: usize,
+    pub(in crate::server) turns_of_a_client: usize,
+    /// Twice that, so that no client has them all.
+    turns: Semaphore,
+    held: Arc<AtomicUsize>,
+}
+
+/// A value that counts as held until the last reply or receipt lets go of it.
+struct Counted(Bytes, Arc<AtomicUsize>);
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.len(), Relaxed);
+    }
+}
+
+impl Fetches {
+    pub(super) fn new(memory: usize, max_value_len: usize) -> Self {
+        let turns = (memory / CLIENT_SHARE / max_value_len.max(1)).clamp(1, MOST_TURNS_OF_A_CLIENT);
+        Self {
+            memory,
+            turns_of_a_client: turns,
+            turns: Semaphore::new(2 * turns),
+            held: Arc::default(),
+        }
+    }
+
+    /// The memory of the long values that have come, and have not left yet.
+    pub(in crate::server) fn held_bytes(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    /// A short value is copied into its reply, and counted there.
+    pub(super) fn counted(&self, value: Bytes) -> Bytes {
+        if value.len() < SHARE_FROM {
+            return value;
+        }
+        self.held.fetch_add(value.len(), Relaxed);
+        Bytes::from_owner(Counted(value, Arc::clone(&self.held)))
+    }
+
+    /// The values of as many of the first keys as fit a page, and of at least one.
+    pub(super) async fn page(
+        &self,
+        store: &dyn Store,
+        keys: &[String],
+    ) -> Result<Vec<Option<Bytes>>> {
+        let _turn = self.turns.acquire().await;
+        let page_bytes = self.memory / CLIENT_SHARE / (2 * self.turns_of_a_client);
+        let longest = (self.memory / LARGE_VALUE).clamp(SHORTEST_LONG_LOOKUP, KEYS_PER_LOOKUP);
+        let (mut values, mut bytes, mut largest) = (Vec::new(), 0, 1);
+        let mut lookup_len = self.turns_of_a_client;
+        loop {
+            let rest = &keys[values.len()..];
+            let found = match &rest[..lookup_len.min(rest.len())] {
+                [key] => vec![store.try_get(key).await?],
+                keys => read_present(store, keys).await?,
+            };
+            for len in found.iter().flatten().map(Bytes::len) {
+                (bytes, largest) = (bytes + len, largest.max(len));
+            }
+            values.extend(found.into_iter().map(|value| Some(self.counted(value?))));
+            let fitting = page_bytes.saturating_sub(bytes) / largest;
+            let is_short_of_memory = largest >= SHARE_FROM && self.held_bytes() > self.memory / 2;
+            if values.len() == keys.len() || fitting == 0 || is_short_of_memory {
+                return Ok(values);
+            }
+            lookup_len = (GROWTH * lookup_len).min(longest).min(fitting);
+        }
+    }
+
+    /// A store lists all at once, so the names are counted first.
+    pub(super) async fn names(
+        &self,
+        listing: &dyn KeyListing,
+        prefix: &str,
+    ) -> Result<Vec<String>> {
+        let _turn = self.turns.acquire().await;
+        let fit = |count: usize, bytes: usize| match count
+            .saturating_mul(NAME_OVERHEAD)
+            .saturating_add(2 * bytes)
+            > self.memory / 2
+        {
+            true => Err(Error::new(ErrorKind::Io, "the server is full").with_source(NoRoom(count))),
+            false => Ok(()),
+        };
+        fit(listing.count_keys(prefix).await? as usize, 0)?;
+        let names = listing.list_keys(prefix).await?;
+        fit(names.len(), names.iter().map(String::len).sum())?;
+        Ok(names)
+    }
+}
