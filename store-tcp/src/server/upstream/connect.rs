@@ -12,6 +12,7 @@ use super::batcher::{Batcher, Order};
 use super::fetches::Fetches;
 use super::names::EPOCH;
 use super::state::{Health, Upstream};
+use super::tickets::Tickets;
 use crate::TcpStore;
 use crate::protocol::c10d::Opcode;
 use crate::protocol::native::Op;
@@ -60,6 +61,7 @@ pub(in crate::server) async fn connect(
         weight_of_sets: 0.into(),
         waits: Default::default(),
         lines: Arc::default(),
+        tickets: Tickets::new(),
         fetches,
         ranks_joined: ranks_joined.unwrap_or(0).into(),
         health: Mutex::new(Health::Up),

@@ -10,6 +10,7 @@ mod prefixes;
 mod request;
 mod state;
 mod takers;
+mod tickets;
 mod waits;
 
 pub(super) use connect::connect;

@@ -74,6 +74,7 @@ impl Upstream {
                 let queues = queues()?;
                 let item = self.held(|| queues.queue_try_pop(&queue)).await?;
                 self.lines.note_pop(&queue);
+                self.tickets.note_pop(&queue);
                 let left = match (asker, &item) {
                     // Nothing may fail now that the item is taken.
                     (Asker::Stock, Some(_)) => queues.queue_len(&queue).await.unwrap_or(0),

@@ -8,6 +8,7 @@ use super::batcher::Batcher;
 use super::fetches::Fetches;
 use super::request::{Asker, Outcome, Read};
 use super::takers::Lines;
+use super::tickets::Tickets;
 use crate::client::ServerCalls;
 use crate::protocol::Hello;
 use crate::shared_waits::SharedWaits;
@@ -27,6 +28,7 @@ pub(in crate::server) struct Upstream {
     /// For each kind of asker.
     pub(super) waits: [Arc<SharedWaits>; 3],
     pub(super) lines: Arc<Lines>,
+    pub(super) tickets: Tickets,
     pub(in crate::server) fetches: Fetches,
     /// As of the last probe, or the last join through this server.
     pub(in crate::server) ranks_joined: AtomicI64,

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::request::{Asker, Outcome, Read};
 use super::state::Upstream;
+use crate::internal::unseen_queues;
 
 /// A client that was woken, and has not popped by then, only wanted to wait.
 const TIME_TO_POP: Duration = Duration::from_secs(2);
@@ -68,6 +69,12 @@ impl Lines {
         })
     }
 
+    pub(super) fn note_queue(&self, name: &str) {
+        if let Some(line) = self.find(name) {
+            line.is_queue.store(true, Ordering::Relaxed);
+        }
+    }
+
     pub(super) fn note_pop(&self, queue: &str) {
         if let Some(line) = self.find(queue) {
             line.woken.lock().pop_front();
@@ -88,12 +95,26 @@ impl Upstream {
             return Ok(());
         }
         let _turn = line.turn.lock().await;
+        let leasing = unseen_queues(&*self.store).and(self.store.as_leasing());
+        // An upstream that grants none, as for a name that is too long, still serves this server's own line.
+        let ticket = match leasing {
+            Some(leasing) => self.tickets.draw(leasing, &line.name).await.ok().flatten(),
+            None => None,
+        };
         loop {
             self.wait(&names, Asker::Taker).await?;
             // Counted first, so that a pop meanwhile can only leave it too high.
-            let promised = line.yet_to_pop();
+            let mut promised = line.yet_to_pop();
+            if let Some((leasing, ticket)) = leasing.zip(ticket.as_ref()) {
+                promised += self
+                    .held(|| self.tickets.ahead_of(leasing, &line.name, ticket))
+                    .await?;
+            }
             if self.queue_len(&names).await? > promised {
                 line.woken.lock().push_back(Instant::now());
+                if let Some(ticket) = ticket {
+                    self.tickets.keep(&line.name, ticket, TIME_TO_POP);
+                }
                 return Ok(());
             }
             let _ = tokio::time::timeout(LOOK_INTERVAL, line.popped.notified()).await;

@@ -51,14 +51,26 @@ impl Upstream {
         let Some(queues) = self.unseen_queues(asker) else {
             return as_keys.await;
         };
-        let pauses = match asker {
+        let mut pauses = match asker {
             Asker::Taker => quick_pauses(),
             // It most likely waits for keys.
             _ => Backoff::new(Duration::from_millis(20), Duration::from_secs(2)),
         };
+        let polling = async {
+            let [name] = names else {
+                return poll_until_present(&*self.store, queues, names, pauses).await;
+            };
+            // Failures are left for the other wait to report.
+            loop {
+                pauses.pause().await;
+                if queues.queue_len(name).await.is_ok_and(|len| len > 0) {
+                    return self.lines.note_queue(name);
+                }
+            }
+        };
         tokio::select! {
             waited = as_keys => waited,
-            () = poll_until_present(&*self.store, queues, names, pauses) => Ok(()),
+            () = polling => Ok(()),
         }
     }
 
