@@ -6,6 +6,7 @@ mod counter;
 mod fields;
 mod hello;
 mod limits;
+pub(crate) mod names;
 pub(crate) mod native;
 
 pub(crate) use counter::parse_counter;

@@ -44,6 +44,11 @@ impl Raw {
         bytes
     }
 
+    pub fn receive_field(&mut self) -> Vec<u8> {
+        let len = u64::from_le_bytes(self.receive(8).try_into().unwrap());
+        self.receive(len as usize)
+    }
+
     /// Returns once the server has dealt with all that was sent before, on any connection. It has
     /// one thread, so each round trip here is at least one turn of its loop.
     pub fn let_server_catch_up(&mut self) {

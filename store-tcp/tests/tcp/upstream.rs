@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use store_core::{ErrorKind, Result, StoreExt};
@@ -288,4 +289,59 @@ fn the_root_lists_a_relay_that_has_no_rank_yet_and_no_plain_rank() {
         let relays = status(&rank).await.relays;
         assert_eq!(Vec::from_iter(relays.iter().map(|relay| relay.ranks)), [0]);
     });
+}
+
+#[test]
+fn servers_that_poll_wake_one_stock_taker_among_them_for_each_item() {
+    let fronts = ["hash://rivals"; 2].map(|upstream| relay(upstream).unwrap());
+    let mut pusher = Raw::validated(&fronts[0]);
+    for round in 0..3 {
+        let queue = [b'/', b'a' + round];
+        let mut takers = Vec::from_iter(fronts.iter().map(Raw::validated));
+        takers
+            .iter_mut()
+            .for_each(|taker| taker.send(&wait(&queue)));
+        for item in 0..2 {
+            let pushed = Instant::now();
+            pusher.send(&request(0x0e, &[&queue, &[item]]));
+            eventually("one is woken", || {
+                !takers.iter_mut().all(Raw::is_open_and_silent)
+            });
+            // No event says that the other stays asleep. A slow machine makes this weaker, never wrong.
+            std::thread::sleep(Duration::from_millis(150));
+            let is_woken = |taker: &mut Raw| !taker.is_open_and_silent();
+            let woken = Vec::from_iter(takers.extract_if(.., is_woken));
+            let has_promise_lapsed = pushed.elapsed() >= Duration::from_secs(2);
+            assert!(woken.len() == 1 || has_promise_lapsed, "both were woken");
+            let mut taker = woken.into_iter().next().unwrap();
+            taker.send(&request(0x0f, &[&queue]));
+            let reply = [&[0][..], &1_u64.to_le_bytes(), &field(&[item])].concat();
+            assert_eq!(taker.receive(reply.len()), reply);
+            if takers.is_empty() {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_relay_and_its_root_share_keys_that_are_not_text() {
+    for protocol in ["native", "c10d"] {
+        let root = server();
+        let front = relay(&format!("{}?protocol={protocol}", root.url())).unwrap();
+        let mut clients = [Raw::validated(&root), Raw::validated(&front)];
+        for (client, key) in clients.iter_mut().zip([b"/\xfe", b"/\xff"]) {
+            client.send(&add(key, 7));
+            assert_eq!(client.receive(8), 7_i64.to_le_bytes());
+        }
+        for client in &mut clients {
+            client.send(&[request(0x03, &[b"/\xfe"]), request(0x03, &[b"/\xff"])].concat());
+            assert_eq!([client.receive_field(), client.receive_field()], [b"7"; 2]);
+            client.send(&[0x11]);
+            let count = u64::from_le_bytes(client.receive(8).try_into().unwrap());
+            let mut listed = Vec::from_iter((0..count).map(|_| client.receive_field()));
+            listed.retain(|key| key.starts_with(b"/"));
+            assert_eq!(listed, [b"/\xfe", b"/\xff"]);
+        }
+    }
 }

@@ -1,27 +1,30 @@
 //! Requests that leave together.
 
+use std::borrow::Cow;
+
 use store_core::backend::batches;
 
 use super::replies::{Replies, Shape};
 use crate::protocol::c10d::{MAGIC, Opcode};
+use crate::protocol::names::behind_slash;
 use crate::protocol::{Dialect, Hello, KEY_PREFIX};
 
 /// A key as it goes on the wire.
 pub(super) trait WireKey: Copy {
-    fn parts(&self) -> [&[u8]; 2];
+    fn parts(&self) -> (&[u8], Cow<'_, [u8]>);
 }
 
 /// A key of the caller's.
 impl WireKey for &str {
-    fn parts(&self) -> [&[u8]; 2] {
-        [KEY_PREFIX.as_bytes(), self.as_bytes()]
+    fn parts(&self) -> (&[u8], Cow<'_, [u8]>) {
+        (KEY_PREFIX.as_bytes(), behind_slash(self))
     }
 }
 
 /// A bookkeeping key, sent as it is.
 impl WireKey for &[u8] {
-    fn parts(&self) -> [&[u8]; 2] {
-        [&[], self]
+    fn parts(&self) -> (&[u8], Cow<'_, [u8]>) {
+        (&[], Cow::Borrowed(self))
     }
 }
 
@@ -73,8 +76,8 @@ impl Batch {
     }
 
     fn key(&mut self, key: impl WireKey) -> &mut Self {
-        let [prefix, key] = key.parts();
-        self.size(prefix.len() + key.len()).raw(prefix).raw(key)
+        let (prefix, key) = key.parts();
+        self.size(prefix.len() + key.len()).raw(prefix).raw(&key)
     }
 
     fn keys(&mut self, keys: &[impl WireKey]) {

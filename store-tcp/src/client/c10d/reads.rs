@@ -8,7 +8,7 @@ use store_core::{Bytes, Result};
 
 use super::batch::{WireKey, request_sized};
 use super::handle::Client;
-use crate::protocol::{Dialect, JOIN_KEY, KEY_PREFIX};
+use crate::protocol::{Dialect, JOIN_KEY, names};
 
 /// Bytes that no stored value equals, short of guessing 128 random bits.
 pub(super) static MISSING: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -126,15 +126,12 @@ impl Client {
         }
     }
 
-    /// Keys that are not UTF-8 are left out, since no call could name them.
     pub(crate) async fn list_keys(&self, prefix: &str) -> Result<Vec<String>> {
         let mut batch = self.batch();
         batch.list_keys();
         let listed = self.send(batch).await?.values;
         let mut keys: Vec<String> = (listed.iter())
-            .filter_map(|key| str::from_utf8(key).ok()?.strip_prefix(KEY_PREFIX))
-            .filter(|key| key.starts_with(prefix))
-            .map(str::to_owned)
+            .filter_map(|key| names::listed(key, prefix))
             .collect();
         keys.sort_unstable();
         Ok(keys)

@@ -17,7 +17,7 @@ use crate::client::dial::Target;
 use crate::client::server_calls::ServerCalls;
 use crate::client::socket::Socket;
 use crate::protocol::native::{FOR_AN_ITEM, Op};
-use crate::protocol::{JOIN_KEY, KEY_PREFIX, parse_counter};
+use crate::protocol::{JOIN_KEY, names, parse_counter};
 
 /// A call on many keys is cut into requests of about this length, so that it holds up no other for long.
 const REQUEST_LEN: usize = 1 << 20;
@@ -177,22 +177,16 @@ impl Driver for NativeDriver {
         Ok(self.0.call(Op::Count, 0, []).await?.count())
     }
 
-    /// Keys that are not UTF-8 are left out, since no call could name them.
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let mut keys = Vec::new();
-        let callers = |key: &Bytes| {
-            Some(
-                str::from_utf8(key)
-                    .ok()?
-                    .strip_prefix(KEY_PREFIX)?
-                    .to_owned(),
-            )
-        };
+        let callers = |key: &Bytes| names::listed(key, prefix);
         self.0
             .on_pages(Op::List, prefix, |page| {
                 keys.extend(page.values.iter().flatten().filter_map(callers))
             })
             .await?;
+        // The name of a key that is not text sorts elsewhere than its bytes.
+        keys.sort_unstable();
         Ok(keys)
     }
 

@@ -1,5 +1,6 @@
 //! One request and its reply, over whichever connections that takes.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use crate::client::dial::Target;
 use crate::client::link::Link;
 use crate::client::socket::Socket;
 use crate::protocol::KEY_PREFIX;
+use crate::protocol::names::behind_slash;
 use crate::protocol::native::{Attach, Label, Op};
 
 /// The server may see a connection end this much sooner than the client does.
@@ -28,15 +30,15 @@ pub(super) enum Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    fn parts(self) -> [&'a [u8]; 2] {
+    fn parts(self) -> (&'a [u8], Cow<'a, [u8]>) {
         match self {
-            Self::Key(key) => [KEY_PREFIX.as_bytes(), key.as_bytes()],
-            Self::Raw(bytes) => [&[], bytes],
+            Self::Key(key) => (KEY_PREFIX.as_bytes(), behind_slash(key)),
+            Self::Raw(bytes) => (&[], bytes.into()),
         }
     }
 
     pub(super) fn encoded_len(self) -> usize {
-        let [start, rest] = self.parts();
+        let (start, rest) = self.parts();
         SIZE_LEN + start.len() + rest.len()
     }
 }
@@ -124,10 +126,10 @@ impl Session {
         Fields: IntoIterator<Item = Field<'a>> + Clone,
     {
         let mut body = Vec::with_capacity(fields.clone().into_iter().map(Field::encoded_len).sum());
-        for [start, rest] in fields.into_iter().map(Field::parts) {
+        for (start, rest) in fields.into_iter().map(Field::parts) {
             body.extend(((start.len() + rest.len()) as u64).to_le_bytes());
             body.extend_from_slice(start);
-            body.extend_from_slice(rest);
+            body.extend_from_slice(&rest);
         }
         self.send(op, number, body)
     }

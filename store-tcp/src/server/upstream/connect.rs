@@ -10,11 +10,11 @@ use store_core::{Error, ErrorKind, Registry, Result, Store, StoreUrl};
 
 use super::batcher::{Batcher, Order};
 use super::fetches::Fetches;
-use super::names::EPOCH;
 use super::state::{Health, Upstream};
 use super::tickets::Tickets;
 use crate::TcpStore;
 use crate::protocol::c10d::Opcode;
+use crate::protocol::names::EPOCH;
 use crate::protocol::native::Op;
 use crate::protocol::{Hello, KEY_PREFIX, WireLimits};
 use crate::server::settings::Settings;

@@ -7,8 +7,8 @@ use store_core::backend::{Backoff, Deadline};
 use store_core::{Error, ErrorKind, Result};
 
 use super::connect::stored_epoch;
-use super::names::{EPOCH, name};
 use super::state::{Health, Upstream};
+use crate::protocol::names::{EPOCH, name};
 use crate::protocol::{JOIN_KEY, parse_counter};
 use crate::status::UpstreamStatus;
 

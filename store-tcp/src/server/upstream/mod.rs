@@ -4,7 +4,6 @@ mod batcher;
 mod connect;
 mod fetches;
 mod health;
-mod names;
 mod operations;
 mod prefixes;
 mod request;

@@ -7,9 +7,9 @@ use store_core::backend::not_an_integer;
 use store_core::internal::borrowed;
 use store_core::{Appending, Bytes, ErrorKind, KeyDeletion, Queues, Result, StoreExt};
 
-use super::names::name;
 use super::request::{Asker, Outcome, Read, Request};
 use super::state::Upstream;
+use crate::protocol::names::name;
 use crate::protocol::{JOIN_KEY, parse_counter};
 
 /// A key weighs one, and so does each KiB. A batch of sets is about this heavy at most, so that none waits long

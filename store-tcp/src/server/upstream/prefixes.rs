@@ -3,10 +3,10 @@
 use store_core::{KeyCounting, KeyListing, PrefixDeletion, Result, StoreExt};
 
 use super::connect::stored_epoch;
-use super::names::{EPOCH, OWN, key, name};
 use super::request::Asker;
 use super::state::Upstream;
-use crate::protocol::JOIN_KEY;
+use crate::protocol::names::{EPOCH, OWN, key, name};
+use crate::protocol::{JOIN_KEY, KEY_PREFIX};
 
 impl Upstream {
     /// A stock client counts the join counter among the keys.
@@ -29,10 +29,8 @@ impl Upstream {
     pub(super) async fn list(&self, prefix: Option<&str>) -> Result<Vec<Vec<u8>>> {
         let listing = self.store.capability::<dyn KeyListing>()?;
         let names = (self.fetches.names(listing, prefix.unwrap_or_default())).await?;
-        let names = names
-            .iter()
-            .filter(|name| prefix.is_none() || !name.starts_with(OWN));
-        let mut keys = Vec::from_iter(names.filter_map(|name| key(name)));
+        let mut keys = Vec::from_iter(names.iter().filter_map(|name| key(name)));
+        keys.retain(|key| prefix.is_none() || key.starts_with(KEY_PREFIX.as_bytes()));
         if let (None, Some(root)) = (prefix, &self.root) {
             keys.extend((root.ranks_joined().await? != 0).then(|| JOIN_KEY.to_vec()));
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use store_core::Bytes;
 use store_hash::machine::{Command, Reply};
 
-use super::names::{callers, name};
 use crate::protocol::Fields;
+use crate::protocol::names::{callers, name};
 use crate::protocol::native::{RefusalKind, Refused};
 
 /// Roughly what a request takes while it is on its way, beside its keys and values.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use store_core::backend::nonce;
 use store_core::{Lease, Leasing, Result};
 
-use super::names::OWN;
+use crate::protocol::names::OWN;
 
 const TTL: Duration = Duration::from_secs(4);
 
@@ -65,7 +65,7 @@ impl Tickets {
     pub(super) fn note_pop(&self, queue: &str) {
         let mut woken = self.woken.lock();
         if let Some(first) = woken.iter().position(|(name, _)| name == queue) {
-            woken.remove(first);
+            drop(woken.remove(first));
         }
     }
 }
