@@ -57,12 +57,11 @@ fn proxied_suite(program: PathBuf) -> Suite {
 fn main() -> std::process::ExitCode {
     let suite = |name, start| Peer::Redis.suite(|program| suite(name, start, program));
     conformance_tests::main([
-        Peer::Redis.suite(proxied_suite).without_prefix(),
-        suite("tls", RedisService::with_tls).without_prefix(),
+        Peer::Redis.suite(proxied_suite),
+        suite("tls", RedisService::with_tls),
         suite("sentinel", |program| {
             RedisService::with_sentinels(program, 60_000)
-        })
-        .without_prefix(),
-        suite("cluster", |program| RedisService::cluster(program, false)).without_prefix(),
+        }),
+        suite("cluster", |program| RedisService::cluster(program, false)),
     ])
 }
