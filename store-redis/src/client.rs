@@ -12,14 +12,11 @@ use store_core::{Bytes, Error, Result};
 use crate::discovery::Discovery;
 use crate::failure::unexpected_reply;
 use crate::history::LastSeen;
-use crate::layout::{Kind, Layout, Shard};
-use crate::receipts::{PendingWrite, Receipts};
+use crate::layout::{Kind, LEASE_SHARD, Layout, Shard};
+use crate::receipts::{PendingWrite, RECEIPT_LIFE, Receipts};
 use crate::routes::Routes;
 use crate::script::Invocation;
 use crate::settings::Settings;
-
-/// How long receipts outlast a handle's last write to their shard.
-const RECEIPT_LIFE: Duration = Duration::from_secs(600);
 
 /// What a write's script gave.
 pub(crate) struct Outcome {
@@ -68,12 +65,18 @@ impl Client {
         &self.settings().layout
     }
 
-    /// Learns each shard's epoch, or gives it one.
+    /// Learns each shard's epoch, or gives it one, and clears away what dead handles have left.
     pub(crate) async fn load_epochs(&mut self) -> Result<()> {
         self.epochs = self.layout().shards().map(|_| nonce()).collect();
         let client = &*self;
         let requests = client.layout().shards().map(|shard| async move {
-            let request = client.invocation(shard, "greet", None, Vec::new(), &[]);
+            let leases = client.layout().leases().into_iter();
+            let leases = leases.filter(|_| shard == LEASE_SHARD).collect();
+            let request = Invocation {
+                // With a number, a handle can be opened and read while too few replicas are there.
+                awaits_replicas: client.settings().replicas.is_none(),
+                ..client.invocation(shard, "greet", None, leases, &[])
+            };
             decode(client.run(shard, &request, Duration::MAX).await?)
         });
         self.epochs = try_join_all(requests).await?;
@@ -93,7 +96,10 @@ impl Client {
         let ttl = self.settings().ttl.unwrap_or_default();
         Invocation {
             keys: (self.layout().records(shard).into_iter())
-                .chain([receipts])
+                .chain([
+                    receipts,
+                    self.layout().name(shard, Kind::Deadlines, "deadlines"),
+                ])
                 .chain(names)
                 .collect(),
             header: [
@@ -106,7 +112,9 @@ impl Client {
             ],
             arguments,
             last_seen: &self.last_seen[usize::from(shard)],
-            replicas: pending.map_or(0, |_| self.settings().replicas),
+            required_receipt: self.receipts.required_of(shard),
+            is_own_write: pending.is_some(),
+            awaits_replicas: pending.is_some(),
             may_have_run: false.into(),
             has_copy_in_flight: false.into(),
         }
@@ -152,7 +160,7 @@ impl Client {
         arguments: &[&[u8]],
     ) -> Result<T> {
         let call = Invocation {
-            replicas: self.settings().replicas,
+            awaits_replicas: true,
             ..self.invocation(shard, operation, None, names, arguments)
         };
         decode(self.run(shard, &call, Duration::MAX).await?)
@@ -170,6 +178,7 @@ impl Client {
         // A copy must arrive while its receipt is still there.
         let reply = self.run(shard, &call, RECEIPT_LIFE / 2).await;
         pending.is_settled = !call.has_copy_in_flight.into_inner();
+        pending.is_acknowledged = reply.is_ok();
         match reply {
             Ok(Value::BulkString(reply)) if !reply.is_empty() => Ok(Outcome {
                 is_done: reply[0] == b'+',

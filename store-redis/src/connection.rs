@@ -9,6 +9,7 @@ use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, PushInfo, PushKind, Redi
 use store_core::backend::Wakeups;
 use tokio::sync::watch;
 
+use crate::replication::Checks;
 use crate::server_info::ServerInfo;
 
 /// A caller that waits for room here keeps its place while it is not polled, and so holds up others.
@@ -21,12 +22,19 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const TICK: Duration = Duration::from_secs(1);
 /// How long after the last sign of a slow network no connection is replaced early.
 const SLOW_PERIOD: Duration = Duration::from_secs(60);
+/// How often a connection that is in use asks for the server's replicas and eviction policy.
+const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// When one of a handle's connections was last replaced early.
 pub(crate) type LastReplaced = Arc<Mutex<Option<Instant>>>;
 
 pub(crate) struct Connection {
+    /// As it was when the connection was made.
     pub(crate) server: ServerInfo,
+    pub(crate) opened: Instant,
+    pub(crate) checks: Checks,
+    /// When the server was last asked for news, and the replicas that it had.
+    news: Mutex<(Instant, Option<u16>)>,
     shared: Arc<Shared>,
 }
 
@@ -45,6 +53,7 @@ impl Connection {
         wakeups: Wakeups,
         last_replaced: LastReplaced,
     ) -> RedisResult<Self> {
+        let opened = Instant::now();
         let is_lost = watch::Sender::new(false);
         let to_lose = is_lost.clone();
         let on_push = move |push: PushInfo| {
@@ -76,12 +85,41 @@ impl Connection {
                 () = watched.until_dead(&client, &config, &last_replaced) => watched.abort(),
             }
         });
-        let server = ServerInfo::default();
-        Ok(Self { server, shared })
+        Ok(Self {
+            server: ServerInfo::default(),
+            opened,
+            checks: Checks::default(),
+            news: Mutex::new((opened, None)),
+            shared,
+        })
+    }
+
+    /// How many the server has attached, if it says.
+    pub(crate) fn replicas(&self) -> Option<u16> {
+        self.news.lock().1.or(self.server.replicas)
+    }
+
+    /// Whether the caller should ask the server for news, and [`record`](Self::record) them.
+    pub(crate) fn is_turn_to_ask(&self) -> bool {
+        let asked = &mut self.news.lock().0;
+        let is_due = self.server.replicas.is_some() && asked.elapsed() > NEWS_INTERVAL;
+        if is_due {
+            *asked = Instant::now();
+        }
+        is_due
+    }
+
+    pub(crate) fn record(&self, news: &ServerInfo) {
+        let replicas = &mut self.news.lock().1;
+        *replicas = news.replicas.or(*replicas);
     }
 
     pub(crate) async fn lost(&self) {
         self.shared.lost().await;
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        *self.shared.is_lost.borrow()
     }
 
     /// Fails all that is pending.
@@ -94,31 +132,26 @@ impl Connection {
     }
 
     pub(crate) async fn server_info(&self) -> RedisResult<ServerInfo> {
-        let text = self.info(&["server", "stats", "replication"]).await?;
-        Ok(ServerInfo::parse(&text))
+        self.info(&["server", "stats", "replication", "memory"])
+            .await
     }
 
     pub(crate) async fn rejected_connections(&self) -> RedisResult<Option<u64>> {
-        Ok(ServerInfo::parse(&self.info(&["stats"]).await?).rejected_connections)
+        Ok(self.info(&["stats"]).await?.rejected_connections)
     }
 
-    /// It is empty if the command is forbidden or removed.
-    async fn info(&self, sections: &[&str]) -> RedisResult<String> {
+    async fn info(&self, sections: &[&str]) -> RedisResult<ServerInfo> {
         let mut pipeline = redis::pipe();
-        // Redis 6 takes one section at a time.
-        for section in sections {
-            pipeline.cmd("INFO").arg(section);
-        }
-        let mut text = String::new();
-        for reply in self.pipeline(&pipeline).await? {
-            match reply {
-                Value::ServerError(error) if error.code() == "BUSY" => {
-                    return Err(error.into());
-                }
-                reply => text.extend(redis::from_redis_value::<String>(reply).ok()),
-            }
-        }
-        Ok(text)
+        ServerInfo::ask(&mut pipeline, sections);
+        let replies = self.pipeline(&pipeline).await?;
+        let busy = replies.iter().find_map(|reply| match reply {
+            Value::ServerError(error) if error.code() == "BUSY" => Some(error.clone()),
+            _ => None,
+        });
+        busy.map_or_else(
+            || Ok(ServerInfo::from_replies(replies)),
+            |busy| Err(busy.into()),
+        )
     }
 
     /// The server's errors are among the replies.

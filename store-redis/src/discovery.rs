@@ -11,12 +11,14 @@ use store_core::{Endpoint, ErrorKind, Result};
 
 use crate::connection::Connection;
 use crate::dial::{Dialler, Mode};
+use crate::eviction;
 use crate::failure::{classify, outage};
 use crate::layout::{self, Shard};
-use crate::settings::{Settings, Topology};
+use crate::replication::KnownReplicas;
+use crate::settings::{Login, Settings, Topology};
 
 /// How long a sentinel or node has to answer before the next is asked.
-const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct ShardMap {
     /// The master of each shard.
@@ -33,6 +35,7 @@ impl ShardMap {
 /// How to reach the servers. It holds no connection.
 pub(crate) struct Discovery {
     pub(crate) settings: Settings,
+    pub(crate) replicas: KnownReplicas,
     dialler: Dialler,
     /// The cluster's masters when it was last asked, for when the seeds are gone.
     known_masters: Mutex<Vec<Endpoint>>,
@@ -42,6 +45,7 @@ impl Discovery {
     pub(crate) fn new(settings: Settings, dialler: Dialler) -> Arc<Self> {
         Arc::new(Self {
             settings,
+            replicas: KnownReplicas::default(),
             dialler,
             known_masters: Mutex::default(),
         })
@@ -58,14 +62,30 @@ impl Discovery {
         };
         let dialled = (self.dialler).dial(address, &self.settings.login, mode, wakeups);
         let connected = dialled.await?;
-        match connected.is_replica {
-            true => Err(outage(address, "it is a replica, not the master")),
-            false => Ok(connected.connection),
+        if connected.is_replica {
+            return Err(outage(address, "it is a replica, not the master"));
         }
+        eviction::check(&connected.connection.server, self.settings.ttl.is_some())?;
+        Ok(connected.connection)
+    }
+
+    pub(crate) async fn dial_sentinel(&self, node: &Endpoint, login: &Login) -> Result<Connection> {
+        let dialling = (self.dialler).dial(node, login, Mode::Sentinel, Default::default());
+        let dialled = dialling.await.map_err(|error| match error.kind() {
+            ErrorKind::CredentialsRefused => {
+                error.with_source("a Sentinel takes sentinel_user and sentinel_password")
+            }
+            _ => error,
+        });
+        Ok(dialled?.connection)
+    }
+
+    pub(crate) fn known_masters(&self) -> Vec<Endpoint> {
+        self.known_masters.lock().clone()
     }
 
     pub(crate) async fn find_masters(self: Arc<Self>) -> Result<ShardMap> {
-        let mut nodes = [&self.settings.seeds[..], &self.known_masters.lock()].concat();
+        let mut nodes = [&self.settings.seeds[..], &self.known_masters()].concat();
         fastrand::shuffle(&mut nodes);
         let mut failure = None::<store_core::Error>;
         for node in &nodes {
@@ -85,25 +105,17 @@ impl Discovery {
         Err(failure.unwrap_or_else(|| bad_url("the URL has no host")))
     }
 
-    async fn ask(&self, node: &Endpoint) -> Result<Vec<Endpoint>> {
-        let dial = |login, mode| (self.dialler).dial(node, login, mode, Default::default());
+    /// The master of each shard, as one sentinel or node has it.
+    pub(crate) async fn ask(&self, node: &Endpoint) -> Result<Vec<Endpoint>> {
         let failed = |cause| classify(node, &cause);
         match &self.settings.topology {
             Topology::Single => Ok(vec![node.clone()]),
             Topology::Sentinel { master, login } => {
-                let dialled =
-                    dial(login, Mode::Sentinel)
-                        .await
-                        .map_err(|error| match error.kind() {
-                            ErrorKind::CredentialsRefused => error.with_source(
-                                "a Sentinel takes sentinel_user and sentinel_password",
-                            ),
-                            _ => error,
-                        });
+                let sentinel = self.dial_sentinel(node, login).await?;
                 let mut question = redis::cmd("SENTINEL");
                 question.arg("get-master-addr-by-name").arg(master);
                 let answer: Option<(String, u16)> =
-                    dialled?.connection.query(&question).await.map_err(failed)?;
+                    sentinel.query(&question).await.map_err(failed)?;
                 let (host, port): (String, _) = answer.ok_or_else(|| {
                     bad_url(format!(
                         "the Sentinel at {node} has no master named {master:?}"
@@ -112,7 +124,9 @@ impl Discovery {
                 Ok(vec![Endpoint::new(host, port)])
             }
             Topology::Cluster => {
-                let connection = dial(&self.settings.login, Mode::Cluster).await?.connection;
+                let login = &self.settings.login;
+                let dialling = (self.dialler).dial(node, login, Mode::Cluster, Default::default());
+                let connection = dialling.await?.connection;
                 let ranges: Vec<Vec<Value>> =
                     (connection.query(redis::cmd("CLUSTER").arg("SLOTS")).await).map_err(failed)?;
                 let ranges = Vec::from_iter(ranges.iter().filter_map(|row| slot_range(row, node)));

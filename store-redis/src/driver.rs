@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use redis::FromRedisValue;
@@ -20,6 +21,7 @@ use crate::leases::RedisLeases;
 use crate::renewal::{self, Renewer};
 use crate::settings::Settings;
 use crate::subscriptions::Subscriptions;
+use crate::takers;
 
 /// Redis takes 512 MiB, but serves nobody else while a script copies a value.
 const MAX_VALUE_LEN: usize = 64 << 20;
@@ -129,14 +131,8 @@ impl Redis {
         Ok(replies)
     }
 
-    async fn change(
-        &self,
-        operation: &str,
-        kind: Kind,
-        name: &str,
-        arguments: &[&[u8]],
-    ) -> Result<Outcome> {
-        let (shard, name) = self.locate(kind, name);
+    async fn change(&self, operation: &str, key: &str, arguments: &[&[u8]]) -> Result<Outcome> {
+        let (shard, name) = self.locate(Kind::Key, key);
         (self.client.write(shard, operation, vec![name], arguments)).await
     }
 }
@@ -158,7 +154,11 @@ impl Driver for Redis {
 
     async fn until_present(&self, keys: &[&str]) -> Result<()> {
         let presence = |keys: Vec<_>| async move { self.presence(&keys).await };
-        let listen = |key| (self.subscriptions).listen(&self.client, self.locate(Kind::Key, key).1);
+        let listen = |key| async move {
+            let listening =
+                (self.subscriptions).listen(&self.client, self.locate(Kind::Key, key).1, None);
+            Ok(listening.await?.map(drop))
+        };
         backend::until_present(keys, presence, listen).await
     }
 
@@ -179,9 +179,7 @@ impl Driver for Redis {
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
         let text = delta.to_string();
-        let outcome = self
-            .change("add", Kind::Key, key, &[text.as_bytes()])
-            .await?;
+        let outcome = self.change("add", key, &[text.as_bytes()]).await?;
         if !outcome.is_done {
             backend::add_to_counter(key, Some(&outcome.data), delta)?;
             return Err(backend::not_an_integer(key));
@@ -195,7 +193,7 @@ impl Driver for Redis {
         expected: &[u8],
         desired: &[u8],
     ) -> Result<Option<Bytes>> {
-        let outcome = (self.change("compare_set", Kind::Key, key, &[expected, desired])).await?;
+        let outcome = (self.change("compare_set", key, &[expected, desired])).await?;
         Ok(match outcome.is_done {
             true => Some(Bytes::copy_from_slice(desired)),
             false => (outcome.data.starts_with(b"=")).then(|| outcome.data.slice(1..)),
@@ -214,7 +212,7 @@ impl Driver for Redis {
 
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let limit = MAX_VALUE_LEN.to_string();
-        let outcome = (self.change("append", Kind::Key, key, &[bytes, limit.as_bytes()])).await?;
+        let outcome = (self.change("append", key, &[bytes, limit.as_bytes()])).await?;
         match outcome.is_done {
             true => Ok(()),
             false => LIMITS.check_value_len(number(&outcome.data)?),
@@ -222,7 +220,7 @@ impl Driver for Redis {
     }
 
     async fn delete(&self, key: &str) -> Result<bool> {
-        Ok(self.change("delete", Kind::Key, key, &[]).await?.is_done)
+        Ok(self.change("delete", key, &[]).await?.is_done)
     }
 
     async fn count(&self) -> Result<u64> {
@@ -282,7 +280,7 @@ impl Driver for Redis {
 
     async fn leave(&self) -> Result<()> {
         self.renewer.lock().take();
-        // If this fails, they expire.
+        // If this fails, another handle removes them.
         Deadline::grace().run(self.client.remove_receipts()).await;
         self.subscriptions.disconnect();
         self.client.routes.disconnect();
@@ -296,13 +294,13 @@ impl Driver for Redis {
 
 impl QueueSource for Redis {
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
-        self.change("push", Kind::Queue, queue, &[item])
-            .await
-            .map(drop)
+        let (shard, names) = self.client.layout().queue(queue);
+        (self.client.write(shard, "push", names, &[item]).await).map(drop)
     }
 
     async fn pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        let outcome = self.change("pop", Kind::Queue, queue, &[]).await?;
+        let (shard, names) = self.client.layout().queue(queue);
+        let outcome = self.client.write(shard, "pop", names, &[]).await?;
         Ok(outcome.is_done.then_some(outcome.data))
     }
 
@@ -311,13 +309,7 @@ impl QueueSource for Redis {
         self.client.ask(shard, "length", vec![name], &[]).await
     }
 
-    /// Redis keeps no empty list, so a first item is announced as a new key is.
     async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
-        let (_, channel) = self.locate(Kind::Queue, queue);
-        let woken = self.subscriptions.listen(&self.client, channel).await?;
-        if self.len(queue).await? == 0 {
-            woken.await;
-        }
-        Ok(Wake::default())
+        takers::until_item(&self.client, &self.subscriptions, queue).await
     }
 }

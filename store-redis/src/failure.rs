@@ -66,12 +66,13 @@ pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
     match code(cause) {
         Some("RESET") => reset("Redis was restarted or flushed, or the ttl ran out"),
         Some("ROLLBACK") => {
-            reset("Redis was restarted from an older copy, without the last writes")
+            reset("Redis lacks the last writes, after a failover or a restart from an older copy")
         }
         Some(
             "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "LOADING" | "MASTERDOWN" | "READONLY"
             | "BUSY" | "NOREPLICAS" | "UNBLOCKED",
         ) => outage(address, text),
+        _ if says(&["cannot be used with replica"]) => outage(address, text),
         _ if says(&["max number of clients"]) => too_many_clients(address),
         // Such a server may quote the password back.
         _ if says(&["unknown command"]) && says(&["HELLO"]) || says(&["RESP3"]) => {

@@ -1,4 +1,4 @@
-//! Tells when a server was restarted without writes that a handle knows of.
+//! Tells when a server lacks writes that a handle knows of, after a restart or a failover.
 //!
 //! The script numbers a shard's writes, and keeps the last number under the id of each run of a
 //! server. Later runs cannot raise that, so new writes do not hide a loss.
@@ -23,16 +23,26 @@ struct Observation {
     position: Position,
     /// The run of the server that reported it.
     reporter: String,
+    /// The last write that was acknowledged to the handle itself.
+    own: Position,
 }
 
 impl LastSeen {
-    /// The write that `server` must have. None is asked of a promoted replica, since handles carry
-    /// on through a failover.
+    /// The write that `server` must have. A promoted replica need only have the handle's own, since
+    /// others that it saw may not have been acknowledged, and are then sent again.
     pub(crate) fn required_of(&self, server: &ServerInfo) -> Position {
         let seen = self.0.lock();
         match server.was_never_replica && server.run_id != seen.reporter {
             true => seen.position.clone(),
-            false => Position::default(),
+            false => seen.own.clone(),
+        }
+    }
+
+    pub(crate) fn record_own(&self, position: Position) {
+        let own = &mut self.0.lock().own;
+        // A later run goes on from the numbers that it inherited.
+        if position.number > own.number {
+            *own = position;
         }
     }
 

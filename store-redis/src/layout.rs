@@ -9,6 +9,8 @@ use store_core::backend::bad_url;
 /// spread a job over a cluster, and keep that bookkeeping small.
 const CLUSTER_SHARDS: Shard = 64;
 const CLUSTER_SLOTS: u16 = 16384;
+/// All leases are in one shard, since a listing would otherwise have to ask every one.
+pub(crate) const LEASE_SHARD: Shard = 0;
 
 pub(crate) type Shard = u8;
 
@@ -21,6 +23,8 @@ pub(crate) enum Kind {
     Receipts = b'r' as isize,
     Turn = b't' as isize,
     Leases = b'l' as isize,
+    Takers = b'w' as isize,
+    Deadlines = b'x' as isize,
 }
 
 pub(crate) struct Layout {
@@ -68,6 +72,21 @@ impl Layout {
     pub(crate) fn name(&self, shard: Shard, kind: Kind, name: &str) -> String {
         let kind = char::from(kind as u8);
         format!("{}{{{shard:02x}}}:{kind}:{name}", self.key_prefix)
+    }
+
+    /// A queue's shard, and the names of its items and of its line of takers.
+    pub(crate) fn queue(&self, queue: &str) -> (Shard, Vec<String>) {
+        let shard = self.shard_of(queue);
+        let names = [Kind::Queue, Kind::Takers].map(|kind| self.name(shard, kind, queue));
+        (shard, names.into())
+    }
+
+    /// The keys of all leases, and what their channels start with. They are in [`LEASE_SHARD`].
+    pub(crate) fn leases(&self) -> [String; 6] {
+        [
+            "index", "expiries", "records", "token", "watched", "changed:",
+        ]
+        .map(|name| self.name(LEASE_SHARD, Kind::Leases, name))
     }
 
     /// The reverse of [`name`](Self::name).

@@ -1,17 +1,12 @@
 -- The operations on leases, which store.lua calls. They leave no receipt and are no part of the history.
--- KEYS, from the fourth: the index, the expiries, the records, the last token, the lengths of the watched
+-- KEYS, from the fifth: the index, the expiries, the records, the last token, the lengths of the watched
 --       prefixes, and what each prefix's channel starts with.
 -- ARGV, from the tenth: a name, a holder, a ttl in ms and a value. For a listing: a prefix, the bound
 --       at which the page starts, and whether the caller watches.
 local function on_leases(operation)
-  local call = redis.call
-  local index, expiries, records, last_token, watched, channel = unpack(KEYS, 4)
+  local index, expiries, records, last_token, watched, channel = unpack(KEYS, 5)
   local name, holder = ARGV[10], ARGV[11]
-  local time = call('TIME')
-  local now = time[1] * 1000 + math.floor(time[2] / 1000)
-
-  -- Lua would write a large number with an exponent.
-  local function decimal(number) return string.format('%.0f', number) end
+  local now = now()
 
   local function remove(...)
     call('ZREM', index, ...)
@@ -25,13 +20,24 @@ local function on_leases(operation)
     if #over > 0 then remove(unpack(over)) end
   until #over < 1000
 
+  -- Layout 1 allows these an expiry, which would let Redis evict them.
+  local function persist()
+    for _, key in ipairs({index, expiries, records, watched}) do
+      if call('PTTL', key) >= 0 then call('PERSIST', key) end
+    end
+  end
+  if operation == 'greet' then return persist() end
+
   -- It gives names and their records in turn, whether there may be more, and in how many ms to look again.
   if operation == 'lease_list' then
     local is_watching, pause = ARGV[12] == '1', 30000
     if is_watching then
       -- A full server refuses this, and then the watcher polls.
-      if type(redis.pcall('SADD', watched, #name)) == 'table' then pause = 200 end
-      redis.pcall('PEXPIRE', watched, 60000)
+      if type(redis.pcall('SADD', watched, #name)) == 'table' then
+        pause = 200
+      else
+        pcall(remove_after, watched, 60000)
+      end
     end
     local names = call('ZRANGEBYLEX', index, ARGV[11], '(' .. name .. '\255', 'LIMIT', 0, 1000)
     local page, room = {}, 4194304
@@ -71,12 +77,8 @@ local function on_leases(operation)
 
   -- A full server lets a script go on writing once it has removed something.
   call('ZREM', expiries, name)
-  local ttl = tonumber(ARGV[12])
-  call('ZADD', expiries, decimal(now + ttl), name)
-  -- So that the last holders leave nothing behind if they die.
-  if call('PTTL', expiries) < 2 * ttl then
-    for _, key in ipairs({index, expiries, records}) do call('PEXPIREAT', key, decimal(now + 3 * ttl)) end
-  end
+  call('ZADD', expiries, decimal(now + ARGV[12]), name)
+  persist()
   return token
 end
 

@@ -8,14 +8,10 @@ use store_core::{Bytes, ErrorKind, Leases, Result, async_trait};
 
 use crate::client::Client;
 use crate::failure::unexpected_reply;
-use crate::layout::{Kind, Shard};
+use crate::layout::LEASE_SHARD;
 use crate::subscriptions::Subscriptions;
 
-/// All leases are in one shard, since a listing would otherwise have to ask every one.
-const SHARD: Shard = 0;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const CHANNELS: &str = "changed:";
-const KEYS: [&str; 6] = ["index", "expiries", "records", "token", "watched", CHANNELS];
 
 pub(crate) struct RedisLeases {
     pub(crate) client: Arc<Client>,
@@ -23,12 +19,8 @@ pub(crate) struct RedisLeases {
 }
 
 impl RedisLeases {
-    fn key(&self, name: &str) -> String {
-        self.client.layout().name(SHARD, Kind::Leases, name)
-    }
-
     fn keys(&self) -> Vec<String> {
-        KEYS.map(|name| self.key(name)).into()
+        self.client.layout().leases().into()
     }
 
     /// Gives the token, if the claim's holder has the name.
@@ -48,7 +40,7 @@ impl RedisLeases {
         ];
         (self
             .client
-            .ask_replicated(SHARD, operation, self.keys(), &arguments))
+            .ask_replicated(LEASE_SHARD, operation, self.keys(), &arguments))
         .await
     }
 
@@ -64,7 +56,7 @@ impl RedisLeases {
             ];
             let (page, has_more, page_pause_ms): (Vec<(String, Bytes)>, bool, u64) = (self
                 .client
-                .ask(SHARD, "lease_list", self.keys(), &arguments))
+                .ask(LEASE_SHARD, "lease_list", self.keys(), &arguments))
             .await?;
             pause_ms = pause_ms.min(page_pause_ms);
             let next = page
@@ -116,8 +108,9 @@ impl LeaseSource for RedisLeases {
     }
 
     async fn until_change(&self, seen: &Leases) -> Result<()> {
-        let channel = self.key(CHANNELS) + seen.prefix();
-        let woken = match self.subscriptions.listen(&self.client, channel).await {
+        let [.., channels] = self.client.layout().leases();
+        let channel = channels + seen.prefix();
+        let woken = match self.subscriptions.listen(&self.client, channel, None).await {
             // Redis 8 refuses a subscription when it is full.
             Err(error) if error.kind() == ErrorKind::Io => {
                 tokio::time::sleep(POLL_INTERVAL).await;

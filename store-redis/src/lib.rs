@@ -1,28 +1,32 @@
 //! A store on Redis 6 or later: `redis://`, `rediss://`, `redis+sentinel://` and `redis+cluster://`.
 //!
-//! Redis replicates asynchronously, so a failover can lose acknowledged writes. The URL option
-//! `replicas` makes each write wait for that many copies.
+//! Redis replicates asynchronously, so where a master has replicas, each write waits for them. The URL
+//! option `replicas=0` turns that off.
 
 mod client;
 mod connection;
 mod dial;
 mod discovery;
 mod driver;
+mod eviction;
 mod failure;
 mod history;
 mod host_names;
 mod layout;
 mod leases;
+mod quorum;
 mod receipts;
 mod redis_py;
 mod refusals;
 mod renewal;
+mod replication;
 mod routes;
 mod scan;
 mod script;
 mod server_info;
 mod settings;
 mod subscriptions;
+mod takers;
 
 use store_core::Registry;
 

@@ -1,10 +1,14 @@
 //! Numbers a handle's writes, so that the script can tell a resent one from a new one.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::layout::Shard;
+
+/// How long receipts outlast a handle's last write to their shard.
+pub(crate) const RECEIPT_LIFE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 struct WriteIds {
@@ -12,6 +16,8 @@ struct WriteIds {
     in_use: BTreeSet<u64>,
     /// A copy of some write may yet arrive, which only the receipts would stop.
     has_copy_in_flight: bool,
+    /// The highest id that was acknowledged, and when its write began.
+    acknowledged: Option<(u64, Instant)>,
 }
 
 #[derive(Default)]
@@ -26,6 +32,8 @@ pub(crate) struct PendingWrite<'a> {
     pub(crate) floor: u64,
     /// Set once every copy that was sent has been answered.
     pub(crate) is_settled: bool,
+    pub(crate) is_acknowledged: bool,
+    began: Instant,
 }
 
 impl Receipts {
@@ -40,10 +48,19 @@ impl Receipts {
             id: ids.last_id,
             floor: ids.in_use.first().copied().unwrap_or(ids.last_id),
             is_settled: false,
+            is_acknowledged: false,
+            began: Instant::now(),
         }
     }
 
-    /// The shards whose receipts can be removed without waiting for them to expire.
+    /// The id of a receipt that the shard must have, or 0.
+    pub(crate) fn required_of(&self, shard: Shard) -> u64 {
+        let acknowledged = self.0.lock().get(&shard).and_then(|ids| ids.acknowledged);
+        let recent = acknowledged.filter(|(_, began)| began.elapsed() < RECEIPT_LIFE / 2);
+        recent.map_or(0, |(id, _)| id)
+    }
+
+    /// The shards whose receipts can be removed before their time is over.
     pub(crate) fn settled_shards(&self) -> Vec<Shard> {
         let by_shard = self.0.lock();
         let settled =
@@ -57,6 +74,9 @@ impl Drop for PendingWrite<'_> {
         if let Some(ids) = self.receipts.0.lock().get_mut(&self.shard) {
             ids.in_use.remove(&self.id);
             ids.has_copy_in_flight |= !self.is_settled;
+            if self.is_acknowledged {
+                ids.acknowledged = ids.acknowledged.max(Some((self.id, self.began)));
+            }
         }
     }
 }

@@ -24,7 +24,8 @@ const FAILOVER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Routes {
     pub(crate) discovery: Arc<Discovery>,
     map: Cached<ShardMap>,
-    connections: Mutex<HashMap<Endpoint, Arc<[Cached<Connection>; 2]>>>,
+    /// `None` once the handle is closed.
+    connections: Mutex<Option<HashMap<Endpoint, Arc<Cached<Connection>>>>>,
 }
 
 impl Routes {
@@ -32,7 +33,7 @@ impl Routes {
         Self {
             discovery,
             map: Cached::default(),
-            connections: Mutex::default(),
+            connections: Mutex::new(Some(HashMap::new())),
         }
     }
 
@@ -49,24 +50,22 @@ impl Routes {
         }
     }
 
-    /// Requests that wait for replicas get a connection of their own, since they hold it up.
-    pub(crate) async fn connection(
-        &self,
-        address: &Endpoint,
-        awaits_replicas: bool,
-    ) -> Result<Arc<Connection>> {
-        let pair = Arc::clone(self.connections.lock().entry(address.clone()).or_default());
+    pub(crate) async fn connection(&self, address: &Endpoint) -> Result<Arc<Connection>> {
+        let cached = match &mut *self.connections.lock() {
+            Some(connections) => Arc::clone(connections.entry(address.clone()).or_default()),
+            // A request that outlives the handle must leave no connection open.
+            None => Arc::default(),
+        };
         let dial = || {
             let (discovery, address) = (Arc::clone(&self.discovery), address.clone());
             async move { discovery.dial_master(&address, Default::default()).await }
         };
-        pair[usize::from(awaits_replicas)].get(dial).await
+        cached.get(dial).await
     }
 
     pub(crate) fn discard(&self, address: &Endpoint, broken: &Arc<Connection>) {
-        if let Some(pair) = self.connections.lock().get(address) {
-            pair.iter()
-                .for_each(|connection| connection.discard(broken));
+        if let Some(cached) = (self.connections.lock().as_ref()).and_then(|all| all.get(address)) {
+            cached.discard(broken);
         }
     }
 
@@ -86,7 +85,9 @@ impl Routes {
                 self.invalidate(&latest);
                 latest = self.map().await.unwrap_or(latest);
             }
-            self.connections.lock().remove(master);
+            if let Some(connections) = &mut *self.connections.lock() {
+                connections.remove(master);
+            }
         };
         let outcome = tokio::select! {
             biased;
@@ -100,6 +101,6 @@ impl Routes {
     }
 
     pub(crate) fn disconnect(&self) {
-        self.connections.lock().clear();
+        self.connections.lock().take();
     }
 }

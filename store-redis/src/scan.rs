@@ -39,7 +39,7 @@ impl Client {
         pattern: &str,
     ) -> Result<Vec<String>> {
         let master = map.master(shards[0]);
-        let connection = self.routes.connection(master, false).await?;
+        let connection = self.routes.connection(master).await?;
         let (mut found, mut cursor) = (Vec::new(), 0);
         loop {
             let mut step = redis::cmd("SCAN");

@@ -53,7 +53,8 @@ pub(crate) struct Settings {
     pub(crate) tls: Option<TlsFiles>,
     pub(crate) layout: Layout,
     pub(crate) ttl: Option<Duration>,
-    pub(crate) replicas: u16,
+    /// How many must have a write. `None` is for all that keep up.
+    pub(crate) replicas: Option<u16>,
     pub(crate) reconnect: Duration,
 }
 
@@ -106,7 +107,7 @@ impl Settings {
             tls,
             layout,
             ttl,
-            replicas: url.parsed_option("replicas")?.unwrap_or(0),
+            replicas: url.parsed_option("replicas")?,
             reconnect: Reconnection::from_url(url)?.window(),
         })
     }

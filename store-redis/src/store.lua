@@ -1,13 +1,13 @@
 -- Every request of a handle.
--- KEYS: the shard's epoch and history, the handle's receipts, then the keys that the operation is about.
+-- KEYS: the shard's epoch and history, the handle's receipts, the shard's deadlines, then the keys that
+--       the operation is about.
 -- ARGV: the epoch, the operation, the ttl in ms or 0, the request's id, the lowest id still in use,
 --       the receipts' life in ms, the id of this run of the server, the run and number of a write
---       that must be here, then the operation's arguments.
+--       that must be here, then the operation's arguments. If the run has no id, the number is a receipt's.
 -- It gives the operation's reply, and the run and number of the shard's newest write.
 -- A key's name is also the channel on which its arrival is announced.
-local call = redis.call
 local epoch, operation, ttl = ARGV[1], ARGV[2], ARGV[3]
-local history, key, argument = KEYS[2], KEYS[4], ARGV[10]
+local history, receipts, key, argument = KEYS[2], KEYS[3], KEYS[5], ARGV[10]
 
 if operation == 'greet' then
   -- A user without the channels learns so now.
@@ -17,6 +17,9 @@ if operation == 'greet' then
     call('SET', KEYS[1], epoch)
     if ttl ~= '0' then call('PEXPIRE', KEYS[1], ttl) end
   end
+  -- A server that refuses writes can still be opened.
+  pcall(remove_overdue)
+  if key then pcall(on_leases, operation) end
   return {found or epoch, '', 0}
 end
 
@@ -25,17 +28,23 @@ if call('GET', KEYS[1]) ~= epoch then
 end
 
 -- The history is a sorted set of the server's runs, scored by the number of the last write in each.
-if ARGV[9] ~= '0' and tonumber(call('ZSCORE', history, ARGV[8]) or 0) < tonumber(ARGV[9]) then
-  return redis.error_reply('ROLLBACK a write is gone')
-end
 local newest = call('ZREVRANGE', history, 0, 0, 'WITHSCORES')
 local run, number = newest[1] or '', tonumber(newest[2] or 0)
+if ARGV[9] ~= '0' then
+  local reached = number
+  if ARGV[7] == '' then
+    reached = call('ZREVRANGE', receipts, 0, 0, 'WITHSCORES')[2]
+  elseif ARGV[8] ~= run then
+    reached = call('ZSCORE', history, ARGV[8])
+  end
+  if tonumber(reached or 0) < tonumber(ARGV[9]) then return redis.error_reply('ROLLBACK a write is gone') end
+end
 
 local function answer(reply) return {reply, run, number} end
 
 local function each(action)
   local replies = {}
-  for index = 4, #KEYS do replies[index - 3] = action(KEYS[index]) end
+  for index = 5, #KEYS do replies[index - 4] = action(KEYS[index]) end
   return replies
 end
 
@@ -43,9 +52,9 @@ end
 if operation == 'get' then
   -- It stops once it has as many bytes as the argument says.
   local values, room = {}, tonumber(argument)
-  for index = 4, #KEYS do
+  for index = 5, #KEYS do
     local value = call('GET', KEYS[index])
-    values[index - 3] = value
+    values[index - 4] = value
     room = room - (value and #value or 0)
     if room <= 0 then break end
   end
@@ -57,7 +66,16 @@ elseif operation == 'length' then
 elseif operation:sub(1, 6) == 'lease_' then
   return answer(on_leases(operation))
 elseif operation == 'forget' then
-  return answer(call('DEL', KEYS[3]))
+  call('DEL', receipts)
+  call('ZREM', deadlines, receipts)
+  remove_overdue()
+  return answer(0)
+elseif operation == 'join_line' then
+  return answer(join_line(key, KEYS[6], argument))
+elseif operation == 'leave_line' then
+  leave_line(KEYS[6], argument)
+  if call('EXISTS', key) == 1 then wake_taker(KEYS[6]) end
+  return answer(0)
 elseif operation == 'take_turn' then
   -- A holder that leaves the value empty does not renew the history, so its turn does not count.
   if call('GET', key) == 'history' then return answer(0) end
@@ -87,7 +105,7 @@ end
 -- Gives '+' if it was done or '-' if not, and then any data.
 local function write()
   if operation == 'set' then
-    for index = 4, #KEYS do change('SET', KEYS[index], ARGV[index + 6]) end
+    for index = 5, #KEYS do change('SET', KEYS[index], ARGV[index + 5]) end
     return '+'
   elseif operation == 'add' then
     -- The sum is read back as text, because Lua's numbers are doubles.
@@ -116,19 +134,22 @@ local function write()
     return call('DEL', key) == 1 and '+' or '-'
   elseif operation == 'delete_all' then
     -- UNLINK frees a long queue on another thread.
-    return '+' .. call('UNLINK', unpack(KEYS, 4))
+    return '+' .. call('UNLINK', unpack(KEYS, 5))
   elseif operation == 'push' then
     change('RPUSH', key, argument)
+    pcall(wake_taker, KEYS[6])
     return '+'
   elseif operation == 'pop' then
     local item = call('LPOP', key)
+    -- The takers that were woken for the other items may be gone.
+    if item and call('EXISTS', key) == 1 then pcall(wake_taker, KEYS[6]) end
     return item and '+' .. item or '-'
   end
 end
 
 -- The receipts are a sorted set of 'ID OUTCOME', scored by id. Its member 'floor' has the lowest id
 -- in use, negated: anything below that is a stray copy of a request that is over.
-local receipts, id, floor = KEYS[3], ARGV[4], ARGV[5]
+local id, floor = ARGV[4], ARGV[5]
 local known_floor = -tonumber(call('ZSCORE', receipts, 'floor') or 0)
 if tonumber(id) < known_floor then return redis.error_reply('STALE the request is over') end
 
@@ -149,5 +170,5 @@ if tonumber(floor) > known_floor then
   call('ZREMRANGEBYSCORE', receipts, 0, '(' .. floor)
 end
 -- This also gives a WAIT after a repeated request something to wait for.
-call('PEXPIRE', receipts, ARGV[6])
+if ttl == '0' then remove_after(receipts, ARGV[6]) else call('PEXPIRE', receipts, ARGV[6]) end
 return answer(outcome)

@@ -1,6 +1,6 @@
-//! The one connection on which all of a handle's waiters hear of new keys.
+//! The connection on which all of a handle's waiters hear of new keys, and a cluster's further ones for takers.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -14,7 +14,9 @@ use crate::client::Client;
 use crate::connection::Connection;
 use crate::discovery::Discovery;
 use crate::failure::classify;
+use crate::layout::Shard;
 use crate::refusals::{LastRefusal, RefusalCounter};
+use crate::settings::Topology;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -44,6 +46,17 @@ impl Subscriber {
         let refusals = RefusalCounter::new(&subscriber.connection, refusal);
         tokio::spawn(Self::heartbeat(Arc::downgrade(&subscriber), refusals));
         Ok(subscriber)
+    }
+
+    /// Whether the client has moved on to another master. The old one may stay up, with nothing to tell.
+    async fn is_left_behind(&self, client: &Client, master: &Endpoint) -> Result<bool> {
+        if matches!(client.settings().topology, Topology::Cluster) {
+            return Ok(false);
+        }
+        let (ours, theirs) = (&self.connection, client.routes.connection(master).await?);
+        // Without `INFO`, any newer connection may be to another server.
+        let is_same = !ours.server.run_id.is_empty() && ours.server.run_id == theirs.server.run_id;
+        Ok(!is_same && ours.opened < theirs.opened)
     }
 
     async fn heartbeat(subscriber: Weak<Self>, mut refusals: RefusalCounter) {
@@ -85,7 +98,8 @@ impl Subscriber {
 
 /// It connects at the first wait.
 pub(crate) struct Subscriptions {
-    subscriber: Cached<Subscriber>,
+    /// By the master that each must be on, if any.
+    subscribers: Mutex<HashMap<Option<Endpoint>, Arc<Cached<Subscriber>>>>,
     /// Apart from the client's, where any request that succeeds clears the cause of an outage.
     reconnection: Reconnection,
     refusal: LastRefusal,
@@ -94,29 +108,46 @@ pub(crate) struct Subscriptions {
 impl Subscriptions {
     pub(crate) fn new(reconnect: Duration) -> Self {
         Self {
-            subscriber: Cached::default(),
+            subscribers: Mutex::default(),
             reconnection: Reconnection::new(reconnect),
             refusal: LastRefusal::default(),
         }
     }
 
-    /// Subscribes, and gives a future that ends when it is time to look again.
+    /// Subscribes, and gives a future that ends when it is time to look again. That says whether
+    /// a message came.
+    ///
+    /// A node of a cluster counts only its own listeners. With `counted_by`, that shard's master counts this one.
     pub(crate) async fn listen(
         &self,
         client: &Client,
         channel: String,
-    ) -> Result<impl Future<Output = ()> + use<>> {
+        counted_by: Option<Shard>,
+    ) -> Result<impl Future<Output = bool> + use<>> {
         let attempt = || async {
             let map = client.routes.map().await?;
             // Every node of a cluster hears every announcement, so any will do.
-            let master = map.master(fastrand::u8(client.layout().shards()));
+            let any = || fastrand::u8(client.layout().shards());
+            let master = map.master(counted_by.unwrap_or_else(any));
+            let is_cluster = matches!(client.settings().topology, Topology::Cluster);
+            let place = (is_cluster && counted_by.is_some()).then(|| master.clone());
+            let cached = Arc::clone(self.subscribers.lock().entry(place).or_default());
             let dial = || {
                 let (discovery, refusal) =
                     (Arc::clone(&client.routes.discovery), self.refusal.clone());
                 Subscriber::dial(discovery, master.clone(), refusal)
             };
-            let subscriber = (self.subscriber.get(dial).await)
-                .inspect_err(|_| client.routes.invalidate(&map))?;
+            let current = || async {
+                (cached.get(dial).await).inspect_err(|_| client.routes.invalidate(&map))
+            };
+            let mut subscriber = current().await?;
+            let is_left_behind = subscriber.is_left_behind(client, master).await;
+            if is_left_behind.inspect_err(|_| client.routes.invalidate(&map))? {
+                // Its waiters then look again.
+                subscriber.connection.abort();
+                cached.discard(&subscriber);
+                subscriber = current().await?;
+            }
             let listener = subscriber.wakeups.listen(channel.as_bytes());
             subscriber.channels.lock().insert(channel.clone());
             let subscribed = subscriber
@@ -125,7 +156,7 @@ impl Subscriptions {
                 .await;
             let subscribed = subscribed.map_err(|cause| classify(&subscriber.address, &cause));
             if subscribed.is_err() {
-                self.subscriber.discard(&subscriber);
+                cached.discard(&subscriber);
                 client.routes.invalidate(&map);
             }
             subscribed.map(|()| (subscriber, listener))
@@ -133,9 +164,9 @@ impl Subscriptions {
         let (subscriber, listener) = self.reconnection.retry(attempt).await?;
         Ok(async move {
             tokio::select! {
-                () = listener.woken() => {}
-                () = subscriber.connection.lost() => {}
-                () = tokio::time::sleep(RECHECK_INTERVAL) => {}
+                () = listener.woken() => true,
+                () = subscriber.connection.lost() => false,
+                () = tokio::time::sleep(RECHECK_INTERVAL) => false,
             }
         })
     }
@@ -150,6 +181,6 @@ impl Subscriptions {
     }
 
     pub(crate) fn disconnect(&self) {
-        self.subscriber.clear();
+        self.subscribers.lock().clear();
     }
 }

@@ -84,7 +84,7 @@ pub async fn slots_move(program: &Path) {
 pub async fn a_clusters_master_dies(program: &Path) {
     let redis = RedisService::cluster(program, true);
     let kill = || redis.masters[0].daemon.kill();
-    under_load(&registry(), &redis.url, Loss::Possible, kill).await;
+    under_load(&registry(), &redis.url, Loss::None, kill).await;
 }
 
 pub async fn the_sentinels_master_dies(program: &Path) {
@@ -94,7 +94,7 @@ pub async fn the_sentinels_master_dies(program: &Path) {
         redis.masters[0].daemon.kill();
     };
     let url = format!("{}reconnect=none", redis.url);
-    under_load(&registry(), &url, Loss::Possible, kill).await;
+    under_load(&registry(), &url, Loss::None, kill).await;
 }
 
 pub async fn the_sentinels_master_hangs_and_replicas_lose_nothing(program: &Path) {

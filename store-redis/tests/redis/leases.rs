@@ -10,7 +10,7 @@ use test_support::{
     renew_past_reconnect, resent_acquisitions_have_one_holder,
 };
 
-use crate::restarts::behind_one_address;
+use crate::failovers::behind_one_address;
 use crate::{open, registry};
 
 const TTL: Duration = Duration::from_secs(3);
@@ -52,9 +52,9 @@ pub async fn a_lease_outlasts_a_failover(program: &Path) {
 
 pub async fn a_failover_that_loses_a_lease_ends_it_and_tokens_still_grow(program: &Path) {
     let (master, replica, proxy) = behind_one_address(program).await;
-    let store = open(&format!("redis://{}", proxy.address())).await;
+    let store = open(&format!("redis://{}?replicas=0", proxy.address())).await;
     eventually("the replica has the epoch", || {
-        replica.run::<u32>("DBSIZE") > 0
+        replica.run::<bool>("EXISTS rankstore:v1:{00}:e:lasting")
     });
     replica.run::<()>("REPLICAOF NO ONE");
     let lease = hold(&*store, "l", TTL).await;

@@ -2,12 +2,15 @@
 
 mod disruptions;
 mod errors;
+mod eviction;
+mod failovers;
 mod host_names;
 mod leases;
 mod limits;
 mod restarts;
 mod sharing;
 mod spellings;
+mod takers;
 
 /// The tests that run on Redis 6 too, under names of their own.
 mod redis_6 {
@@ -15,13 +18,18 @@ mod redis_6 {
     pub use crate::disruptions::the_sentinels_master_dies;
     pub use crate::errors::a_full_server_refuses_writes_and_keeps_its_data;
     pub use crate::errors::tls;
+    pub use crate::eviction::a_volatile_policy_evicts_nothing_of_ours;
+    pub use crate::eviction::opening_fails_where_data_can_be_evicted;
+    pub use crate::failovers::a_handle_whose_own_write_is_gone_is_reset;
+    pub use crate::failovers::a_planned_failover_loses_nothing;
+    pub use crate::failovers::every_kind_of_write_follows_the_address_to_a_promoted_replica;
     pub use crate::leases::a_full_server_renews_and_releases_but_grants_none;
     pub use crate::limits::a_handle_that_is_refused_names_maxclients;
     pub use crate::limits::a_server_that_cannot_save_refuses_writes_for_certain;
     pub use crate::restarts::a_demoted_master_is_left;
-    pub use crate::restarts::a_failover_that_loses_writes_is_no_reset;
     pub use crate::restarts::an_older_dump_is_a_reset;
     pub use crate::sharing::all_data_is_in_the_namespace_and_strangers_are_not_seen;
+    pub use crate::takers::takers_that_have_left_died_or_frozen_strand_no_item;
 }
 
 use std::sync::Arc;
@@ -60,6 +68,19 @@ fn main() -> std::process::ExitCode {
         errors::a_web_server_is_not_taken_for_an_outage,
         errors::a_full_server_refuses_writes_and_keeps_its_data,
         errors::bad_urls,
+        eviction::a_volatile_policy_evicts_nothing_of_ours,
+        eviction::opening_fails_where_data_can_be_evicted,
+        eviction::calls_fail_while_a_later_policy_can_evict_data,
+        eviction::leases_that_were_stored_with_an_expiry_open_whole_and_lose_it,
+        eviction::the_next_handle_clears_away_what_dead_ones_left,
+        failovers::a_planned_failover_loses_nothing,
+        failovers::a_reader_leaves_a_master_that_was_replaced,
+        failovers::a_takeover_in_a_cluster_loses_nothing,
+        failovers::every_kind_of_write_follows_the_address_to_a_promoted_replica,
+        failovers::a_handle_whose_own_write_is_gone_is_reset,
+        failovers::writes_go_on_as_a_replica_comes_stalls_and_dies,
+        failovers::writes_stop_while_no_replica_or_sentinel_vouches_for_the_master,
+        failovers::a_user_who_may_not_wait_for_replicas_is_told_at_opening,
         host_names::under_a_sentinel,
         host_names::in_a_cluster,
         leases::renewals_go_on_past_reconnect,
@@ -78,7 +99,6 @@ fn main() -> std::process::ExitCode {
         restarts::an_older_dump_is_a_reset,
         restarts::an_older_dump_is_a_reset_under_sentinels_and_in_a_cluster,
         restarts::a_dump_from_before_an_earlier_restart_is_a_reset,
-        restarts::a_failover_that_loses_writes_is_no_reset,
         restarts::a_demoted_master_is_left,
         restarts::the_history_lasts_beside_a_handle_that_does_not_renew_it,
         spellings::other_clients_urls_open_the_same_store,
@@ -91,17 +111,25 @@ fn main() -> std::process::ExitCode {
         sharing::receipts_do_not_pile_up,
         sharing::thousands_of_waiters_share_two_connections_and_leave_no_subscription,
         sharing::a_finished_job_expires_and_a_live_one_does_not,
+        takers::an_item_costs_a_few_scripts_however_many_wait,
+        takers::takers_that_have_left_died_or_frozen_strand_no_item,
+        takers::a_taker_that_leaves_as_it_is_woken_passes_the_item_on,
     );
     test_support::add_async!(tests, Peer::Redis6:
         redis_6::a_write_whose_answer_is_lost_is_applied_once,
         redis_6::the_sentinels_master_dies,
         redis_6::tls,
+        redis_6::a_volatile_policy_evicts_nothing_of_ours,
+        redis_6::opening_fails_where_data_can_be_evicted,
+        redis_6::a_handle_whose_own_write_is_gone_is_reset,
+        redis_6::a_planned_failover_loses_nothing,
+        redis_6::every_kind_of_write_follows_the_address_to_a_promoted_replica,
+        redis_6::takers_that_have_left_died_or_frozen_strand_no_item,
         redis_6::a_full_server_renews_and_releases_but_grants_none,
         redis_6::a_full_server_refuses_writes_and_keeps_its_data,
         redis_6::a_handle_that_is_refused_names_maxclients,
         redis_6::a_server_that_cannot_save_refuses_writes_for_certain,
         redis_6::an_older_dump_is_a_reset,
-        redis_6::a_failover_that_loses_writes_is_no_reset,
         redis_6::a_demoted_master_is_left,
         redis_6::all_data_is_in_the_namespace_and_strangers_are_not_seen,
     );

@@ -1,11 +1,12 @@
-//! A server that comes back with less than it had, and a replica that takes over.
+//! A server that comes back with less than it had, or as a replica.
 
 use std::path::Path;
 
 use store_core::ErrorKind::StoreReset;
 use store_core::StoreExt;
-use test_support::{Proxy, RedisNode, RedisService, assert_fails, eventually, reserve_port};
+use test_support::{RedisNode, RedisService, assert_fails, eventually, reserve_port};
 
+use crate::failovers::behind_one_address;
 use crate::open;
 
 pub async fn an_older_dump_is_a_reset(program: &Path) {
@@ -57,34 +58,6 @@ pub async fn a_dump_from_before_an_earlier_restart_is_a_reset(program: &Path) {
     std::fs::write(&dump, backup).unwrap();
     server.restart();
     assert_fails(store.get("k").await, StoreReset, "older");
-}
-
-/// A master and its replica behind one address, as a managed service has them.
-pub async fn behind_one_address(program: &Path) -> (RedisNode, RedisNode, Proxy) {
-    let master = RedisNode::start(program, "", |_| String::new());
-    let port = master.daemon.port;
-    let replica = RedisNode::start(program, "", |_| format!("replicaof 127.0.0.1 {port}"));
-    replica.until("INFO replication", "master_link_status:up");
-    let proxy = Proxy::start(master.daemon.address()).await;
-    (master, replica, proxy)
-}
-
-pub async fn a_failover_that_loses_writes_is_no_reset(program: &Path) {
-    let (master, replica, proxy) = behind_one_address(program).await;
-    let store = open(&format!("redis://{}", proxy.address())).await;
-    store.add("n", 1).await.unwrap();
-    replica.until("GET rankstore:v1:{00}:k:n", "1");
-    replica.run::<()>("REPLICAOF NO ONE");
-    assert_eq!(store.add("n", 1).await.unwrap(), 2);
-    proxy.redirect(replica.daemon.address());
-    master.daemon.kill();
-    assert_eq!(store.get("n").await.unwrap(), "1");
-
-    // Nor is that loss held against the new master later.
-    replica.run::<()>("SAVE");
-    replica.restart();
-    replica.until("REPLICAOF NO ONE", "OK");
-    assert_eq!(store.add("n", 1).await.unwrap(), 2);
 }
 
 pub async fn a_demoted_master_is_left(program: &Path) {

@@ -1,0 +1,93 @@
+//! A handle's place in the line of those who wait for a queue. `takers.lua` has the server's side.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::{FromRedisValue, Value};
+use store_core::Result;
+use store_core::backend::{Deadline, Wake, nonce};
+
+use crate::client::Client;
+use crate::layout::Kind;
+use crate::subscriptions::Subscriptions;
+
+/// How long a taker that was woken has, before one on standby looks.
+const STANDBY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Clone)]
+struct Ticket {
+    client: Arc<Client>,
+    queue: String,
+    /// On which it is woken. It is also its name in the line.
+    channel: String,
+}
+
+impl Ticket {
+    async fn ask<T: FromRedisValue>(&self, operation: &str) -> Result<T> {
+        let (shard, names) = self.client.layout().queue(&self.queue);
+        let arguments = [self.channel.as_bytes()];
+        self.client.ask(shard, operation, names, &arguments).await
+    }
+}
+
+/// Dropping it leaves the line, and passes a wake-up on.
+struct Place(Option<Ticket>);
+
+impl Place {
+    /// The script has taken it out of the line, and a pop has followed.
+    fn used(mut self) {
+        self.0.take();
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        // If this does not get through, a taker on standby steps in.
+        if let (Some(ticket), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(
+                Deadline::grace().run(async move { ticket.ask::<Value>("leave_line").await }),
+            );
+        }
+    }
+}
+
+/// Ends when the queue probably has an item. One item ends about one wait.
+pub(crate) async fn until_item(
+    client: &Arc<Client>,
+    subscriptions: &Subscriptions,
+    queue: &str,
+) -> Result<Wake> {
+    let layout = client.layout();
+    let shard = layout.shard_of(queue);
+    let ticket = Ticket {
+        client: Arc::clone(client),
+        queue: queue.to_owned(),
+        channel: layout.name(shard, Kind::Takers, &nonce()),
+    };
+    let place = Place(Some(ticket.clone()));
+    loop {
+        let (woken, on_standby) = tokio::try_join!(
+            subscriptions.listen(client, ticket.channel.clone(), Some(shard)),
+            subscriptions.listen(client, format!("{}:standby", ticket.channel), Some(shard)),
+        )?;
+        let (length, is_in_line): (u64, bool) = ticket.ask("join_line").await?;
+        let pause = async {
+            if !is_in_line {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            } else if on_standby.await {
+                tokio::time::sleep(STANDBY).await;
+            }
+        };
+        let is_woken = length > 0
+            || tokio::select! {
+                biased;
+                is_woken = woken => is_woken,
+                () = pause => false,
+            };
+        if is_woken {
+            return Ok(Wake::exclusive(move || place.used()));
+        }
+    }
+}
