@@ -3,14 +3,16 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::FutureExt;
 
 use crate::capability::{Extension, ExtensionRequest};
 use crate::ext::borrowed;
-use crate::handle::{Effect, Lifecycle};
+use crate::handle::fence::{self, Fence, fenced};
+use crate::handle::{Deadline, Effect, Lifecycle};
 use crate::lease::{HeldLeases, Lease, Leases};
 use crate::{
-    Appending, Error, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion, Queues,
-    Result, Store, StoreExt, StoreInfo, StoreUrl,
+    Appending, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion,
+    Queues, Result, Store, StoreExt, StoreInfo, StoreUrl,
 };
 
 /// A namespace within another store: key `k` becomes `prefix/k`, as under PyTorch's `PrefixStore`.
@@ -36,6 +38,7 @@ pub struct PrefixStore {
     closes_inner: bool,
     life: Lifecycle,
     leases: HeldLeases,
+    fence: Option<Arc<dyn Fence>>,
 }
 
 impl PrefixStore {
@@ -56,6 +59,7 @@ impl PrefixStore {
             inner,
             closes_inner: false,
             leases: HeldLeases::default(),
+            fence: None,
             life: Lifecycle::new(info.with_url(url).with_limits(limits)),
         }
     }
@@ -66,6 +70,14 @@ impl PrefixStore {
             closes_inner: true,
             ..Self::new(prefix, inner)
         }
+    }
+
+    /// Gives an answer only if `fence` holds after it. It is no part of the API.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_fence(mut self, fence: Arc<dyn Fence>) -> Self {
+        self.fence = Some(fence);
+        self
     }
 
     /// Makes pending and later calls fail with `cause`, and ends its leases. It is no part of the API.
@@ -100,13 +112,92 @@ impl PrefixStore {
         error.clone().with_missing_keys(&missing)
     }
 
-    async fn read<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = self.life.until_closed(Effect::Read, call).await;
+    fn run<T>(
+        &self,
+        effect: Effect,
+        timeout: Duration,
+        call: impl Future<Output = Result<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        let call = match &self.fence {
+            None => call.left_future(),
+            // Boxed, so that it does not enlarge the calls of a store without one.
+            Some(fence) => Box::pin(fenced(&**fence, effect, timeout, call)).right_future(),
+        };
+        self.life.until_closed(effect, call)
+    }
+
+    async fn wait<T>(&self, timeout: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = self.run(Effect::Read, timeout, call).await;
         outcome.map_err(|error| self.with_own_keys(error))
     }
 
-    async fn write<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.life.until_closed(Effect::Write, call).await
+    fn read<T>(&self, call: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+        self.wait(self.info().timeout(), call)
+    }
+
+    fn write<T>(&self, call: impl Future<Output = Result<T>>) -> impl Future<Output = Result<T>> {
+        self.run(Effect::Write, self.info().timeout(), call)
+    }
+
+    /// As [`wait`](Self::wait), but an item is withheld only if the namespace is out of use. A pop that
+    /// `close` interrupts loses no item, so it counts as a read.
+    async fn pop<T>(
+        &self,
+        queue: &str,
+        timeout: Duration,
+        pop: impl Future<Output = Result<T>>,
+        item_of: fn(&T) -> Option<&Bytes>,
+    ) -> Result<T> {
+        let deadline = Deadline::after(timeout);
+        let popping = async {
+            let outcome = pop.await;
+            let Some(fence) = &self.fence else {
+                return outcome;
+            };
+            let Some(item) = outcome.as_ref().ok().and_then(item_of) else {
+                let answer = std::future::ready(outcome);
+                return fenced(&**fence, Effect::Read, deadline.remaining(), answer).await;
+            };
+            let mut popped = Popped {
+                store: Arc::clone(&self.inner),
+                queue: self.full_key(queue)?,
+                item: Some(item.clone()),
+                life: &self.life,
+            };
+            let checked = fence::check(&**fence, Effect::Read, deadline).await;
+            popped.item = None;
+            match checked {
+                Err(ended) if ended.kind() == ErrorKind::Aborted => Err(ended),
+                _ => outcome,
+            }
+        };
+        let outcome = self.life.until_closed(Effect::Read, popping).await;
+        outcome.map_err(|error| self.with_own_keys(error))
+    }
+}
+
+/// An item that goes back to its queue if its pop is dropped while the fence is checked.
+struct Popped<'a> {
+    store: Arc<dyn Store>,
+    queue: String,
+    item: Option<Bytes>,
+    life: &'a Lifecycle,
+}
+
+impl Drop for Popped<'_> {
+    fn drop(&mut self) {
+        let item = self.item.take().filter(|_| !self.life.is_aborted());
+        let (Some(item), Ok(runtime)) = (item, tokio::runtime::Handle::try_current()) else {
+            return;
+        };
+        let (store, queue) = (Arc::clone(&self.store), std::mem::take(&mut self.queue));
+        runtime.spawn(async move {
+            if let Some(queues) = store.as_queues()
+                && let Err(error) = queues.queue_push(&queue, &item).await
+            {
+                tracing::warn!("cannot return an item to the queue {queue:?}: {error}");
+            }
+        });
     }
 }
 
@@ -142,7 +233,7 @@ impl Store for PrefixStore {
     }
 
     async fn wait_for(&self, keys: &[&str], timeout: Duration) -> Result<()> {
-        self.read(async {
+        self.wait(timeout, async {
             let keys = self.full_keys(keys)?;
             self.inner.wait_for(&borrowed(&keys), timeout).await
         })
@@ -169,7 +260,7 @@ impl Store for PrefixStore {
     }
 
     async fn multi_get_for(&self, keys: &[&str], timeout: Duration) -> Result<Vec<Bytes>> {
-        self.read(async {
+        self.wait(timeout, async {
             let keys = self.full_keys(keys)?;
             self.inner.multi_get_for(&borrowed(&keys), timeout).await
         })
@@ -216,7 +307,8 @@ impl Store for PrefixStore {
 
     fn find_extension(&self, request: &ExtensionRequest) -> Option<Extension> {
         let request = request.with_prefix(&self.prefix).with_lifecycle(&self.life);
-        self.inner.find_extension(&request)
+        self.inner
+            .find_extension(&request.with_fence(self.fence.clone()))
     }
 
     fn inner(&self) -> Option<&dyn Store> {
@@ -282,16 +374,16 @@ impl Queues for PrefixStore {
             .await
     }
 
-    // A pop that `close` interrupts loses no item, so it counts as a read.
     async fn queue_pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
         let inner = self.inner.capability::<dyn Queues>()?;
-        self.read(async { inner.queue_pop_for(&self.full_key(queue)?, timeout).await })
-            .await
+        let pop = async { inner.queue_pop_for(&self.full_key(queue)?, timeout).await };
+        self.pop(queue, timeout, pop, |item| Some(item)).await
     }
 
     async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
         let inner = self.inner.capability::<dyn Queues>()?;
-        self.read(async { inner.queue_try_pop(&self.full_key(queue)?).await })
+        let pop = async { inner.queue_try_pop(&self.full_key(queue)?).await };
+        self.pop(queue, self.info().timeout(), pop, Option::as_ref)
             .await
     }
 
@@ -332,6 +424,6 @@ impl Leasing for PrefixStore {
             let seen = seen.renamed(|name| [&self.prefix, name].concat());
             inner.leases_changed(&seen, timeout).await
         };
-        Ok(self.own_leases(&self.read(watching).await?))
+        Ok(self.own_leases(&self.wait(timeout, watching).await?))
     }
 }

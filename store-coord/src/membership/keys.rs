@@ -55,4 +55,9 @@ impl ListKeys {
     pub(super) fn store(&self) -> String {
         format!("{}store", self.0)
     }
+
+    /// Counts the members that have left.
+    pub(super) fn left(&self) -> String {
+        format!("{}left", self.0)
+    }
 }

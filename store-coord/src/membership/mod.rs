@@ -5,6 +5,7 @@
 //! [`watcher`], reads the answers and everyone's signs of life, and forms and ends generations. Each
 //! member runs a [`task`], and the application holds a [`handle`] on that.
 
+mod fence;
 mod formation;
 mod generation;
 mod handle;

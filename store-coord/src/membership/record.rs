@@ -184,6 +184,13 @@ impl Record {
             .filter(|ending| ending.number == number)
     }
 
+    /// The error for a generation that has ended.
+    pub(super) fn cause_of(&self, number: u64) -> Error {
+        let missed = || format!("generation {number} has ended while this member was out of touch");
+        (self.ending_of(number))
+            .map_or_else(|| Error::new(ErrorKind::Aborted, missed()), Ending::error)
+    }
+
     pub(super) fn running(&self) -> Option<&Formed> {
         self.formed
             .as_ref()
@@ -259,6 +266,15 @@ impl Record {
     pub(super) fn has_lost(&self, rank: u32) -> bool {
         self.ending_of(self.number())
             .is_some_and(|ending| ending.lost.0.contains(&rank.into()))
+    }
+
+    /// How many members of the latest generation are lost.
+    pub(super) fn lost(&self) -> u64 {
+        let ranges = self
+            .ending_of(self.number())
+            .into_iter()
+            .flat_map(|ending| ending.lost.0.iter());
+        ranges.map(|range| range.end - range.start).sum()
     }
 
     pub(super) fn close(&mut self, outcome: Outcome) {

@@ -50,6 +50,12 @@ impl Settings {
         self.job.is_some()
     }
 
+    /// For how long a member that has read the record takes its generation to be running. A job's agents
+    /// make few calls on its store, so they read the record for each, and nobody has to wait for them.
+    pub(super) fn record_validity(&self) -> Duration {
+        Duration::from_millis(if self.is_job() { 0 } else { 250 })
+    }
+
     /// What a member is called. A job's ranks are its workers.
     pub(super) fn noun(&self) -> &'static str {
         if self.is_job() { "node" } else { "rank" }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use store_core::{Error, PrefixStore, Result, Store};
+use store_core::{Error, ErrorKind, PrefixStore, Result, Store};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -26,10 +26,14 @@ pub(super) struct Place {
 
 impl Place {
     pub(super) fn end(&self, cause: &Error) {
-        if self.is_live() {
-            self.store.abort(cause.clone());
-            self.ended.send_replace(Some(cause.clone()));
-        }
+        self.ended.send_if_modified(|ended| {
+            let is_first = ended.is_none();
+            if is_first {
+                self.store.abort(cause.clone());
+                *ended = Some(cause.clone());
+            }
+            is_first
+        });
     }
 
     pub(super) fn is_live(&self) -> bool {
@@ -98,6 +102,11 @@ impl Shared {
             let _ = views.changed().await;
         }
     }
+}
+
+/// What calls on a generation's store fail with once its member has left.
+pub(super) fn has_left() -> Error {
+    Error::new(ErrorKind::Aborted, "this member has left")
 }
 
 pub(super) fn shortened(reason: &str) -> String {

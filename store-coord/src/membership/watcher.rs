@@ -124,7 +124,7 @@ impl Watcher {
                     "{ended}; {finished} of its nodes have finished, so too few are left to restart"
                 )));
             } else if let Some(due) = self
-                .time_to_form(duty, &list, awaited)
+                .time_to_form(duty, &list, awaited, &standings)
                 .filter(|_| next.ending == record.ending)
             {
                 if due <= Instant::now() {
@@ -317,6 +317,7 @@ impl Watcher {
         duty: &Duty<'_>,
         list: &[Candidate<'_>],
         [survivors, others]: [usize; 2],
+        standings: &[Standing],
     ) -> Option<Instant> {
         let (settings, now) = (duty.settings, Instant::now());
         if list.len() < settings.min as usize {
@@ -330,7 +331,11 @@ impl Watcher {
         } else {
             reached
         };
+        let knows_of_the_end =
+            |standing| matches!(standing, &Standing::Joining | &Standing::Withdrawn);
         let waits = [
+            (!standings.iter().all(knows_of_the_end))
+                .then_some((self.round_began, settings.record_validity())),
             (survivors > 0 || (others > 0 && !is_full))
                 .then_some((self.round_began, settings.rejoin)),
             (!is_full && !has_survivor).then_some((last_arrival, settings.settle)),

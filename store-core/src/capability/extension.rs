@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
+use crate::handle::fence::{Fence, fenced};
 use crate::handle::{Deadline, Effect, Lifecycle, overdue};
 use crate::{Error, Result, StoreInfo};
 
@@ -37,6 +38,7 @@ impl ExtensionRequest {
                 info: info.clone(),
                 prefix: String::new(),
                 lifecycles: Vec::new(),
+                fences: Vec::new(),
                 explain: Arc::new(|error| error),
             },
         }
@@ -65,6 +67,11 @@ impl ExtensionRequest {
         self.changed(|scope| scope.lifecycles.push(Arc::new(lifecycle.share())))
     }
 
+    pub(crate) fn with_fence(mut self, fence: Option<Arc<dyn Fence>>) -> Self {
+        self.scope.fences.extend(fence);
+        self
+    }
+
     /// Passes the errors of the extension's calls through `explain`.
     pub(crate) fn explained_by(
         mut self,
@@ -88,6 +95,7 @@ pub struct Scope {
     info: StoreInfo,
     prefix: String,
     lifecycles: Vec<Arc<Lifecycle>>,
+    fences: Vec<Arc<dyn Fence>>,
     explain: Arc<dyn Fn(Error) -> Error + Send + Sync>,
 }
 
@@ -126,11 +134,13 @@ impl Scope {
         effect: Effect,
         call: impl Future<Output = Result<T>> + Send,
     ) -> Result<T> {
+        let call = self.fences.iter().fold(call.boxed(), |call, fence| {
+            fenced(&**fence, effect, self.info.timeout(), call).boxed()
+        });
         // A closed one comes outermost, so that the call fails as one that was never begun.
         let closed = self.lifecycles.iter().find(|life| life.is_closed());
-        let call = (self.lifecycles.iter().chain(closed)).fold(call.boxed(), |call, life| {
-            life.until_closed(effect, call).boxed()
-        });
+        let call = (self.lifecycles.iter().chain(closed))
+            .fold(call, |call, life| life.until_closed(effect, call).boxed());
         call.await.map_err(|error| self.explained(error))
     }
 

@@ -75,6 +75,10 @@ impl Lifecycle {
         self.close();
     }
 
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.closing.cause.get().is_some()
+    }
+
     /// Whether [`close`](Self::close) was called.
     pub fn is_closed(&self) -> bool {
         self.closing.is_closed.load(Ordering::SeqCst)

@@ -4,6 +4,7 @@ mod close_task;
 mod deadline;
 mod driven;
 mod driver;
+pub(crate) mod fence;
 mod lifecycle;
 mod limits;
 mod race;

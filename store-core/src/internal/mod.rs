@@ -13,6 +13,7 @@ pub(crate) use text::is_unsafe_to_show;
 pub use text::{escaped, escaped_json};
 
 pub use crate::ext::borrowed;
+pub use crate::handle::fence::Fence;
 pub use crate::lease::renew_on_this_runtime;
 pub use crate::registry::without_aliases;
 pub use crate::remote::unique_number;

@@ -6,7 +6,8 @@ use tokio::time::sleep;
 use crate::liveness::look_interval;
 use crate::membership::log::Says;
 use crate::membership::record::Outcome;
-use crate::membership::state::Departure;
+use crate::membership::state::{Departure, has_left};
+use crate::membership::tidying::delete_under;
 
 use super::state::{Task, may_pass};
 
@@ -21,6 +22,35 @@ impl Task {
             }
         }
         Ok(())
+    }
+
+    /// For after its departure. No later generation may come to delete this one's store.
+    pub(super) async fn delete_store_if_last(&self) -> Result<()> {
+        let (Some(place), Some(known), store) = (&self.place, &self.known, self.store()) else {
+            return Ok(());
+        };
+        // A job's keys go when it is closed.
+        if self.settings.is_job()
+            || place.number != known.record.number()
+            || store.as_prefix_deletion().is_none()
+        {
+            return Ok(());
+        }
+        place.end(&has_left());
+        let is_lost = known.record.has_lost(place.rank);
+        let left = store.add(&place.list.left(), (!is_lost).into()).await?;
+        // Again, so that of one who leaves and one who is lost meanwhile, either sees the other.
+        let record = self.read_record().await?.record;
+        if record.number() != place.number {
+            return delete_under(store, &place.list.0).await;
+        }
+        if left.unsigned_abs() + record.lost() < place.size.into() {
+            return Ok(());
+        }
+        if record.lost() > u64::from(is_lost) {
+            sleep(self.settings.record_validity()).await;
+        }
+        delete_under(store, &format!("{}/", place.list.store())).await
     }
 
     /// Says whether it is done.

@@ -10,7 +10,8 @@ use tokio::time::Instant;
 
 use crate::keys::{log_cleanup_error, read_json};
 use crate::liveness::Liveness;
-use crate::membership::record::{Outcome, Record, Seat, Stored, Terms};
+use crate::membership::fence::GenerationFence;
+use crate::membership::record::{Formed, Outcome, Record, Seat, Stored, Terms};
 use crate::membership::state::Place;
 use crate::membership::tidying::delete_under;
 
@@ -169,21 +170,18 @@ impl Task {
             .as_ref()
             .filter(|place| running.as_ref().is_none_or(|(_, list)| *list != place.list))
         {
-            let missed = |how| {
-                Error::new(
-                    ErrorKind::Aborted,
-                    format!("generation {} has ended {how}", place.number),
-                )
-            };
             let is_other_origin = before
                 .as_ref()
                 .is_some_and(|before| before.origin != record.origin);
-            let cause = match record.ending_of(place.number) {
-                _ if is_other_origin => {
-                    missed("because the store lost its data, and another list took its place")
-                }
-                Some(ending) => ending.error(),
-                None => missed("while this member was out of touch"),
+            let number = place.number;
+            let cause = match is_other_origin {
+                true => Error::new(
+                    ErrorKind::Aborted,
+                    format!(
+                        "generation {number} has ended because the store lost its data, and another list took its place"
+                    ),
+                ),
+                false => record.cause_of(number),
             };
             if is_other_origin && place.is_live() {
                 tracing::warn!("{cause}");
@@ -215,18 +213,7 @@ impl Task {
         }
         if let Some((formed, list)) = running.filter(|(formed, _)| formed.list != self.examined) {
             if let Some(rank) = read_json(self.store(), &list.rank_of(&self.id)).await? {
-                let base = Arc::clone(&self.liveness.store);
-                let store = Arc::new(PrefixStore::new(&list.store(), Arc::clone(&base)));
-                let (number, size, ended) = (formed.number, formed.size, watch::Sender::new(None));
-                self.place = Some(Arc::new(Place {
-                    number,
-                    rank,
-                    size,
-                    list,
-                    base,
-                    store,
-                    ended,
-                }));
+                self.place = Some(self.new_place(record, formed, rank));
                 let seat = Seat {
                     member: self.id.clone(),
                     label: self.settings.label.clone(),
@@ -236,6 +223,39 @@ impl Task {
             }
             self.examined.clone_from(&formed.list);
         }
+        if let Some(place) = &self.place
+            && (self.swept + 1..record.number()).contains(&place.number)
+        {
+            // The others have gone on without it, and may have deleted before its last writes arrived.
+            log_cleanup_error(delete_under(self.store(), &place.list.0).await);
+            self.swept = place.number;
+        }
         Ok(())
+    }
+
+    fn new_place(&self, record: &Record, formed: &Formed, rank: u32) -> Arc<Place> {
+        let (base, list) = (&self.liveness.store, record.list_keys(&self.keys, formed));
+        Arc::new_cyclic(|place| {
+            let fence = GenerationFence {
+                place: place.clone(),
+                shared: Arc::downgrade(&self.shared),
+                base: Arc::clone(base),
+                keys: self.keys.clone(),
+                record: record.clone(),
+                formed: formed.clone(),
+                validity: self.settings.record_validity(),
+                confirmed: watch::Sender::new(None),
+            };
+            let store = PrefixStore::new(&list.store(), Arc::clone(base));
+            Place {
+                number: formed.number,
+                rank,
+                size: formed.size,
+                list,
+                base: Arc::clone(base),
+                store: Arc::new(store.with_fence(Arc::new(fence))),
+                ended: watch::Sender::new(None),
+            }
+        })
     }
 }

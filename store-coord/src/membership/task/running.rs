@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::keys::log_cleanup_error;
 use crate::liveness::{Observer, look_interval};
 use crate::membership::record::Stored;
-use crate::membership::state::Departure;
+use crate::membership::state::{Departure, has_left};
 use crate::membership::tidying::delete_under;
 use crate::membership::watcher::Watcher;
 
@@ -65,10 +65,7 @@ impl Task {
             (self.observer, self.watcher) = (Observer::default(), None);
             tokio::spawn(async move { lost.close().await });
         };
-        let cause = stopped
-            .clone()
-            .err()
-            .unwrap_or_else(|| Error::new(ErrorKind::Aborted, "this member has left"));
+        let cause = stopped.clone().err().unwrap_or_else(has_left);
         self.place.iter().for_each(|place| place.end(&cause));
         self.shared
             .view
@@ -121,7 +118,14 @@ impl Task {
             error = beating => Err(error),
             outcome = taking_part => outcome,
         };
-        log_cleanup_error(Deadline::grace().run(self.tidy()).await.transpose());
+        let tidying = async {
+            self.tidy().await?;
+            match outcome {
+                Ok(()) => self.delete_store_if_last().await,
+                Err(_) => Ok(()),
+            }
+        };
+        log_cleanup_error(Deadline::grace().run(tidying).await.transpose());
         outcome
     }
 

@@ -25,6 +25,8 @@ pub(in crate::membership) struct Task {
     pub(super) place: Option<Arc<Place>>,
     /// The list in which it has last looked for itself.
     pub(super) examined: String,
+    /// The last generation whose keys it has deleted itself.
+    pub(super) swept: u64,
     /// Its latest entry in the log, with that one's key.
     pub(super) entry: Option<(String, Entry)>,
     /// Its seat as it should be, and whether the store has that.
@@ -60,6 +62,7 @@ impl Task {
             last_loss: None,
             place: None,
             examined: String::new(),
+            swept: 0,
             entry: None,
             seat: None,
         }
