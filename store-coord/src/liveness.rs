@@ -7,7 +7,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use store_core::{Bytes, Lease, Result, Store};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::errors::invalid;
@@ -22,6 +24,23 @@ pub(crate) struct Liveness {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) prefix: String,
     pub(crate) ttl: Duration,
+    own: watch::Sender<OwnSigns>,
+}
+
+/// How this process's own signs of life fare.
+#[derive(Clone, Copy, Default)]
+struct OwnSigns {
+    /// From then on, the one that is under way is late.
+    due: Option<Instant>,
+    /// When the last one that was late got through.
+    recovered: Option<Instant>,
+}
+
+impl OwnSigns {
+    /// The last moment up to `now` at which one was late.
+    fn last_lapse(self, now: Instant) -> Option<Instant> {
+        (self.due.filter(|due| *due <= now)).map_or(self.recovered, |_| Some(now))
+    }
 }
 
 /// A sign of life that has been given, and is still to be kept up.
@@ -44,6 +63,15 @@ pub(crate) fn look_interval(ttl: Duration) -> Duration {
 }
 
 impl Liveness {
+    pub(crate) fn new(store: Arc<dyn Store>, prefix: String, ttl: Duration) -> Self {
+        Self {
+            store,
+            prefix,
+            ttl,
+            own: watch::Sender::default(),
+        }
+    }
+
     fn name(&self, id: &str) -> String {
         [&self.prefix, id].concat()
     }
@@ -76,11 +104,13 @@ impl Liveness {
     /// Goes on through any failure. Dropping it releases the lease.
     pub(crate) async fn keep(&self, id: &str, mut heartbeat: Heartbeat) -> Infallible {
         let mut beats = 0_u64;
+        self.own.send_replace(OwnSigns::default());
         loop {
-            match &heartbeat.0 {
-                Some(lease) => lease.lost().await,
-                None => sleep(self.ttl / 4).await,
-            }
+            let slack = match &heartbeat.0 {
+                Some(lease) => lease.lost().map(|()| Duration::ZERO).await,
+                None => sleep(self.ttl / 4).map(|()| self.ttl / 4).await,
+            };
+            (self.own).send_modify(|own| own.due = Some(Instant::now() + slack));
             beats += 1;
             while let Err(error) = match heartbeat.0 {
                 Some(_) => self.begin(id).await.map(|again| heartbeat = again),
@@ -93,6 +123,9 @@ impl Liveness {
                 tracing::debug!("cannot give a sign of life: {error}");
                 sleep(look_interval(self.ttl) / 4).await;
             }
+            self.own.send_modify(|own| {
+                (own.recovered, own.due) = (own.last_lapse(Instant::now()), None);
+            });
         }
     }
 
@@ -131,7 +164,8 @@ struct Sign {
     due: Option<Instant>,
 }
 
-/// Finds who has been silent for a whole `ttl`, during which the observer itself was in touch with the store.
+/// Finds who has been silent for a whole `ttl`, during which the observer itself was in touch with the store:
+/// its reads were answered, and its own signs of life got through.
 #[derive(Default)]
 pub(crate) struct Observer {
     signs: HashMap<String, Sign>,
@@ -157,6 +191,9 @@ impl Observer {
             .last_look
             .filter(|last| ended - last.ended <= look_interval(ttl) + ttl / 4);
         let may_judge = unbroken.map_or(ended + ttl, |last| last.may_judge);
+        // Likewise whatever held up our own signs of life, such as a store that reads and does not write.
+        let lapse = liveness.own.borrow().last_lapse(ended);
+        let may_judge = lapse.map_or(may_judge, |lapse| may_judge.max(lapse + ttl));
         self.last_look = Some(Look {
             began,
             ended,

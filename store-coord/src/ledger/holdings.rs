@@ -40,7 +40,7 @@ impl Holdings {
     pub(super) fn new(store: Arc<dyn Store>, key_prefix: String, ttl: Duration) -> Self {
         let prefix = format!("{key_prefix}alive/");
         Self {
-            liveness: Liveness { store, prefix, ttl },
+            liveness: Liveness::new(store, prefix, ttl),
             key_prefix,
         }
     }

@@ -84,11 +84,11 @@ struct Note {
 }
 
 fn liveness(store: &Arc<dyn Store>, id: &str, record: &Record) -> Liveness {
-    Liveness {
-        store: Arc::clone(store),
-        prefix: Keys::new(&[JOBS, id].concat()).alive(),
-        ttl: Duration::from_millis(record.terms.ttl_ms),
-    }
+    Liveness::new(
+        Arc::clone(store),
+        Keys::new(&[JOBS, id].concat()).alive(),
+        Duration::from_millis(record.terms.ttl_ms),
+    )
 }
 
 /// Within how long a living agent shows that it is.

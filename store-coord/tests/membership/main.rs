@@ -1,6 +1,7 @@
 //! The membership protocol under seeded faults, on a clock that jumps ahead. Even seeds have leases.
 
 mod cluster;
+mod latecomers;
 mod rules;
 mod world;
 
@@ -166,6 +167,26 @@ fn outages_and_lost_writes_end_no_generation_and_a_later_death_is_noticed() {
             cluster.until_whole(2 * TTL).await,
             (2, ["m0", "m3", "m2"].map(String::from).into())
         );
+    });
+}
+
+#[test]
+fn writes_that_are_held_while_reads_pass_end_no_generation_and_a_later_death_is_noticed() {
+    simulate(60, async |seed, rng| {
+        let mut cluster = Cluster::new(seed, 3..=3);
+        cluster.start(3);
+        let formed = cluster.until_whole(TTL).await;
+        cluster.start(1);
+        for _ in 0..3 {
+            sleep(a_while(rng)).await;
+            cluster.world.holds_writes.send_replace(true);
+            sleep(TTL * rng.u32(..30) / 10).await;
+            cluster.world.holds_writes.send_replace(false);
+        }
+        sleep(3 * TTL).await;
+        assert_eq!(cluster.whole(), Some(formed));
+        cluster.kill("m1");
+        assert_eq!(cluster.until_whole(2 * TTL).await.0, 2);
     });
 }
 

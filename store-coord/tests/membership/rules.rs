@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, TTL};
 use crate::simulate;
 use crate::world::Health;
 
-async fn pair(cluster: &mut Cluster) -> [(Membership, Generation); 2] {
+pub async fn pair(cluster: &mut Cluster) -> [(Membership, Generation); 2] {
     let [mut first, mut second] = [(); 2].map(|()| cluster.membership().1);
     let generations = tokio::try_join!(first.join(), second.join()).unwrap();
     [(first, generations.0), (second, generations.1)]

@@ -32,6 +32,8 @@ pub enum Health {
 pub struct World {
     pub data: Mutex<Data>,
     pub health: watch::Sender<Health>,
+    /// While it is set, writes wait and reads pass.
+    pub holds_writes: watch::Sender<bool>,
     /// Requests, and the keys and leases in them.
     pub cost: Mutex<(usize, usize)>,
     on_write: Mutex<BTreeMap<String, Arc<Notify>>>,
@@ -55,6 +57,7 @@ impl World {
         Arc::new(Self {
             data: Mutex::default(),
             health: watch::Sender::new(Health::Up),
+            holds_writes: watch::Sender::new(false),
             cost: Mutex::default(),
             on_write: Mutex::default(),
             has_leases,
@@ -118,6 +121,12 @@ impl Client {
         self.travel().await.map(|()| reply)
     }
 
+    async fn change<T>(&self, keys: usize, apply: impl FnOnce(&mut Data) -> T) -> Result<T> {
+        let mut holds_writes = self.0.world.holds_writes.subscribe();
+        holds_writes.wait_for(|holds| !holds).await.unwrap();
+        self.call(keys, apply).await
+    }
+
     fn put(&self, data: &mut Data, key: &str, value: &[u8]) {
         data.keys.insert(key.into(), Bytes::copy_from_slice(value));
         self.0
@@ -165,7 +174,7 @@ impl Driver for Client {
     }
 
     async fn write(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
-        self.call(pairs.len(), |data| {
+        self.change(pairs.len(), |data| {
             pairs
                 .iter()
                 .for_each(|(key, value)| self.put(data, key, value))
@@ -174,7 +183,7 @@ impl Driver for Client {
     }
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
-        self.call(1, |data| {
+        self.change(1, |data| {
             let sum =
                 add_to_counter(key, data.keys.get(key).map(|value| &value[..]), delta).unwrap();
             self.put(data, key, sum.to_string().as_bytes());
@@ -189,7 +198,7 @@ impl Driver for Client {
         expected: &[u8],
         desired: &[u8],
     ) -> Result<Option<Bytes>> {
-        self.call(1, |data| {
+        self.change(1, |data| {
             if compare_matches(data.keys.get(key).map(|value| &value[..]), expected) {
                 self.put(data, key, desired);
             }
@@ -203,11 +212,11 @@ impl Driver for Client {
     }
 
     async fn delete(&self, key: &str) -> Result<bool> {
-        self.call(1, |data| data.keys.remove(key).is_some()).await
+        self.change(1, |data| data.keys.remove(key).is_some()).await
     }
 
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
-        self.call(1, |data| {
+        self.change(1, |data| {
             data.keys
                 .extract_if(.., |key, _| key.starts_with(prefix))
                 .count() as u64
@@ -231,7 +240,7 @@ impl LeaseSource for Client {
     }
 
     async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
-        self.call(1, |data| {
+        self.change(1, |data| {
             *data
                 .leases
                 .entry(claim.name.clone())
@@ -242,7 +251,7 @@ impl LeaseSource for Client {
     }
 
     async fn renew(&self, claim: &LeaseClaim) -> Result<bool> {
-        self.call(1, |data| {
+        self.change(1, |data| {
             let own = data
                 .leases
                 .get_mut(&claim.name)
@@ -254,7 +263,7 @@ impl LeaseSource for Client {
     }
 
     async fn release(&self, claim: &LeaseClaim) -> Result<()> {
-        self.call(1, |data| {
+        self.change(1, |data| {
             data.leases.retain(|_, (holder, _)| *holder != claim.holder)
         })
         .await

@@ -9,7 +9,6 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::keys::{log_cleanup_error, read_json};
-use crate::liveness::Liveness;
 use crate::membership::fence::GenerationFence;
 use crate::membership::record::{Formed, Outcome, Record, Seat, Stored, Terms};
 use crate::membership::state::Place;
@@ -79,15 +78,9 @@ impl Task {
                 None => {
                     let ttl = Duration::from_millis(record.terms.ttl_ms).max(self.settings.ttl);
                     let watcher = Vec::from_iter(record.watcher.as_deref());
-                    self.observer
-                        .look(
-                            &Liveness {
-                                ttl,
-                                ..self.liveness.clone()
-                            },
-                            &watcher,
-                        )
-                        .await?;
+                    let mut liveness = self.liveness.clone();
+                    liveness.ttl = ttl;
+                    self.observer.look(&liveness, &watcher).await?;
                     // By then a living member would have replaced a dead watcher.
                     if !self.observer.was_in_touch(ttl / 2) {
                         return Ok(None);

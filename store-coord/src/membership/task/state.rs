@@ -48,11 +48,7 @@ impl Task {
         let keys = Keys::new(&settings.name);
         Self {
             id: new_id(),
-            liveness: Liveness {
-                store,
-                prefix: keys.alive(),
-                ttl: settings.ttl,
-            },
+            liveness: Liveness::new(store, keys.alive(), settings.ttl),
             settings,
             keys,
             shared,
