@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use store_core::backend::{
@@ -14,7 +15,7 @@ use crate::client::Client;
 use crate::failure::is_full;
 use crate::fronts::Fronts;
 use crate::layout::Layout;
-use crate::leases::EtcdLeases;
+use crate::leases::{EtcdLeases, find_min_ttl};
 use crate::members::Members;
 use crate::messages::{Authenticate, Compare, Delete, KeyValue, NO_DELETIONS, Operation, Range};
 use crate::race::Race;
@@ -41,6 +42,7 @@ pub struct Etcd {
     client: Arc<Client>,
     watches: Arc<Watches>,
     fronts: Fronts,
+    min_lease_ttl: Duration,
 }
 
 pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
@@ -74,12 +76,16 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
 
     let pems = TlsFiles::read(tls).await?;
     let members = Members::new(endpoints, login, pems)?;
-    let loading = reconnection.retry(|| Client::load_history(&members, &layout));
-    let history = reconnection.open(&info, loading).await?;
+    let loading = reconnection.retry(|| async {
+        let history = Client::load_history(&members, &layout).await?;
+        Ok((history, find_min_ttl(&members).await?))
+    });
+    let (history, min_lease_ttl) = reconnection.open(&info, loading).await?;
     let driver = Etcd {
         client: Arc::new(Client::new(members, reconnection, layout, history)),
         fronts: Fronts::default(),
         watches: Arc::default(),
+        min_lease_ttl,
     };
     Ok(Driven::with_queues(driver, info))
 }
@@ -312,6 +318,7 @@ impl Driver for Etcd {
         Some(Arc::new(EtcdLeases {
             client: Arc::clone(&self.client),
             watches: Arc::clone(&self.watches),
+            min_ttl: self.min_lease_ttl,
         }))
     }
 

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use store_core::backend::{LeaseClaim, LeaseSource};
+use store_core::backend::{Deadline, LeaseClaim, LeaseSource};
 use store_core::{Error, ErrorKind, Leases, Result, async_trait};
 use tokio::sync::oneshot;
 use tonic::Status;
 
 use crate::client::{Client, TXN};
-use crate::members::Member;
+use crate::members::{Member, Members};
 use crate::messages::{
     Compare, Ignored, KeyValue, LeaseGrant, LeaseId, LeaseReply, Operation, Range, Txn, TxnReply,
 };
@@ -21,12 +21,27 @@ use crate::watches::Watches;
 
 const KEEP_ALIVE: &str = "/etcdserverpb.Lease/LeaseKeepAlive";
 const NOT_FOUND: &str = "lease not found";
-/// etcd grants no less than one and a half election timeouts, rounded up. This is for its default.
-const MIN_TTL: Duration = Duration::from_secs(2);
+/// What etcd grants at least with its default election timeout.
+const USUAL_MIN_TTL: Duration = Duration::from_secs(2);
 
 pub(crate) struct EtcdLeases {
     pub(crate) client: Arc<Client>,
     pub(crate) watches: Arc<Watches>,
+    pub(crate) min_ttl: Duration,
+}
+
+/// etcd grants no less than one and a half election timeouts, rounded up, and only a grant shows how much that is.
+pub(crate) async fn find_min_ttl(members: &Members) -> Result<Duration> {
+    let LeaseReply { id, ttl, .. } = match members.call(GRANT, LeaseGrant { ttl: 1, id: 0 }).await {
+        Ok(granted) => granted,
+        Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error),
+        // As at the quota, where the store must still open. Each later grant is checked too.
+        Err(_) => return Ok(USUAL_MIN_TTL),
+    };
+    // If this fails, the lease expires.
+    let revoking = members.call::<Ignored>(REVOKE, LeaseId { id });
+    Deadline::grace().run(revoking).await;
+    Ok(Duration::from_secs(ttl.unsigned_abs()).max(USUAL_MIN_TTL))
 }
 
 fn id(claim: &LeaseClaim) -> i64 {
@@ -159,6 +174,7 @@ impl LeaseSource for EtcdLeases {
         Ok(Arc::new(Self {
             client: Arc::new(self.client.with_own_connection()),
             watches: Arc::default(),
+            min_ttl: self.min_ttl,
         }))
     }
 
@@ -207,6 +223,6 @@ impl LeaseSource for EtcdLeases {
     }
 
     fn min_ttl(&self) -> Duration {
-        MIN_TTL
+        self.min_ttl
     }
 }

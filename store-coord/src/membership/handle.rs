@@ -14,6 +14,7 @@ use super::state::{Departure, Shared, View};
 use super::task::Task;
 use crate::errors::invalid;
 
+const DEFAULT_TTL: Duration = Duration::from_secs(10);
 /// A timeout names so many of those who have come.
 const MOST_NAMED: usize = 8;
 /// Where more have come, each reading their answers would swamp the store.
@@ -68,7 +69,7 @@ impl Membership {
             name: name.to_owned(),
             min,
             max,
-            ttl: Duration::from_secs(10),
+            ttl: DEFAULT_TTL.max(store.info().limits().min_lease_ttl.unwrap_or_default()),
             has_leases: store.as_leasing().is_some(),
             label: format!("{}:{}", host_name(), std::process::id()),
             settle: Duration::from_secs(5),
@@ -86,7 +87,8 @@ impl Membership {
         })
     }
 
-    /// For how long a member may be silent. All must give the same. The default is 10 s.
+    /// For how long a member may be silent. All must give the same. The default is 10 s, or the store's
+    /// shortest lease if that is longer.
     #[must_use]
     pub fn with_ttl(mut self, ttl: Duration) -> Self {
         self.settings.ttl = ttl;

@@ -9,8 +9,10 @@ mod probe;
 use std::any::Any;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use conformance_tests::unique_name;
+use store_coord::{Ledger, Membership};
 use store_core::Store;
 use test_support::{EtcdCluster, Peer, RedisService, Tests, Torch, TorchServers, patiently};
 
@@ -97,6 +99,16 @@ fn add_everywhere(
     }
 }
 
+async fn the_defaults_work(site: &Site) {
+    let store = site.open().await;
+    let mut membership = Membership::new(store.clone(), "set", 1..=1).unwrap();
+    assert_eq!(membership.join().await.unwrap().size(), 1);
+    membership.leave().await.unwrap();
+    let options = Ledger::options().with_ttl(Duration::from_secs(11));
+    let ledger = options.start(store, "epoch", 1).await.unwrap();
+    assert_eq!(ledger.claim(1).await.unwrap(), [0]);
+}
+
 fn main() -> std::process::ExitCode {
     let (mut tests, started) = (Tests::default(), BACKENDS.map(|_| Arc::default()));
     macro_rules! add {
@@ -130,6 +142,19 @@ fn main() -> std::process::ExitCode {
         let etcd = EtcdCluster::start(&program, 1, &[]);
         let site = Site::Url(etcd.url());
         patiently(ledger::a_resume_from_150_000_gaps_ends_with_none(&site));
+    });
+    tests.add_with("etcd::slow_elections", Peer::Etcd, |program| {
+        // The first grants no lease under 8 s, and the second none under 11 s.
+        let timeouts = ["5000", "7000"];
+        std::thread::scope(|scope| {
+            for flags in timeouts.map(|timeout| ["--election-timeout", timeout]) {
+                let program = &program;
+                scope.spawn(move || {
+                    let etcd = EtcdCluster::start(program, 1, &flags);
+                    patiently(the_defaults_work(&Site::Url(etcd.url())));
+                });
+            }
+        });
     });
     tests.add_with("redis::group::crowded", Peer::Redis, |program| {
         let redis = RedisService::single(&program);
