@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use store_core::backend::{Reconnection, nonce};
+use store_core::backend::Reconnection;
 use store_core::{Bytes, Error, ErrorKind, Result};
 
 use crate::failure::{is_full, restored, unexpected_reply};
-use crate::history::{History, KnownPut};
+use crate::history::{History, KnownPut, new_epoch};
 use crate::layout::Layout;
 use crate::members::{Member, Members};
 use crate::messages::{
@@ -74,7 +74,7 @@ impl Client {
             }
             let creation = Txn {
                 compare: vec![Compare::has_version(layout.epoch(), 0)],
-                success: vec![Operation::put(layout.epoch(), nonce().into(), 0)],
+                success: vec![Operation::put(layout.epoch(), new_epoch(), 0)],
                 failure: Vec::new(),
             };
             members.call::<TxnReply>(TXN, creation).await?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use store_core::backend::nonce;
 use store_core::{Bytes, Result};
 
 use crate::failure::{is_compacted, is_future_revision, reset, restored, unexpected_reply};
@@ -61,25 +62,42 @@ impl Seen {
     }
 }
 
-pub(crate) struct History(Mutex<Seen>);
+pub(crate) struct History {
+    seen: Mutex<Seen>,
+    /// The time in the epoch, or 0 if it has none. Revisions grow more slowly than microseconds do, so with
+    /// this added they go on growing in a namespace that takes this one's place.
+    pub(crate) began: u64,
+}
+
+/// A random id, and the time in microseconds.
+pub(crate) fn new_epoch() -> Bytes {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    format!("{}@{}", nonce(), now.as_micros()).into()
+}
+
+fn time_of(epoch: &[u8]) -> Option<u64> {
+    str::from_utf8(epoch).ok()?.split_once('@')?.1.parse().ok()
+}
 
 impl History {
     pub(crate) fn new(epoch: KeyValue, revision: i64) -> Self {
-        Self(Mutex::new(Seen {
+        let began = time_of(&epoch.value).unwrap_or(0);
+        let seen = Mutex::new(Seen {
             epoch_key: epoch.key,
             epoch: epoch.value,
             revision,
             written: None,
             read: None,
-        }))
+        });
+        Self { seen, began }
     }
 
     pub(crate) fn seen(&self) -> Seen {
-        self.0.lock().clone()
+        self.seen.lock().clone()
     }
 
     pub(crate) fn note_write(&self, receipt: KnownPut) {
-        let mut seen = self.0.lock();
+        let mut seen = self.seen.lock();
         seen.read.take_if(|read| read.revision <= receipt.revision);
         if (seen.written.as_ref()).is_none_or(|written| written.revision < receipt.revision) {
             seen.written = Some(receipt);
@@ -87,7 +105,7 @@ impl History {
     }
 
     pub(crate) fn note_read(&self, found: &KeyValue) {
-        let mut seen = self.0.lock();
+        let mut seen = self.seen.lock();
         let is_newest = (seen.known_puts()).all(|put| put.revision < found.mod_revision);
         if is_newest && found.key.len() <= MAX_KNOWN_KEY_LEN {
             seen.read = Some(KnownPut {
@@ -104,7 +122,7 @@ impl History {
         if revision < before.revision {
             return Err(restored());
         }
-        let mut seen = self.0.lock();
+        let mut seen = self.seen.lock();
         seen.revision = seen.revision.max(revision);
         Ok(())
     }
@@ -126,7 +144,7 @@ impl History {
             match answer.kvs.first() {
                 Some(found) if found.mod_revision >= put.revision => {}
                 None if was_deleted(members, put).await? => {
-                    let mut seen = self.0.lock();
+                    let mut seen = self.seen.lock();
                     seen.written.take_if(|written| written == put);
                     seen.read.take_if(|read| read == put);
                 }

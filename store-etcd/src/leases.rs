@@ -1,5 +1,5 @@
 //! A client as a source of leases. Each is a key on an etcd lease, whose id is the holder's number. Its
-//! token is the revision at which it was put.
+//! token follows from the revision at which it was put.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -74,6 +74,10 @@ async fn keep_alive(member: &Member, id: i64) -> Result<LeaseReply, Status> {
 }
 
 impl EtcdLeases {
+    fn token(&self, revision: i64) -> u64 {
+        (self.client.history.began).saturating_add(revision.unsigned_abs())
+    }
+
     /// Gives `None` if etcd refuses with the text `refusal`.
     async fn call<R: Message + Default + 'static>(
         &self,
@@ -129,7 +133,7 @@ impl EtcdLeases {
             let (raft_term, found) = self.find(claim).await?;
             if raft_term == kept.header.raft_term {
                 let own = found.filter(|found| found.lease == id(claim));
-                return Ok(own.map(|own| own.mod_revision.unsigned_abs()));
+                return Ok(own.map(|own| self.token(own.mod_revision)));
             }
         }
     }
@@ -144,8 +148,7 @@ impl EtcdLeases {
             failure: Vec::new(),
         };
         let reply = self.call::<TxnReply>(TXN, put, NOT_FOUND).await?;
-        Ok((reply.filter(|reply| reply.succeeded))
-            .map(|reply| reply.header.revision.unsigned_abs()))
+        Ok((reply.filter(|reply| reply.succeeded)).map(|reply| self.token(reply.header.revision)))
     }
 
     /// Gives a revision at or before the reads too.
@@ -158,11 +161,7 @@ impl EtcdLeases {
         let name_start = layout.lease("").len();
         let held = entries.into_iter().filter_map(|entry| {
             let name = str::from_utf8(entry.key.get(name_start..)?).ok()?;
-            Some((
-                name.to_owned(),
-                entry.mod_revision.unsigned_abs(),
-                entry.value,
-            ))
+            Some((name.to_owned(), self.token(entry.mod_revision), entry.value))
         });
         Ok((revision, Leases::new(prefix, held)))
     }

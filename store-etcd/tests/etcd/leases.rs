@@ -93,11 +93,14 @@ pub async fn the_ttl_is_what_etcd_grants(program: &Path) {
 
     let slow = EtcdCluster::start(program, 1, &["--election-timeout", "2000"]);
     let store = open(&slow.url()).await;
+    let least = store.info().limits().min_lease_ttl.unwrap();
+    assert_eq!(least, Duration::from_secs(3));
+    let _lease = hold(&*store, "held", least).await;
     let acquiring = store
         .as_leasing()
         .unwrap()
         .acquire_lease("l", b"", Duration::from_secs(2));
-    assert_fails(acquiring.await, ErrorKind::InvalidArgument, "below 3s");
+    assert_fails(acquiring.await, ErrorKind::InvalidArgument, "from 3s");
 }
 
 pub async fn a_lease_works_behind_grpc_proxy_and_ends_with_its_key(program: &Path) {
@@ -110,4 +113,18 @@ pub async fn a_lease_works_behind_grpc_proxy_and_ends_with_its_key(program: &Pat
     lease.lost().await;
     lease.release().await.unwrap();
     assert!(hold(&*store, "l", PATIENCE).await.token() > lease.token());
+}
+
+pub async fn tokens_grow_when_the_namespace_is_deleted_or_the_cluster_replaced(program: &Path) {
+    let mut last = 0;
+    for _ in 0..2 {
+        let etcd = EtcdCluster::start(program, 1, &[]);
+        for _ in 0..2 {
+            let store = open(&etcd.url()).await;
+            let lease = hold(&*store, "l", PATIENCE).await;
+            assert!(lease.token() > last, "{} after {last}", lease.token());
+            last = lease.token();
+            etcd.control("del --prefix rankstore/");
+        }
+    }
 }

@@ -80,6 +80,7 @@ fn main() -> std::process::ExitCode {
         leases::leases_outlast_a_leader_that_dies_or_hangs,
         leases::a_keep_alive_that_a_deposed_leader_answers_does_not_count,
         leases::the_ttl_is_what_etcd_grants,
+        leases::tokens_grow_when_the_namespace_is_deleted_or_the_cluster_replaced,
         leases::a_lease_works_behind_grpc_proxy_and_ends_with_its_key,
         queues::draining_visits_keys_in_proportion,
         queues::items_keep_their_order_across_gaps_and_late_pushes,
