@@ -17,6 +17,12 @@ pub(crate) fn part_key(key: &str, part: u32) -> String {
     format!("{key}+{part}")
 }
 
+/// The most bytes of a value that a part or a head takes.
+pub(crate) fn part_len(store: &dyn Store) -> usize {
+    let limit = store.info().limits().max_value_len.unwrap_or(usize::MAX);
+    limit.min(LONGEST_PART).saturating_sub(4).max(1)
+}
+
 /// The keys that one task has begun to write, in that order.
 #[derive(Default)]
 pub(crate) struct Written(Vec<String>);
@@ -24,8 +30,7 @@ pub(crate) struct Written(Vec<String>);
 impl Written {
     /// Stores a value. The head has the number of parts, and the first bytes.
     pub(crate) async fn write(&mut self, store: &dyn Store, key: &str, value: &[u8]) -> Result<()> {
-        let limit = store.info().limits().max_value_len.unwrap_or(usize::MAX);
-        let part_len = limit.min(LONGEST_PART).saturating_sub(4).max(1);
+        let part_len = part_len(store);
         let (first, rest) = value.split_at(value.len().min(part_len));
         let parts = rest.chunks(part_len);
         let head = [&(parts.len() as u32).to_le_bytes(), first].concat();

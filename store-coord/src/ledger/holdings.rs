@@ -6,17 +6,19 @@ use std::time::Duration;
 use rangemap::RangeSet;
 use store_core::backend::nonce;
 use store_core::internal::borrowed;
-use store_core::{Bytes, ErrorKind, Result, Store};
+use store_core::{Bytes, Result, Store};
 
-use crate::encoding::{from_json, to_json};
-use crate::keys::{read_json, read_present, run_all};
+use super::journal::{Journal, replay};
+use crate::keys::{KEYS_PER_LOOKUP, read_json, read_present, remove, run_all};
 use crate::liveness::Liveness;
-use crate::long::{finish_long, remove_long, write_long};
-use crate::ranges::Ranges;
+use crate::long::{part_key, part_len, remove_long, write_long};
 
 pub(super) const COUNTER: &str = "workers";
 /// So many workers are looked for at a time, whatever the counter says.
 const WORKERS_PER_READ: u64 = 1 << 16;
+/// Every claim writes the head, so past this length its text moves to a part.
+const LONGEST_HEAD: usize = 1024;
+const NONCE_LEN: usize = 16;
 
 #[derive(PartialEq)]
 pub(super) enum Holding {
@@ -76,11 +78,45 @@ impl Holdings {
         write_long(self.store(), &self.key(worker), b"").await
     }
 
-    /// Only after [`begin_change`](Self::begin_change), since a long value is not replaced in one step.
-    pub(super) async fn end_change(&self, worker: &str, items: RangeSet<u64>) -> Result<()> {
+    /// Only after [`begin_change`](Self::begin_change), since parts are not replaced in one step.
+    pub(super) async fn end_change(&self, worker: &str, journal: &mut Journal) -> Result<()> {
+        let (store, key) = (self.store(), self.key(worker));
+        let part_len = part_len(store);
+        if journal.tail.len() + NONCE_LEN > part_len.min(LONGEST_HEAD) {
+            for bytes in std::mem::take(&mut journal.tail).chunks(part_len) {
+                journal.parts += 1;
+                journal.last_part = journal.last_part.max(journal.parts);
+                store.set(&part_key(&key, journal.parts), bytes).await?;
+            }
+        }
+        self.remove_parts_after(journal.parts, worker, journal)
+            .await?;
         // The nonce makes each head differ from the last.
-        let value = to_json(&(nonce(), Ranges(items)));
-        write_long(self.store(), &self.key(worker), &value).await
+        let nonce = nonce();
+        let head = [
+            &journal.parts.to_le_bytes(),
+            &nonce.as_bytes()[..NONCE_LEN],
+            &journal.tail,
+        ];
+        store.set(&key, &head.concat()).await
+    }
+
+    /// Others find parts only from the first on, so they miss those that a worker added after it was written off.
+    pub(super) async fn remove_parts_after(
+        &self,
+        part: u32,
+        worker: &str,
+        journal: &mut Journal,
+    ) -> Result<()> {
+        while journal.last_part > part {
+            remove(
+                self.store(),
+                &[part_key(&self.key(worker), journal.last_part)],
+            )
+            .await?;
+            journal.last_part -= 1;
+        }
+        Ok(())
     }
 
     /// Those of `workers` that have neither left nor been written off.
@@ -90,11 +126,7 @@ impl Holdings {
         let reads = workers.into_iter().zip(heads).filter_map(|(worker, head)| {
             let head = head.filter(|head| !head.is_empty())?;
             Some(async move {
-                let holding = match self.items(&self.key(&worker), head).await {
-                    // It was torn by a change, and a living worker writes it again.
-                    Err(error) if error.kind() == ErrorKind::CorruptData => None,
-                    items => items?,
-                };
+                let holding = self.items(&self.key(&worker), head).await?;
                 Ok((worker, holding.map_or(Holding::Changing, Holding::Items)))
             })
         });
@@ -109,16 +141,27 @@ impl Holdings {
         Ok(all)
     }
 
+    /// Gives `None` during a change, or if it was torn by one. A living worker then writes it again.
     async fn items(&self, key: &str, head: Bytes) -> Result<Option<RangeSet<u64>>> {
-        let value = finish_long(self.store(), key, head.clone()).await?;
-        let Some(value) = value.filter(|value| !value.is_empty()) else {
+        let (Some(parts), Some(tail)) = (head.first_chunk(), head.get(4 + NONCE_LEN..)) else {
             return Ok(None);
         };
-        if !head.ends_with(&value) && self.store().try_get(key).await? != Some(head) {
+        let (parts, mut text) = (u32::from_le_bytes(*parts), Vec::new());
+        for first in (1..=parts).step_by(KEYS_PER_LOOKUP) {
+            let keys = Vec::from_iter(
+                (first..=parts)
+                    .take(KEYS_PER_LOOKUP)
+                    .map(|part| part_key(key, part)),
+            );
+            for part in read_present(self.store(), &keys).await? {
+                let Some(bytes) = part else { return Ok(None) };
+                text.extend(bytes);
+            }
+        }
+        if parts > 0 && self.store().try_get(key).await?.as_ref() != Some(&head) {
             return Ok(None);
         }
-        let (_, items): (String, Ranges) = from_json(&value)?;
-        Ok(Some(items.0))
+        Ok(replay(&[&text, tail].concat()))
     }
 
     /// From then on, what these held is held by nobody.

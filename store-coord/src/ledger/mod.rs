@@ -8,6 +8,7 @@
 mod checkpoint;
 mod handle;
 mod holdings;
+mod journal;
 mod log;
 mod recovery;
 mod run;

@@ -7,7 +7,9 @@ use store_core::{Error, Result};
 use tokio::sync::{Mutex, Notify, watch};
 
 use super::holdings::Holdings;
+use super::journal::{Change, Journal};
 use super::run::Run;
+use crate::ranges::Ranges;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -31,6 +33,8 @@ pub(super) struct Shared {
     pub(super) state: watch::Sender<State>,
     /// It has none until its first claim. Whoever writes its holding has this lock.
     pub(super) id: Mutex<Option<String>>,
+    /// It is locked after `id`.
+    pub(super) journal: Mutex<Journal>,
     pub(super) on_wait: Notify,
 }
 
@@ -59,8 +63,9 @@ impl Shared {
         let _ = self.state.subscribe().wait_for(is_reached).await;
     }
 
-    /// Makes the store's record of what it holds right, unless the worker has stopped.
-    pub(super) async fn write_holding(&self) -> Result<()> {
+    /// Notes in the store that these items were `released`, or else writes anew all that it holds. It does
+    /// neither if the worker has stopped.
+    pub(super) async fn write_holding(&self, released: Option<&RangeSet<u64>>) -> Result<()> {
         let id = self.id.lock().await;
         let Some(id) = id
             .as_ref()
@@ -68,7 +73,18 @@ impl Shared {
         else {
             return Ok(());
         };
+        let mut journal = self.journal.lock().await;
+        journal.is_current &= released.is_some();
+        journal.restart_if_due(&self.state.borrow().held);
+        if let Some(released) = released {
+            // A claim may have got some of them again.
+            let state = self.state.borrow();
+            let gone = released.iter().flat_map(|range| state.held.gaps(range));
+            journal.add(&Change::Release(Ranges(gone.collect())));
+        }
         self.holdings.begin_change(id).await?;
-        self.holdings.end_change(id, self.held()).await
+        self.holdings.end_change(id, &mut journal).await?;
+        journal.is_current = true;
+        Ok(())
     }
 }

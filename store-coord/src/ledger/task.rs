@@ -54,7 +54,7 @@ impl Task {
             let repairing = async {
                 match shared.holdings.read(vec![self.id.clone()]).await?.pop() {
                     Some((_, Holding::Items(items))) if items == shared.held() => Ok(()),
-                    _ => shared.write_holding().await,
+                    _ => shared.write_holding(None).await,
                 }
             };
             if let Err(error) = shared.run.checked(repairing).await {
@@ -97,6 +97,10 @@ impl Task {
         let Shared { run, holdings, .. } = &*self.shared;
         // A claim that is under way would write the holding again.
         let _lock = self.shared.id.lock().await;
+        let mut journal = self.shared.journal.lock().await;
+        holdings
+            .remove_parts_after(0, &self.id, &mut journal)
+            .await?;
         holdings.remove(&[&self.id]).await?;
         let (store, key) = (&*run.store, run.log().key(recovery::KEY));
         let record = Recovery::read(store, &key).await?;

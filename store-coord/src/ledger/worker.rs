@@ -9,11 +9,13 @@ use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Result};
 use tokio::sync::watch;
 
+use super::journal::{Change, Journal};
 use super::recovery::{self, Recovery};
 use super::run::Run;
 use super::state::{Shared, State};
 use super::task::Task;
 use crate::deadlines::{within, writing_within};
+use crate::ranges::Ranges;
 
 /// A worker that holds more ranges than this asks whether others have finished them.
 const FEW_RANGES: usize = 64;
@@ -36,6 +38,7 @@ impl Worker {
                 ..State::default()
             }),
             id: Default::default(),
+            journal: Default::default(),
             on_wait: Default::default(),
         };
         Some(Self {
@@ -63,14 +66,18 @@ impl Worker {
             stopped?;
             return run.checked(async { Ok(Some(RangeSet::new())) }).await;
         }
+        let mut journal = shared.journal.lock().await;
         let taking = async {
             let id = match &mut *id {
                 Some(id) => id,
                 none => none.insert(self.register().await?),
             };
-            self.take(id, count).await
+            self.take(id, &mut journal, count).await
         };
-        let items = run.checked(taking).await?;
+        let Some(items) = run.checked(taking).await? else {
+            return Ok(None);
+        };
+        journal.is_current = true;
         // Only now, with no await left, so that a claim that fails or is dropped holds nothing.
         shared.update(|state| state.held.extend(items.iter().cloned()));
         Ok((!items.is_empty()).then_some(items))
@@ -88,15 +95,22 @@ impl Worker {
         Ok(id)
     }
 
-    async fn take(&self, id: &str, count: usize) -> Result<RangeSet<u64>> {
+    /// Gives `None` if it has not tried, and so has written nothing.
+    async fn take(
+        &self,
+        id: &str,
+        journal: &mut Journal,
+        count: usize,
+    ) -> Result<Option<RangeSet<u64>>> {
         let (shared, run) = (&self.shared, &self.shared.run);
         if !may_have_items(&shared.state.borrow()) {
-            return Ok(RangeSet::new());
+            return Ok(None);
         }
         let ranges = shared.state.borrow().held.len();
         if ranges > FEW_RANGES.max(2 * self.ranges_left.load(Ordering::Relaxed)) {
             self.forget_finished().await?;
         }
+        journal.restart_if_due(&shared.state.borrow().held);
         shared.holdings.begin_change(id).await?;
         let positions = run.advance(count).await?;
         shared.update(|state| state.cursor = positions.end);
@@ -108,10 +122,9 @@ impl Worker {
             (shared.state).send_modify(|state| state.end = state.end.max(again.end));
             again.at(positions).collect()
         };
-        let mut held = shared.held();
-        held.extend(items.iter().cloned());
-        shared.holdings.end_change(id, held).await?;
-        Ok(items)
+        journal.add(&Change::Take(Ranges(items.clone())));
+        shared.holdings.end_change(id, journal).await?;
+        Ok(Some(items))
     }
 
     /// Until another try is worth while. Workers that wait while they hold items may be waiting for
@@ -167,7 +180,7 @@ impl Worker {
     pub(super) async fn release(&self, items: &RangeSet<u64>) -> Result<()> {
         let (shared, store) = (&self.shared, &*self.shared.run.store);
         self.forget(items);
-        let writing = shared.run.checked(shared.write_holding());
+        let writing = shared.run.checked(shared.write_holding(Some(items)));
         writing_within(store, store.info().timeout(), writing).await
     }
 

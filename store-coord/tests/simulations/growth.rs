@@ -36,6 +36,24 @@ async fn finishes_that_each_leave_a_gap() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn scattered_items_that_a_worker_holds_and_then_gives_back() {
+    assert_linear(1000, async |claims| {
+        let (probe, claims) = (Probe::new(true, LIMIT), u64::from(claims));
+        let options = Ledger::options().with_ttl(Duration::from_secs(10));
+        let first = options.start(probe.clone(), "l", 2 * claims).await.unwrap();
+        let second = Ledger::join(probe.clone(), "l").await.unwrap();
+        for (worker, item) in [&first, &second].into_iter().cycle().zip(0..2 * claims) {
+            assert_eq!(worker.claim(1).await.unwrap(), [item]);
+        }
+        for item in 0..claims {
+            first.release(&[2 * item]).await.unwrap();
+        }
+        *probe.cost.lock()
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn groups_with_distinct_names() {
     assert_linear(300, async |groups| {
         let probe = Probe::new(true, LIMIT);

@@ -23,6 +23,8 @@ pub struct Link {
     lease_handles: Mutex<Vec<(Arc<dyn Store>, Duration)>>,
     /// How many more requests pass.
     budget: watch::Sender<usize>,
+    /// While it is set, writes wait and reads pass.
+    holds_writes: watch::Sender<bool>,
     /// Whether requests fail while it is cut, instead of waiting.
     fails: bool,
     rng: Mutex<Rng>,
@@ -40,6 +42,7 @@ impl Link {
             lease_url,
             lease_handles: Mutex::default(),
             budget: watch::Sender::new(usize::MAX),
+            holds_writes: watch::Sender::new(false),
             fails: rng.bool(),
             rng: Mutex::new(rng),
         })
@@ -50,6 +53,15 @@ impl Link {
         self.budget.send_replace(requests);
         let mut budget = self.budget.subscribe();
         budget.wait_for(|left| *left == 0).await.unwrap();
+        self.stop_renewals();
+    }
+
+    pub fn hold_writes(&self) {
+        self.holds_writes.send_replace(true);
+        self.stop_renewals();
+    }
+
+    fn stop_renewals(&self) {
         for (handle, ttl) in self.lease_handles.lock().drain(..) {
             tokio::spawn(async move {
                 sleep(ttl).await;
@@ -60,6 +72,13 @@ impl Link {
 
     pub fn mend(&self) {
         self.budget.send_replace(usize::MAX);
+        self.holds_writes.send_replace(false);
+    }
+
+    async fn write<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut holds_writes = self.holds_writes.subscribe();
+        holds_writes.wait_for(|holds| !holds).await.unwrap();
+        self.pass(call).await
     }
 
     async fn pass<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -83,7 +102,7 @@ impl Link {
 #[async_trait]
 impl Store for Link {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.pass(self.keys.set(key, value)).await
+        self.write(self.keys.set(key, value)).await
     }
 
     async fn try_get(&self, key: &str) -> Result<Option<Bytes>> {
@@ -91,11 +110,11 @@ impl Store for Link {
     }
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
-        self.pass(self.keys.add(key, delta)).await
+        self.write(self.keys.add(key, delta)).await
     }
 
     async fn compare_set(&self, key: &str, old: &[u8], new: &[u8]) -> Result<Option<Bytes>> {
-        self.pass(self.keys.compare_set(key, old, new)).await
+        self.write(self.keys.compare_set(key, old, new)).await
     }
 
     async fn wait_for(&self, keys: &[&str], timeout: Duration) -> Result<()> {
@@ -126,7 +145,7 @@ impl Store for Link {
 #[async_trait]
 impl KeyDeletion for Link {
     async fn delete_key(&self, key: &str) -> Result<bool> {
-        self.pass(self.keys.delete_key(key)).await
+        self.write(self.keys.delete_key(key)).await
     }
 }
 
@@ -144,7 +163,7 @@ impl Leasing for Link {
             let leasing = handle.as_leasing().unwrap();
             leasing.acquire_lease(name, value, ttl).await
         };
-        self.pass(acquiring).await
+        self.write(acquiring).await
     }
 
     async fn leases(&self, prefix: &str) -> Result<Leases> {
