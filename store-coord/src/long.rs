@@ -8,7 +8,7 @@ use std::time::Duration;
 use store_core::{Bytes, ErrorKind, Result, Store};
 
 use crate::errors::corrupt;
-use crate::keys::{KEYS_PER_LOOKUP, absent, run_all};
+use crate::keys::{KEYS_PER_LOOKUP, absent, first_wins, run_all};
 
 /// Keeps each request short, whatever the store would take.
 const LONGEST_PART: usize = 4 << 20;
@@ -30,18 +30,46 @@ pub(crate) struct Written(Vec<String>);
 impl Written {
     /// Stores a value. The head has the number of parts, and the first bytes.
     pub(crate) async fn write(&mut self, store: &dyn Store, key: &str, value: &[u8]) -> Result<()> {
+        let head = self.write_parts(store, key, value).await?;
+        store.set(key, &head).await
+    }
+
+    /// Stores a value unless there is one, and gives the one that stands, if that is still there. Two who
+    /// write parts at the same time can mix them.
+    pub(crate) async fn write_first(
+        &mut self,
+        store: &dyn Store,
+        key: &str,
+        value: Bytes,
+    ) -> Result<Option<Bytes>> {
+        if value.len() > part_len(store) && store.check(&[key]).await? {
+            return read_long(store, key).await;
+        }
+        let head = self.write_parts(store, key, &value).await?;
+        match first_wins(store, key, &head).await? {
+            winner if winner == head => Ok(Some(value)),
+            winner => finish_long(store, key, winner).await,
+        }
+    }
+
+    /// Gives the head, which is still to be written.
+    async fn write_parts(&mut self, store: &dyn Store, key: &str, value: &[u8]) -> Result<Vec<u8>> {
         let part_len = part_len(store);
         let (first, rest) = value.split_at(value.len().min(part_len));
         let parts = rest.chunks(part_len);
         let head = [&(parts.len() as u32).to_le_bytes(), first].concat();
-        let parts = (1..).map(|part| part_key(key, part)).zip(parts);
-        for (key, bytes) in parts.chain([(key.to_owned(), &head[..])]) {
-            if !self.0.contains(&key) {
-                self.0.push(key.clone());
-            }
+        for (key, bytes) in (1..).map(|part| part_key(key, part)).zip(parts) {
+            self.note(&key);
             store.set(&key, bytes).await?;
         }
-        Ok(())
+        self.note(key);
+        Ok(head)
+    }
+
+    fn note(&mut self, key: &str) {
+        if !self.0.iter().any(|noted| noted == key) {
+            self.0.push(key.to_owned());
+        }
     }
 
     pub(crate) fn append(&mut self, mut later: Self) {

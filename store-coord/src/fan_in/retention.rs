@@ -17,6 +17,9 @@ pub(super) struct KeptRounds {
     /// Rounds below this have expired. They stay in `rounds` until their keys are gone.
     pub(super) floor: u64,
     pub(super) rounds: BTreeSet<u64>,
+    /// Rounds that have sends, and that the server has not begun. They expire like the others.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) unserved: BTreeSet<u64>,
 }
 
 impl FanIn {
@@ -44,6 +47,27 @@ impl FanIn {
                 return Ok(kept);
             }
         }
+    }
+
+    /// Says whether the round of a ticket that has been written is kept, and sees to it that it will be removed.
+    pub(super) async fn keep_round_of(&self, round: u64, ticket: i64) -> Result<bool> {
+        let is_unknown = |kept: &KeptRounds| {
+            round >= kept.floor && !kept.rounds.contains(&round) && !kept.unserved.contains(&round)
+        };
+        let mut kept = self.kept().await?;
+        // More senders than the first, who may die, but too few to crowd the record.
+        if is_unknown(&kept)
+            && ticket.unsigned_abs().is_power_of_two()
+            && self.store.as_key_deletion().is_some()
+        {
+            let note = |kept: &mut KeptRounds| {
+                if is_unknown(kept) {
+                    kept.unserved.insert(round);
+                }
+            };
+            kept = self.update_kept(note).await?;
+        }
+        Ok(round >= kept.floor)
     }
 
     pub(super) async fn check_kept(&self, round: u64) -> Result<()> {
@@ -100,12 +124,17 @@ impl FanIn {
             // Its first parts may be gone, so the others would not be found.
             written.remove(store).await?;
         }
-        let expired = BTreeSet::from_iter(kept.rounds.range(..kept.floor).copied());
+        let known = kept.rounds.union(&kept.unserved).copied();
+        let expired = BTreeSet::from_iter(known.filter(|round| *round < kept.floor));
         if !expired.is_empty() {
             for &round in &expired {
                 self.remove_round(round).await?;
             }
-            (self.update_kept(|kept| kept.rounds.retain(|round| !expired.contains(round)))).await?;
+            let forget = |kept: &mut KeptRounds| {
+                kept.rounds.retain(|round| !expired.contains(round));
+                kept.unserved.retain(|round| !expired.contains(round));
+            };
+            self.update_kept(forget).await?;
         }
         Ok(())
     }

@@ -70,7 +70,7 @@ impl FanIn {
         let used = read_long(store, &self.round_key(round, "used")).await?;
         let is_used = match used {
             Some(used) => (from_json::<Ranges>(&used)?.0).contains(&ticket.unsigned_abs()),
-            None if round >= self.kept().await?.floor => return Ok(Delivery::Sent),
+            None if self.keep_round_of(round, ticket).await? => return Ok(Delivery::Sent),
             None => {
                 // Drawing the ticket may have put the counter back.
                 log_cleanup_error(self.remove_round(round).await);

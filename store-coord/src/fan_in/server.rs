@@ -10,6 +10,7 @@ use super::outcomes::{Contributions, RoundResult, decode_result};
 use super::tickets::Tickets;
 use crate::deadlines::{within, writing_within};
 use crate::encoding::{pack, to_json};
+use crate::errors::corrupt;
 use crate::keys::{log_cleanup_error, read_json};
 use crate::long::{Written, read_long};
 use crate::ranges::Ranges;
@@ -36,34 +37,76 @@ impl FanIn {
         round: u64,
         combine: impl FnOnce(Contributions) -> Combining,
     ) -> Result<RoundResult> {
-        let (store, key) = (&*self.store, self.round_key(round, "result"));
+        let store = &*self.store;
         let earlier = async {
             // Now, so that senders find it, and a round which never completes is removed too.
             self.update_kept(|kept| {
                 kept.rounds.extend((round >= kept.floor).then_some(round));
+                kept.unserved
+                    .retain(|other| *other != round || round < kept.floor);
                 if store.as_key_deletion().is_none() {
                     // None will be removed, so only the latest matters.
                     kept.rounds = kept.rounds.pop_last().into_iter().collect();
                 }
             })
             .await?;
-            let result = read_long(store, &key).await?;
-            self.check_kept(round).await?;
-            Ok(result)
+            self.result_of(round).await
         };
         let mut written = Written::default();
         let (result, used) = match within(store, self.timeout, earlier).await? {
             Some(result) => (result, Ranges::default()),
             None => {
                 let (used, contributions) = self.collect(round).await?;
-                let senders = to_json(&Vec::from_iter(contributions.keys()));
-                let result = Bytes::from(pack([senders, combine(contributions).await?]));
-                writing_within(store, self.timeout, written.write(store, &key, &result)).await?;
-                (result, used)
+                let publishing = self.publish(round, contributions, combine, &mut written);
+                match publishing.await {
+                    Err(error) if error.kind() == ErrorKind::Expired => {
+                        // Closing it may have put its counter back.
+                        let removing = async {
+                            if round < self.kept().await?.floor {
+                                written.remove(store).await?;
+                                self.remove_round(round).await?;
+                            }
+                            Ok(())
+                        };
+                        log_cleanup_error(within(store, self.timeout, removing).await);
+                        return Err(error);
+                    }
+                    published => (published?, used),
+                }
             }
         };
         log_cleanup_error(within(store, self.timeout, self.clean_up(round, &used, written)).await);
         decode_result(result)
+    }
+
+    async fn result_of(&self, round: u64) -> Result<Option<Bytes>> {
+        let result = read_long(&*self.store, &self.round_key(round, "result")).await?;
+        self.check_kept(round).await?;
+        Ok(result)
+    }
+
+    /// Gives the result that stands. A server that took this one's place may have published one, and deleted
+    /// sends while this one read them.
+    async fn publish<Combining: Future<Output = Result<Vec<u8>>>>(
+        &self,
+        round: u64,
+        contributions: Contributions,
+        combine: impl FnOnce(Contributions) -> Combining,
+        written: &mut Written,
+    ) -> Result<Bytes> {
+        let (store, key) = (&*self.store, self.round_key(round, "result"));
+        if let Some(result) = writing_within(store, self.timeout, self.result_of(round)).await? {
+            return Ok(result);
+        }
+        let senders = to_json(&Vec::from_iter(contributions.keys()));
+        let result = Bytes::from(pack([senders, combine(contributions).await?]));
+        let publishing = async {
+            match written.write_first(store, &key, result).await? {
+                Some(result) => Ok(result),
+                None => self.result_of(round).await?.ok_or_else(corrupt),
+            }
+        };
+        writing_within(store, self.timeout, publishing).await
     }
 
     /// Closes the round once it has enough senders. Gives the tickets that count too.

@@ -1,6 +1,8 @@
 //! Leaving in order. The last rank to leave deletes the group's keys, and a rank that hosts the store
 //! learns when it may stop, although others may connect again.
 
+use std::time::Duration;
+
 use store_core::Result;
 
 use super::Group;
@@ -11,6 +13,8 @@ use crate::keys::remove;
 
 /// Added to the count of those who have left by a rank that waits in [`leave_last`].
 const HOST: i64 = 1 << 32;
+/// How long the store has for its first answer to a rank that leaves after a failed call.
+const TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(3);
 
 impl Group {
     /// Says that this rank is done with the group, without waiting for the others. The last rank to say
@@ -28,8 +32,13 @@ impl Group {
 async fn leave(group: &Group) -> Result<()> {
     let (rank, rendezvous) = (&group.rank, group.rendezvous());
     let (store, size) = (&*rank.store, i64::from(group.world_size()));
+    // Whoever has just waited in vain for the store is not to wait as long again.
+    let patience = match group.unfinished {
+        Some(_) => rank.timeout.min(TIMEOUT_AFTER_FAILURE),
+        None => rank.timeout,
+    };
     let leaving = async {
-        rank.release_claim().await?;
+        within(store, patience, rank.release_claim()).await?;
         if group.is_swept().await? {
             return Ok(());
         }

@@ -8,6 +8,7 @@ use rangemap::RangeSet;
 use store_core::{Result, Store};
 
 use super::checkpoint::Checkpoint;
+use super::claims::Claims;
 use super::run::Run;
 use super::worker::Worker;
 use crate::deadlines::{within, writing_within};
@@ -40,6 +41,7 @@ const LARGEST_CLAIM: usize = 1 << 20;
 pub struct Ledger {
     run: Arc<Run>,
     worker: Option<Arc<Worker>>,
+    claims: Arc<Claims>,
 }
 
 /// How a run of a [`Ledger`] works. Those who join it take its options from the store.
@@ -127,7 +129,11 @@ impl Ledger {
     fn new(run: Run) -> Self {
         let run = Arc::new(run);
         let worker = Worker::of(&run).map(Arc::new);
-        Self { run, worker }
+        Self {
+            run,
+            worker,
+            claims: Arc::default(),
+        }
     }
 
     /// The number of items, finished or not.
@@ -137,8 +143,8 @@ impl Ledger {
 
     /// Takes the next items, up to `count` and at most 2²⁰.
     ///
-    /// Without a ttl, it gives none once all are handed out. If it fails or is dropped, some items may be
-    /// handed to nobody. They stay unfinished.
+    /// Without a ttl, it gives none once all are handed out. If it fails or is dropped, the next claim of
+    /// this handle or a clone gets its items, unless the store's answer was lost. Then they stay unfinished.
     ///
     /// With a ttl, it gives none only once all are finished, and loses none if it fails or is dropped. It
     /// waits for other workers with no deadline. But if this worker holds unfinished items itself, the wait
@@ -151,9 +157,7 @@ impl Ledger {
         if let Some(worker) = &self.worker {
             return worker.claim(count).await;
         }
-        let claiming = run.checked(run.advance(count));
-        let positions = writing_within(store, store.info().timeout(), claiming).await?;
-        Ok(run.to_do.at(positions).flatten().collect())
+        writing_within(store, store.info().timeout(), self.claims.claim(run, count)).await
     }
 
     fn check_items(&self, ranges: Vec<RangeInclusive<u64>>) -> Result<Ranges> {

@@ -6,6 +6,7 @@
 //! claim that failed, and items that were given back.
 
 mod checkpoint;
+mod claims;
 mod handle;
 mod holdings;
 mod journal;

@@ -198,7 +198,9 @@ impl Worker {
             }
             shared.state.borrow().left.clone().unwrap_or(Ok(()))
         };
-        writing_within(store, store.info().timeout(), leaving).await
+        // After a ttl, the others have found out by themselves.
+        let timeout = store.info().timeout().min(shared.holdings.liveness.ttl);
+        writing_within(store, timeout, leaving).await
     }
 }
 

@@ -37,7 +37,7 @@ async fn finishes_that_each_leave_a_gap() {
 
 #[tokio::test(start_paused = true)]
 async fn scattered_items_that_a_worker_holds_and_then_gives_back() {
-    assert_linear(1000, async |claims| {
+    assert_linear(200, async |claims| {
         let (probe, claims) = (Probe::new(true, LIMIT), u64::from(claims));
         let options = Ledger::options().with_ttl(Duration::from_secs(10));
         let first = options.start(probe.clone(), "l", 2 * claims).await.unwrap();

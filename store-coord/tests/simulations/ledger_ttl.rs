@@ -169,6 +169,80 @@ async fn an_outage_of_any_length_takes_no_items() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn writes_that_are_held_while_reads_pass_take_no_items() {
+    for seed in 0..60 {
+        let world = World::new(seed, Probe::new(true, LIMIT), 2).await;
+        let ((holder, late), (waiter, early)) = (world.worker().await, world.worker().await);
+        assert_eq!(holder.claim(2).await.unwrap(), [0, 1]);
+        let (items, ()) = tokio::join!(until_ok(|| waiter.claim(2)), async {
+            sleep(2 * TTL).await;
+            late.hold_writes();
+            early.hold_writes();
+            sleep(TTL * seed as u32 / 16).await;
+            early.mend();
+            sleep(TTL / 8).await;
+            late.mend();
+            sleep(3 * TTL).await;
+            holder.finish(&[0, 1]).await.unwrap();
+        });
+        assert_eq!(items, NONE, "seed {seed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_many_scattered_items_only_those_given_back_or_of_the_dead_come_again() {
+    for seed in 0..4 {
+        let mut rng = Rng::with_seed(seed);
+        let world = World::new(
+            seed,
+            Probe::new(true, [LIMIT, 170][seed as usize / 6]),
+            1200,
+        )
+        .await;
+        let ((holder, link), (other, _)) = (world.worker().await, world.worker().await);
+        let (mut held, mut released) = (Vec::new(), BTreeSet::new());
+        for _ in 0..600 {
+            held.extend(holder.claim(1).await.unwrap());
+            other.finish(&other.claim(1).await.unwrap()).await.unwrap();
+            let item = held.swap_remove(rng.usize(..held.len()));
+            match rng.u8(..8) {
+                0 => holder.finish(&[item]).await.unwrap(),
+                1 => {
+                    holder.release(&[item]).await.unwrap();
+                    released.insert(item);
+                }
+                _ => held.push(item),
+            }
+        }
+        let come_again = async || {
+            let mut all = BTreeSet::new();
+            while let Ok(items) = timeout(9 * TTL, other.claim(999)).await.map(Result::unwrap)
+                && !items.is_empty()
+            {
+                other.finish(&items).await.unwrap();
+                all.extend(items);
+            }
+            all
+        };
+        assert_eq!(come_again().await, released, "seed {seed}");
+        link.cut_after(0).await;
+        assert_eq!(come_again().await, BTreeSet::from_iter(held), "seed {seed}");
+        let keys = world.probe.keys().await;
+        assert!(!keys.iter().any(|key| key.contains("/held/")), "{keys:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn closing_on_a_store_that_does_not_answer_takes_a_ttl() {
+    let world = World::new(0, Probe::new(true, LIMIT), 2).await;
+    let (worker, link) = world.worker().await;
+    assert_eq!(worker.claim(1).await.unwrap(), [0]);
+    link.hold_writes();
+    let closed = timeout(2 * TTL, worker.close()).await.unwrap();
+    assert_fails(closed, ErrorKind::Timeout, "timed out");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_worker_that_was_written_off_goes_on_and_is_trusted_again() {
     for seed in 0..8 {
         let world = World::new(seed, Probe::new(seed < 4, LIMIT), 2).await;

@@ -77,6 +77,65 @@ async fn a_server_whose_round_expires_leaves_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_server_that_was_replaced_midway_gives_the_result_that_stands() {
+    for step in 0..20 {
+        let (slow, probe) = two_handles();
+        let _: Delivery = rounds(&probe).send(0, "a", &[]).await.unwrap();
+        slow.plan(step, SLOW);
+        let serve = async |probe, value| rounds(probe).serve(0, |_| Ok(vec![value])).await.unwrap();
+        let (older, newer) = tokio::join!(serve(&slow, 1), async {
+            sleep(MOMENT).await;
+            serve(&probe, 2).await
+        });
+        assert_eq!(older, newer, "step {step}");
+        assert_eq!(newer.senders, ["a"], "step {step}");
+        assert_eq!(rounds(&probe).recv(0).await.unwrap(), newer, "step {step}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sends_of_a_round_that_is_never_served_go_when_it_expires() {
+    for step in 0..14 {
+        let (slow, probe) = two_handles();
+        slow.plan(step, SLOW);
+        let sending = async { rounds(&slow).send(5, "a", &[("v", &LONG)]).await };
+        let (delivery, ()) = tokio::join!(sending, async {
+            sleep(MOMENT).await;
+            assert_eq!(rounds(&probe).open_round().await.unwrap(), 0);
+            complete(&rounds(&probe), 1 << 40).await;
+            complete(&rounds(&probe), 1 << 41).await;
+        });
+        let _: Delivery = delivery.unwrap();
+        assert_none_with(&probe, "/f/5/", step).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_items_of_a_claim_that_is_dropped_or_cannot_be_confirmed_go_to_the_next() {
+    for (step, mishap) in [(0, SLOW), (1, SLOW), (1, Mishap::Cut), (1, Mishap::Silence)] {
+        let probe = Probe::new(true, LIMIT);
+        let ledger = Ledger::start(probe.clone(), "l", 6).await.unwrap();
+        probe.plan(step, mishap);
+        let claimed = tokio::time::timeout(MOMENT, ledger.claim(3)).await;
+        assert!(!matches!(claimed, Ok(Ok(_))));
+        for items in [&[0, 1][..], &[2], &[3, 4], &[5], &[]] {
+            assert_eq!(ledger.claim(2).await.unwrap(), items, "{step} {mishap:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn closing_after_a_call_that_the_store_left_unanswered_takes_seconds() {
+    let probe = Probe::new(true, LIMIT);
+    let mut group = form(probe.clone(), 1).await.remove(0);
+    probe.plan(0, Mishap::Silence);
+    group.barrier().await.unwrap_err();
+    probe.plan(0, Mishap::Silence);
+    let closed = tokio::time::timeout(MOMENT, group.close()).await.unwrap();
+    assert_eq!(closed.unwrap_err().kind(), ErrorKind::Timeout);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_result_that_goes_while_it_is_read_has_expired() {
     for step in 0..8 {
         let (slow, probe) = two_handles();
