@@ -73,10 +73,7 @@ fn suite(program: PathBuf) -> Suite {
             }))
         }
     });
-    suite
-        .networked()
-        .without_prefix()
-        .expecting(&ALL_CAPABILITIES)
+    suite.networked().expecting(&ALL_CAPABILITIES)
 }
 
 fn main() -> std::process::ExitCode {
