@@ -31,7 +31,8 @@ impl Generation {
         self.place.size
     }
 
-    /// A namespace of this generation's own, which starts empty and is deleted when the next has formed.
+    /// A namespace of this generation's own, which starts empty and is deleted when the next has formed
+    /// or all have left.
     /// Once the generation ends, every call on it, pending or later, fails as [`Aborted`](ErrorKind::Aborted).
     pub fn store(&self) -> Arc<dyn Store> {
         Arc::clone(&self.place.store) as _
