@@ -69,8 +69,8 @@ impl<E: Engine> Worker<E> {
             let caller = is_awaited
                 .then(|| inbox.serve(&mut engine, &wakeups))
                 .flatten();
-            let deadline = Deadline::for_call(timeout);
-            let left = inbox.retry_while_busy(|| !deadline.has_passed(), || engine.leave());
+            let is_worth_trying = while_the_file_changes(engine.written_file(), timeout);
+            let left = inbox.retry_while_busy(is_worth_trying, || engine.leave());
             // The file is closed before anyone is told so.
             drop(engine);
             if let Some((caller, left)) = caller.zip(left) {
@@ -136,6 +136,20 @@ impl<E: Engine> Worker<E> {
     }
 }
 
+/// How long to wait for the lock in order to leave. Many handles that close together keep the file growing, and a
+/// holder that is frozen does not.
+fn while_the_file_changes(file: PathBuf, timeout: Duration) -> impl FnMut() -> bool {
+    let whole = Deadline::for_call(timeout);
+    let (mut quiet, mut last_len) = (Deadline::for_closing(timeout), None);
+    move || {
+        let len = file.metadata().ok().map(|metadata| metadata.len());
+        if std::mem::replace(&mut last_len, len) != len {
+            quiet = Deadline::for_closing(timeout);
+        }
+        !whole.has_passed() && !quiet.has_passed()
+    }
+}
+
 impl<E> Drop for Worker<E> {
     fn drop(&mut self) {
         let _ = self.messages.send(Message::Leave(None));
@@ -154,7 +168,7 @@ impl<E: Engine> Inbox<E> {
     /// Opens or leaves, when there are no jobs to run. Gives `None` once that is no longer wanted.
     fn retry_while_busy<T>(
         &self,
-        is_wanted: impl Fn() -> bool,
+        mut is_wanted: impl FnMut() -> bool,
         mut attempt: impl FnMut() -> Attempt<T>,
     ) -> Option<Result<T>> {
         let (started, mut message) = (Instant::now(), None);

@@ -1,4 +1,5 @@
 use super::calls::every_call;
+use super::deadlines::OVERRUN;
 use super::prelude::*;
 use super::waits::dropped_after;
 
@@ -7,6 +8,7 @@ cases! { "closing":
     pending_calls_fail_as_closed: Close,
     a_write_that_closing_cuts_short_tells_the_truth: Close,
     other_handles_go_on: Close,
+    closing_gives_up_on_a_stalled_store: Close,
 }
 
 async fn later_calls_fail_as_closed(cx: &Context) -> Verdict {
@@ -89,4 +91,25 @@ async fn other_handles_go_on(cx: &Context) -> Verdict {
     ensure_eq!(survivor.multi_get(&["a", "b"]).await?, ["1", "2"]);
     cx.open().await?.set("k", b"v").await?;
     Ok(waiting.await?)
+}
+
+async fn closing_gives_up_on_a_stalled_store(cx: &Context) -> Verdict {
+    const LIMIT: Duration = Duration::from_secs(5).saturating_add(OVERRUN);
+    const HOUR: Duration = Duration::from_secs(3600);
+    let faults = cx.faults()?;
+    let store = cx.open_backend(HOUR).await?;
+    store.set("k", b"v").await?;
+    let _lease = match store.as_leasing() {
+        Some(leasing) => leasing.acquire_lease("l", b"", HOUR).await?,
+        None => None,
+    };
+    cx.hooked(faults.stall().await)?;
+    if let Some(queues) = store.as_queues() {
+        let popped = queues.queue_pop_for("q", Duration::ZERO).await;
+        fails_as(ErrorKind::Timeout, popped)?;
+    }
+    let closed = tokio::time::timeout(LIMIT, store.close()).await;
+    faults.resume().await?;
+    ensure!(closed.is_ok(), "close() took more than {LIMIT:?}");
+    Ok(())
 }

@@ -18,6 +18,7 @@ cases! { "queues":
     a_dropped_pop_passes_its_wake_up_on: Queue,
     a_pop_that_is_no_longer_polled_holds_up_no_other: Sharing,
     a_dropped_pop_loses_no_item: Queue,
+    the_item_of_a_dropped_pop_reaches_other_handles: Queue,
     a_later_pop_never_gets_an_earlier_ones_item: Queue,
     closing_returns_an_item_in_flight: Queue,
     closing_beside_a_waiting_pop_loses_no_item: Close,
@@ -162,6 +163,30 @@ async fn a_dropped_pop_loses_no_item(cx: &Context) -> Verdict {
         };
         ensure_eq!(first, some("first"), "after {} polls", polls / 2);
         ensure_eq!(store.queue_try_pop("q").await?, some("second"));
+    }
+    Ok(())
+}
+
+async fn the_item_of_a_dropped_pop_reaches_other_handles(cx: &Context) -> Verdict {
+    let (store, peer) = cx.pair().await?;
+    let (store, peer) = (queues(&store)?, queues(&peer)?);
+    let mut left = Vec::new();
+    for (round, queue) in numbered("q", 12).into_iter().enumerate() {
+        peer.queue_push(&queue, b"item").await?;
+        let polls = 1 + round / 2;
+        let ended = match round % 2 {
+            0 => (dropped_after(polls, store.queue_pop(&queue)).await).map(|item| item.map(Some)),
+            _ => dropped_after(polls, store.queue_try_pop(&queue)).await,
+        };
+        if ended.transpose()?.is_none() {
+            // Once this is answered, so is the dropped pop.
+            store.queue_len(&queue).await?;
+            left.push(queue);
+        }
+    }
+    for queue in &left {
+        ensure_eq!(peer.queue_pop(queue).await?, "item");
+        ensure_eq!(store.queue_try_pop(queue).await?, None);
     }
     Ok(())
 }

@@ -32,6 +32,7 @@ fn assert_caught(flaw: Flaw, methods: &[Method], case: &str, complaint: &str) {
 }
 
 const WRITES: [Method; 6] = [Set, MultiSet, CompareSet, Add, Append, Delete];
+const OVERWRITES: [Method; 5] = [Set, MultiSet, CompareSet, Add, Append];
 const OTHERS: [Method; 12] = [
     TryGet,
     Check,
@@ -70,85 +71,20 @@ caught! {
     queue_names_folded_by_a_push_or_pop: Flaw::FoldsCase, [Push, Pop, TryPop, Len], "queues::queue_names_are_taken_literally", "of \"A\"";
     a_wake_up_lost_between_polls: Flaw::LooksThenSubscribes(Window::Yield), [Wait, MultiGet], "waits::a_write_between_any_two_polls_wakes", "hung";
     a_pops_wake_up_lost_between_polls: Flaw::LooksThenSubscribes(Window::Yield), [Pop], "queues::a_push_between_any_two_polls_wakes", "hung";
+    a_key_missing_between_polls: Flaw::DeletesFirst(Window::Yield), OVERWRITES, "races::an_overwritten_key_is_never_missing", "was missing";
+    a_key_missing_for_other_threads: Flaw::DeletesFirst(Window::Thread), OVERWRITES, "races::an_overwritten_key_is_never_missing", "was missing";
+    a_wake_up_lost_to_another_thread: Flaw::LooksThenSubscribes(Window::Thread), [Wait, MultiGet], "races::a_write_wakes_a_wait_that_is_just_beginning", "hung";
+    a_pops_wake_up_lost_to_another_thread: Flaw::LooksThenSubscribes(Window::Thread), [Pop], "races::a_push_wakes_a_pop_that_is_just_beginning", "hung";
+    an_add_in_two_steps: Flaw::NotAtomic, [Add], "races::adds_are_atomic", "one sum";
+    a_compare_set_in_two_steps: Flaw::NotAtomic, [CompareSet], "races::compare_sets_are_atomic", "one value";
+    an_append_in_two_steps: Flaw::NotAtomic, [Append], "races::appends_are_atomic", "landed";
+    a_deletion_in_two_steps: Flaw::NotAtomic, [Delete], "races::deletions_are_atomic", "less deletions";
+    a_pop_in_two_steps: Flaw::NotAtomic, [Pop, TryPop], "races::pushes_and_pops_are_atomic", "one item";
     a_handle_that_starves_the_others: Flaw::StarvesOthers, [Add], "races::every_handle_gets_its_turn_on_a_contended_key", "add(\"n\") hung";
     an_item_lost_at_closing: Flaw::LosesItemAtClose, [Pop], "queues::closing_beside_a_waiting_pop_loses_no_item", "items delivered";
     an_applied_add_called_refused: Flaw::RefusesAfterApplying, [Add], "faults::an_add_that_was_applied_is_never_called_refused", "NotAnInteger";
     a_silent_connection_that_is_kept: Flaw::KeepsSilentConnection, [TryGet, Add], "faults::a_silent_connection_is_replaced", "hung";
     a_close_without_a_deadline: Flaw::CloseHangs, [Set], "faults::a_stalled_store_meets_every_deadline_and_recovers", "close() of an idle handle";
+    a_close_that_waits_out_a_stall: Flaw::CloseHangs, [Set], "closing::closing_gives_up_on_a_stalled_store", "close() took";
     an_opening_without_a_deadline: Flaw::OpeningHangs, [Set], "faults::a_stalled_store_meets_every_deadline_and_recovers", "opening";
-}
-
-/// Each race: its flaw, the method that has it, the case, and a part of the complaint.
-fn races() -> Vec<(Flaw, Method, &'static str, &'static str)> {
-    let overwrite = "races::an_overwritten_key_is_never_missing";
-    let pops = "races::pushes_and_pops_are_atomic";
-    let wake_up = "races::a_write_wakes_a_wait_that_is_just_beginning";
-    let mut races = Vec::new();
-    for window in [Window::Yield, Window::Micros] {
-        let (split, late) = (Flaw::NotAtomic(window), Flaw::LooksThenSubscribes(window));
-        races.extend([
-            (split, Add, "races::adds_are_atomic", "one sum"),
-            (
-                split,
-                CompareSet,
-                "races::compare_sets_are_atomic",
-                "one value",
-            ),
-            (split, Append, "races::appends_are_atomic", "landed"),
-            (
-                split,
-                Delete,
-                "races::deletions_are_atomic",
-                "less deletions",
-            ),
-            (split, Pop, pops, "one item"),
-            (split, TryPop, pops, "one item"),
-            (late, Wait, wake_up, "hung"),
-            (late, MultiGet, wake_up, "hung"),
-            (
-                late,
-                Pop,
-                "races::a_push_wakes_a_pop_that_is_just_beginning",
-                "hung",
-            ),
-        ]);
-        let writes = [Set, MultiSet, CompareSet, Add, Append];
-        races.extend(
-            writes.map(|method| (Flaw::DeletesFirst(window), method, overwrite, "was missing")),
-        );
-    }
-    races
-}
-
-fn is_caught(flaw: Flaw, method: Method, case: &str, complaint: &str) -> bool {
-    matches!(outcome(flaw, method, case, complaint), Outcome::Failed(how) if how.contains(complaint))
-}
-
-#[test]
-fn narrow_races() {
-    for (flaw, method, case, complaint) in races() {
-        // Chance has a part in these, so a miss is tried again.
-        let is_caught = (0..4).any(|_| is_caught(flaw, method, case, complaint));
-        assert!(is_caught, "{flaw:?} in {method:?} got through");
-    }
-}
-
-#[test]
-fn the_races_pass_without_a_flaw() {
-    let cases = std::collections::BTreeSet::from_iter(races().into_iter().map(|race| race.2));
-    for case in cases {
-        assert_eq!(run(suite(Flaw::None, Set), case), Outcome::Passed);
-    }
-}
-
-#[test]
-#[ignore = "a measurement, which takes minutes"]
-fn narrow_races_are_caught_in_nine_runs_of_ten() {
-    let counts = races().into_iter().map(|(flaw, method, case, complaint)| {
-        let runs = (0..20).filter(|_| is_caught(flaw, method, case, complaint));
-        let caught = runs.count();
-        println!("{caught} of 20: {flaw:?} in {method:?}");
-        caught
-    });
-    assert!(counts.min() >= Some(18));
 }

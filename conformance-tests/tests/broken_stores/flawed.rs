@@ -45,7 +45,7 @@ pub enum Flaw {
     PrefixDeletionCountsFirst,
     PrefixDeletionKeepsQueues,
     PrefixDeletionEndsWaits,
-    PrefixDeletionKeepsFetchedItem,
+    KeepsFetchedItem,
 }
 
 pub async fn fixture(flaw: Flaw) -> Result<Fixture> {
@@ -333,7 +333,7 @@ impl Queues for Flawed {
 
     async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
         let store = self.store(b"")?;
-        if self.flaw != Flaw::PrefixDeletionKeepsFetchedItem {
+        if self.flaw != Flaw::KeepsFetchedItem {
             return store.queue_try_pop(queue).await;
         }
         if let Some(item) = store.queue_try_pop(queue).await? {

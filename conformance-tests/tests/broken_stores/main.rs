@@ -8,6 +8,7 @@ mod intercepted;
 mod leases;
 mod method_flaws;
 mod network;
+mod schedule;
 
 use std::time::Duration;
 
@@ -80,6 +81,7 @@ caught! {
     a_delete_that_always_says_yes: DeleteSaysYes, "model::random_calls_agree_with_a_map", "seed";
     a_timeout_that_blames_every_key: BlamesEveryKey, "deadlines::a_timeout_names_the_missing_keys_the_store_and_the_time", "early";
     a_pop_that_loses_its_item: DroppedPopLosesItem, "queues::a_dropped_pop_loses_no_item", "second";
+    a_pop_that_keeps_its_item_from_others: KeepsFetchedItem, "queues::the_item_of_a_dropped_pop_reaches_other_handles", "hung";
     a_close_that_does_nothing: IgnoresClose, "closing::later_calls_fail_as_closed", "Closed";
     a_limit_that_is_not_kept: IgnoresLimit, "limits::a_value_past_the_limit_fails_alone", "TooLarge";
     a_write_resent_after_a_cut: ResendsAdd, "faults::no_write_is_applied_twice", "writes to";
@@ -91,7 +93,7 @@ caught! {
     a_prefix_deletion_that_counts_first: PrefixDeletionCountsFirst, "prefix_deletion::racers_count_each_key_once", "sum";
     a_prefix_deletion_that_keeps_queues: PrefixDeletionKeepsQueues, "prefix_deletion::queues_go_too_and_are_not_counted", "the items of";
     a_prefix_deletion_that_ends_waits: PrefixDeletionEndsWaits, "prefix_deletion::waits_outlast_it", "swept";
-    a_prefix_deletion_that_keeps_a_fetched_item: PrefixDeletionKeepsFetchedItem, "prefix_deletion::the_item_of_a_dropped_pop_goes_too", "polls";
+    a_prefix_deletion_that_keeps_a_fetched_item: KeepsFetchedItem, "prefix_deletion::the_item_of_a_dropped_pop_goes_too", "polls";
 }
 
 #[test]

@@ -14,6 +14,7 @@ use tokio::task::yield_now;
 
 use crate::intercepted::{Intercepted, Method, Reply, Request};
 use crate::network::Network;
+use crate::schedule::Schedule;
 
 const PAGE: usize = 10_000;
 const POOL: usize = 64;
@@ -22,20 +23,10 @@ const LONGEST_VALUE: usize = 8 << 20;
 /// The gap between two steps that should be one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Window {
+    /// It lies between two polls.
     Yield,
-    Micros,
-}
-
-impl Window {
-    async fn pass(self) {
-        match self {
-            Self::Yield => yield_now().await,
-            Self::Micros => {
-                let until = Instant::now() + Duration::from_micros(2);
-                while Instant::now() < until {}
-            }
-        }
-    }
+    /// It lies within one poll, so only another thread can get into it.
+    Thread,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,7 +36,7 @@ pub enum Flaw {
     StopsAtAPage,
     CutsValuesShort,
     DeletesFirst(Window),
-    NotAtomic(Window),
+    NotAtomic,
     LooksThenSubscribes(Window),
     LeaksSlotWhenDropped,
     HoldsSlotWhileNotPolled,
@@ -67,6 +58,7 @@ struct Shared {
     flaw: Flaw,
     method: Method,
     network: Network,
+    schedule: Schedule,
     /// Which handle has the lock, and when it last used it.
     lock_holder: Mutex<Option<(String, Instant)>>,
 }
@@ -77,6 +69,7 @@ pub async fn fixture(flaw: Flaw, method: Method) -> Result<Fixture> {
         flaw,
         method,
         network: network.clone(),
+        schedule: Schedule::new(),
         lock_holder: Mutex::default(),
     });
     let url: StoreUrl = format!("hash://{}", unique_name()).parse()?;
@@ -118,6 +111,26 @@ impl Handle {
     }
 
     pub async fn answer(&self, request: Request) -> Result<Reply> {
+        use Method::{Check, Push, Set, TryGet};
+        let is_rival = match self.shared.flaw {
+            Flaw::NotAtomic => request.method == self.shared.method,
+            Flaw::DeletesFirst(Window::Thread) => matches!(request.method, TryGet | Check),
+            Flaw::LooksThenSubscribes(Window::Thread) => matches!(request.method, Set | Push),
+            _ => return self.over_the_network(request).await,
+        };
+        let key = is_rival.then(|| request.keys[0].clone());
+        let answering = self.over_the_network(request);
+        (self.shared.schedule.in_turn(key.as_deref(), answering)).await
+    }
+
+    async fn pass(&self, window: Window, key: &str) {
+        match window {
+            Window::Yield => yield_now().await,
+            Window::Thread => self.shared.schedule.gap(key),
+        }
+    }
+
+    async fn over_the_network(&self, request: Request) -> Result<Reply> {
         let Shared {
             flaw,
             method,
@@ -125,7 +138,7 @@ impl Handle {
             ..
         } = &*self.shared;
         if *network.is_stalled.borrow() {
-            let timeout = self.store.info().timeout();
+            let timeout = self.store.info().timeout().min(request.timeout);
             tokio::time::sleep(timeout).await;
             return Err(Error::timeout(timeout).with_unknown_outcome());
         }
@@ -172,13 +185,13 @@ impl Handle {
                 let key = &request.keys[0];
                 if let Some(old) = store.try_get(key).await? {
                     store.as_key_deletion().unwrap().delete_key(key).await?;
-                    window.pass().await;
+                    self.pass(window, key).await;
                     store.set(key, &old).await?;
                 }
             }
-            Flaw::NotAtomic(window) => return self.in_two_steps(window, request).await,
+            Flaw::NotAtomic => return self.in_two_steps(request).await,
             Flaw::LooksThenSubscribes(window) if !self.is_ready(&request).await? => {
-                window.pass().await;
+                self.pass(window, &request.keys[0]).await;
                 if self.is_ready(&request).await? {
                     return pending().await;
                 }
@@ -241,11 +254,11 @@ impl Handle {
     }
 
     /// Reads, and then writes what follows from that.
-    async fn in_two_steps(&self, window: Window, request: Request) -> Result<Reply> {
+    async fn in_two_steps(&self, request: Request) -> Result<Reply> {
         let (store, key) = (&self.store, &request.keys[0]);
         let mut reply = Reply::default();
         if matches!(request.method, Method::Pop | Method::TryPop) {
-            // The item stays in sight for the window, and another taker may get it too.
+            // The item stays in sight during the gap, and another taker may get it too.
             let (front, deletion) = (format!("front of {key}"), store.as_key_deletion().unwrap());
             if let Some(item) = store.try_get(&front).await? {
                 reply.values.push(item);
@@ -254,13 +267,13 @@ impl Handle {
             reply = request.apply(store).await?;
             if let Some(item) = reply.values.first() {
                 store.set(&front, item).await?;
-                window.pass().await;
+                self.shared.schedule.gap(key);
                 deletion.delete_key(&front).await?;
             }
             return Ok(reply);
         }
         let old = store.try_get(key).await?;
-        window.pass().await;
+        self.shared.schedule.gap(key);
         match request.method {
             Method::Add => {
                 reply.number = add_to_counter(key, old.as_deref(), request.delta)?;

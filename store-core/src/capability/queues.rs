@@ -13,8 +13,8 @@ use crate::{Result, Store};
 /// # Cancel safety
 ///
 /// A pop that is dropped while it waits takes nothing, and another taker is woken in its place. An
-/// item that was already on its way goes to this handle's next pop, or is pushed back by
-/// [`close`](Store::close). A dropped push is applied at most once.
+/// item that was already on its way goes to this handle's next pop, if that comes at once. Otherwise it is
+/// pushed back, at the end of the queue, within a second or by [`close`](Store::close). A dropped push is applied at most once.
 ///
 /// ```
 /// # use store_core::*;

@@ -1,6 +1,8 @@
+use std::pin::pin;
+
 use tokio::sync::watch;
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// The work of leaving a store, in a task of its own. That way it is done once, whether the handle
 /// is closed, closed twice or dropped, and also if `close` is cancelled.
@@ -8,11 +10,23 @@ use crate::Result;
 pub(crate) struct CloseTask(watch::Receiver<Option<Result<()>>>);
 
 impl CloseTask {
-    /// Spawns `leaving`, which should begin by awaiting
+    /// Spawns `leaving`. If `stuck` ends first, callers get its error, while `leaving` goes on for as long
+    /// as the process does. Both should begin by awaiting
     /// [`Lifecycle::closed`](crate::backend::Lifecycle::closed).
-    pub(crate) fn spawn(leaving: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+    pub(crate) fn spawn(
+        leaving: impl Future<Output = Result<()>> + Send + 'static,
+        stuck: impl Future<Output = Error> + Send + 'static,
+    ) -> Self {
         let (report, outcome) = watch::channel(None);
-        tokio::spawn(async move { report.send_replace(Some(leaving.await)) });
+        tokio::spawn(async move {
+            let mut leaving = pin!(leaving);
+            tokio::select! {
+                biased;
+                left = &mut leaving => return drop(report.send_replace(Some(left))),
+                error = stuck => drop(report.send_replace(Some(Err(error)))),
+            }
+            report.send_replace(Some(leaving.await));
+        });
         Self(outcome)
     }
 

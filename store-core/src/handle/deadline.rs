@@ -12,6 +12,9 @@ const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
 const LAST_LOOK: Duration = Duration::from_millis(800);
 const WHOLE_GRACE: Duration = Duration::from_millis(950);
 
+/// How long closing waits for a store that gives no sign of life. A process that is done should end.
+const CLOSING: Duration = Duration::from_secs(5);
+
 /// The moment by which a call must end. No timeout overflows it, and [`Duration::MAX`] means never.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline {
@@ -32,6 +35,11 @@ impl Deadline {
     /// gets its grace to be tried once.
     pub fn for_call(timeout: Duration) -> Self {
         Self::after(timeout.max(LAST_LOOK))
+    }
+
+    /// The deadline, from now, for a step of closing that the store may never answer.
+    pub fn for_closing(timeout: Duration) -> Self {
+        Self::for_call(timeout.min(CLOSING))
     }
 
     /// The deadline, from now, for cancelling and diagnosing a call that has timed out.

@@ -1,5 +1,6 @@
 //! A whole [`Store`] from the plain operations of a service.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +12,8 @@ use crate::capability::{Extension, ExtensionRequest};
 use crate::lease::{Lease, Leaser, Leases};
 use crate::waiting::{Pops, QueueSource};
 use crate::{
-    Appending, Capability, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion, Queues,
-    Result, Store, StoreInfo,
+    Appending, Capability, Error, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion,
+    Queues, Result, Store, StoreInfo,
 };
 
 /// The [`Store`] that a [`Driver`] makes.
@@ -31,7 +32,7 @@ pub struct Driven<D: Driver> {
 impl<D: Driver> Driven<D> {
     /// A store without queues. It must be called within a tokio runtime.
     pub fn new(driver: D, info: StoreInfo) -> Self {
-        Self::in_memory(driver, info).leaving_after(async { Ok(()) })
+        Self::in_memory(driver, info).leaving_after(async { Ok(()) }, pending())
     }
 
     /// A store that has queues too. It must be called within a tokio runtime.
@@ -41,8 +42,12 @@ impl<D: Driver> Driven<D> {
     {
         let mut store = Self::in_memory(driver, info.clone());
         store.as_queues = |store| Some(store);
-        let pops = store.pops.clone();
-        store.leaving_after(async move { pops.push_back(&info).await })
+        let (pops, watched, life) = (store.pops.clone(), store.pops.clone(), store.life.share());
+        let stuck = async move {
+            life.closed().await;
+            watched.until_stuck(life.info()).await
+        };
+        store.leaving_after(async move { pops.push_back(&info).await }, stuck)
     }
 
     /// A store without queues, whose driver waits only in [`until_present`](Driver::until_present) and
@@ -69,14 +74,19 @@ impl<D: Driver> Driven<D> {
         &self.life
     }
 
-    fn leaving_after(mut self, first: impl Future<Output = Result<()>> + Send + 'static) -> Self {
+    fn leaving_after(
+        mut self,
+        first: impl Future<Output = Result<()>> + Send + 'static,
+        stuck: impl Future<Output = Error> + Send + 'static,
+    ) -> Self {
         let (driver, life) = (Arc::clone(&self.driver), self.life.share());
-        self.close_task = Some(CloseTask::spawn(async move {
+        let leaving = async move {
             life.closed().await;
             let first = first.await;
             let left = driver.leave().await;
             first.and(left.map_err(|error| error.with_store(life.info().url())))
-        }));
+        };
+        self.close_task = Some(CloseTask::spawn(leaving, stuck));
         self
     }
 

@@ -1,13 +1,16 @@
 //! The holder's side of a lease.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::thread::renewal_runtime;
 use crate::Result;
+use crate::handle::Deadline;
 
 #[derive(Clone, Debug)]
 pub(super) enum Status {
@@ -122,14 +125,24 @@ impl HeldLeases {
         }
     }
 
-    /// It begins at once. One that cannot be released runs out, which is no failure of closing.
+    /// It begins at once. One that cannot be released soon runs out, which is no failure of closing.
     pub(crate) fn release_all(&self) -> impl Future<Output = ()> + use<> {
         let mut listed = self.0.lock();
         listed.is_closed = true;
         let holdings = Vec::from_iter(listed.holdings.iter().filter_map(Weak::upgrade));
         holdings.iter().for_each(|holding| holding.begin_release());
         async move {
-            join_all(holdings.iter().map(|holding| holding.release())).await;
+            if holdings.is_empty() {
+                return;
+            }
+            let releasing = async move {
+                let releases = join_all(holdings.iter().map(|holding| holding.release()));
+                Deadline::for_closing(Duration::MAX).run(releases).await;
+            };
+            // The deadline needs a timer, and the caller of a store in memory may have no runtime.
+            if let Ok(runtime) = renewal_runtime() {
+                let _ = runtime.spawn(releasing).await;
+            }
         }
     }
 }

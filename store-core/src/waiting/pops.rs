@@ -1,8 +1,9 @@
 //! Taking from queues without losing an item to a dropped future.
 //!
 //! A task makes each pop and puts the item in the queue's [`QueueState`]. The caller takes it from there;
-//! only if the caller is gone does the next pop, since a swap would break the order. No caller holds a
-//! lock or a turn across an await, so one that is no longer polled holds up no other.
+//! only if the caller is gone does the next pop, since a swap would break the order. An item that no pop
+//! comes for is pushed back. No caller holds a lock or a turn across an await, so one that is no longer
+//! polled holds up no other.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, WeakShared};
+use futures_util::future::{BoxFuture, Shared, WeakShared, join_all};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
@@ -20,6 +21,9 @@ use super::{QueueSource, Wake};
 use crate::handle::Deadline;
 use crate::remote::Backoff;
 use crate::{Error, ErrorKind, Result, StoreInfo};
+
+/// How long the item of a dropped pop waits for the handle's next pop, which would keep the queue's order.
+const HOLD: Duration = Duration::from_millis(300);
 
 /// A wait at the store, which the tasks of a handle share. The first to see it end takes the wake-up.
 type Waiting = BoxFuture<'static, Result<Arc<Mutex<Option<Wake>>>>>;
@@ -31,10 +35,16 @@ struct QueueState {
     waiting: Mutex<Option<WeakShared<Waiting>>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Request {
+    Pop,
+    PushBack,
+}
+
 #[derive(Default)]
 struct Buffer {
-    /// One pop is in flight at a time, which keeps the items in order.
-    is_in_flight: bool,
+    /// One request is in flight at a time, which keeps the items in order.
+    in_flight: Option<Request>,
     /// Each with the caller that it was popped for.
     fetched: VecDeque<(Weak<()>, Bytes)>,
 }
@@ -47,25 +57,29 @@ impl Buffer {
             .count()
     }
 
-    fn take(&mut self, is_taken: impl Fn(&Weak<()>) -> bool) -> Option<Bytes> {
+    fn take(&mut self, is_taken: impl Fn(&Weak<()>) -> bool) -> Option<(Weak<()>, Bytes)> {
         let index = self
             .fetched
             .iter()
             .position(|(caller, _)| is_taken(caller))?;
-        self.fetched.remove(index).map(|(_, item)| item)
+        self.fetched.remove(index)
     }
 }
 
-/// A caller's claim on the item that is popped for it. Dropping it leaves that to the others.
-struct Claim<'a> {
+/// A caller's claim on the item that is popped for it. Dropping it early leaves that to the others.
+struct Claim<'a, S: QueueSource> {
+    /// `None` once the pop has been answered.
     token: Option<Arc<()>>,
-    on_change: &'a Notify,
+    pops: &'a Pops<S>,
+    used: &'a QueueRef,
 }
 
-impl Drop for Claim<'_> {
+impl<S: QueueSource> Drop for Claim<'_, S> {
     fn drop(&mut self) {
-        self.token = None;
-        self.on_change.notify_waiters();
+        if let Some(claimant) = self.token.take().map(|token| Arc::downgrade(&token)) {
+            self.used.state.on_change.notify_waiters();
+            self.pops.push_back_soon(&self.used.queue, claimant);
+        }
     }
 }
 
@@ -81,9 +95,9 @@ impl QueueState {
         }
     }
 
-    /// Waits for any pop in flight, and then does `action`.
+    /// Waits for any request in flight, and then does `action`.
     async fn once_settled<T>(&self, action: impl Fn(&mut Buffer) -> T) -> T {
-        self.until(|buffer| (!buffer.is_in_flight).then(|| action(buffer)))
+        self.until(|buffer| buffer.in_flight.is_none().then(|| action(buffer)))
             .await
     }
 }
@@ -188,28 +202,27 @@ impl<S: QueueSource> Pops<S> {
                 return Err(closed());
             }
             let unclaimed = buffer.take(|caller| caller.strong_count() == 0);
-            buffer.is_in_flight = unclaimed.is_none();
+            buffer.in_flight = unclaimed.is_none().then_some(Request::Pop);
             Ok(unclaimed)
         });
-        if let Some(item) = unclaimed_or_turn.await? {
+        if let Some((_, item)) = unclaimed_or_turn.await? {
             return Ok(Some(item));
         }
         let token = Arc::new(());
         let claimant = Arc::downgrade(&token);
-        let _claim = Claim {
+        let mut claim = Claim {
             token: Some(token),
-            on_change: &used.state.on_change,
+            pops: self,
+            used: &used,
         };
-        if !self.fetch(queue, claimant.clone()).await? {
+        let has_item = self.fetch(queue, claimant.clone()).await;
+        let item = (used.state.buffer.lock()).take(|caller| caller.ptr_eq(&claimant));
+        claim.token = None;
+        if !has_item? {
             return Ok(None);
         }
-        let item = used
-            .state
-            .buffer
-            .lock()
-            .take(|caller| caller.ptr_eq(&claimant));
         // Otherwise closing has pushed it back.
-        item.map(Some).ok_or_else(closed)
+        item.map(|(_, item)| Some(item)).ok_or_else(closed)
     }
 
     /// Pops into the buffer, and says whether the queue had an item.
@@ -228,7 +241,7 @@ impl<S: QueueSource> Pops<S> {
             }
             let outcome = {
                 let mut buffer = used.state.buffer.lock();
-                buffer.is_in_flight = false;
+                buffer.in_flight = None;
                 popped.map(|item| {
                     item.map(|item| buffer.fetched.push_back((claimant, item)))
                         .is_some()
@@ -238,7 +251,7 @@ impl<S: QueueSource> Pops<S> {
             if let Err(Err(error)) = caller.send(outcome)
                 && error.outcome_unknown()
             {
-                tracing::warn!("an item of the queue {:?} may be lost: {error}", used.queue);
+                warn_of_loss(&used.queue, &error);
             }
         });
         let gone = "the runtime that opened the handle has shut down";
@@ -307,43 +320,124 @@ impl<S: QueueSource> Pops<S> {
     pub(crate) async fn len(&self, queue: &str) -> Result<u64> {
         let used = self.state(queue);
         let unclaimed = used.state.once_settled(|buffer| buffer.unclaimed()).await;
-        Ok(self.source.len(queue).await? + unclaimed as u64)
+        let in_store = self.source.len(queue).await?;
+        // An item that was pushed back meanwhile must not count twice.
+        let unclaimed = unclaimed.min(used.state.buffer.lock().unclaimed());
+        Ok(in_store + unclaimed as u64)
+    }
+
+    /// Pushes back the first item whose caller `is_chosen`, and says whether there was one. If the push
+    /// is known to have failed, the item stays in the buffer.
+    async fn push_back_one(
+        &self,
+        used: &QueueRef,
+        is_chosen: impl Fn(&Weak<()>) -> bool,
+    ) -> Result<bool> {
+        let chosen = used.state.once_settled(|buffer| {
+            let chosen = buffer.take(&is_chosen)?;
+            buffer.in_flight = Some(Request::PushBack);
+            Some(chosen)
+        });
+        let Some((caller, item)) = chosen.await else {
+            return Ok(false);
+        };
+        let pushed = self.source.push(&used.queue, &item).await;
+        let mut buffer = used.state.buffer.lock();
+        buffer.in_flight = None;
+        if pushed.as_ref().is_err_and(|error| !error.outcome_unknown()) {
+            buffer.fetched.push_front((caller, item));
+        }
+        used.state.on_change.notify_waiters();
+        pushed.map(|()| true)
+    }
+
+    /// Returns whatever is popped for a caller that has left, unless another pop takes it within [`HOLD`].
+    fn push_back_soon(&self, queue: &str, claimant: Weak<()>) {
+        let Some(runtime) = (self.runtime.clone()).or_else(|| Handle::try_current().ok()) else {
+            return;
+        };
+        let (pops, used) = (self.clone(), self.state(queue));
+        runtime.spawn(async move {
+            let is_its_own = |caller: &Weak<()>| caller.ptr_eq(&claimant);
+            let has_item = |buffer: &mut Buffer| buffer.fetched.iter().any(|(c, _)| is_its_own(c));
+            while used.state.once_settled(has_item).await {
+                tokio::time::sleep(HOLD).await;
+                // Closing returns the items itself, and reports its failures.
+                if pops.is_closed.load(Ordering::SeqCst) {
+                    return;
+                }
+                match pops.push_back_one(&used, is_its_own).await {
+                    Err(error) if error.outcome_unknown() => warn_of_loss(&used.queue, &error),
+                    Err(error) if error.kind() == ErrorKind::StoreReset => return,
+                    _ => {}
+                }
+            }
+        });
     }
 
     /// Returns the items that no caller took, within the handle's timeout. It is part of closing.
     pub(crate) async fn push_back(&self, info: &StoreInfo) -> Result<()> {
         self.is_closed.store(true, Ordering::SeqCst);
-        let queues: Vec<_> = self.states.lock().keys().cloned().collect();
+        let queues = Vec::from_iter(self.states.lock().keys().cloned());
         let deadline = Deadline::for_call(info.timeout());
-        let timed_out = || Error::timeout(deadline.elapsed()).with_unknown_outcome();
-        let mut outcome = Ok(());
-        for queue in queues {
-            let used = self.state(&queue);
-            let returning = async {
-                let fetched = deadline
-                    .run(
-                        used.state
-                            .once_settled(|buffer| std::mem::take(&mut buffer.fetched)),
-                    )
-                    .await;
-                for (_, item) in
-                    fetched.ok_or_else(|| ("no answer came to a pop from", timed_out()))?
-                {
-                    let pushed = deadline.run(self.source.push(&queue, &item)).await;
-                    pushed
-                        .unwrap_or_else(|| Err(timed_out()))
-                        .map_err(|cause| ("cannot return an item to", cause))?;
-                }
+        let returning = queues.iter().map(|queue| async move {
+            let used = self.state(queue);
+            let pushing = async {
+                while self.push_back_one(&used, |_| true).await? {}
                 Ok(())
             };
-            let Err((what, cause)) = returning.await else {
-                continue;
-            };
-            let message = format!("{what} the queue {queue:?}");
-            let error = Error::new(cause.kind(), message).with_source(cause);
-            tracing::warn!("{error}");
-            outcome = Err(error.with_store(info.url()));
-        }
-        outcome
+            let pushed = deadline.run(pushing).await;
+            let pushed = pushed.unwrap_or_else(|| Err(timed_out(&deadline)));
+            pushed.map_err(|cause| not_returned(&used, cause, info))
+        });
+        join_all(returning).await.into_iter().collect()
     }
+
+    /// Ends once a closing has waited long enough for the answer to a pop, which most likely finds its queue
+    /// empty. While an item is known to be in hand, it does not end.
+    pub(crate) async fn until_stuck(&self, info: &StoreInfo) -> Error {
+        let deadline = Deadline::for_closing(info.timeout());
+        tokio::time::sleep(deadline.remaining()).await;
+        loop {
+            if let Some(queue) = self.awaited_without_an_item() {
+                return not_returned(&self.state(&queue), timed_out(&deadline), info);
+            }
+            tokio::time::sleep(HOLD).await;
+        }
+    }
+
+    /// A queue whose pop is unanswered, unless an item of any queue is in hand.
+    fn awaited_without_an_item(&self) -> Option<String> {
+        let mut awaited = None;
+        for (queue, (_, state)) in &*self.states.lock() {
+            let buffer = state.buffer.lock();
+            match buffer.in_flight {
+                _ if !buffer.fetched.is_empty() => return None,
+                Some(Request::PushBack) => return None,
+                Some(Request::Pop) => awaited = Some(queue.clone()),
+                None => {}
+            }
+        }
+        awaited
+    }
+}
+
+fn timed_out(deadline: &Deadline) -> Error {
+    Error::timeout(deadline.elapsed()).with_unknown_outcome()
+}
+
+fn warn_of_loss(queue: &str, error: &Error) {
+    tracing::warn!("an item of the queue {queue:?} may be lost: {error}");
+}
+
+/// The error of a closing, which is logged too, since a handle that was dropped has no caller for it.
+fn not_returned(used: &QueueRef, cause: Error, info: &StoreInfo) -> Error {
+    let what = match used.state.buffer.lock().in_flight {
+        Some(Request::Pop) => "no answer came to a pop from",
+        _ => "cannot return an item to",
+    };
+    let message = format!("{what} the queue {:?}", used.queue);
+    let error = Error::new(cause.kind(), message).with_source(cause);
+    tracing::warn!("{error}");
+    error.with_store(info.url())
 }
