@@ -68,15 +68,13 @@ fn suite(scheme: &'static str) -> Suite {
 
 fn main() -> std::process::ExitCode {
     conformance_tests::main([
-        suite("file").without_prefix().expecting(&[
+        suite("file").expecting(&[
             "KeyCounting",
             "KeyDeletion",
             "KeyListing",
             "Appending",
             "PrefixDeletion",
         ]),
-        suite("sqlite")
-            .without_prefix()
-            .expecting(&ALL_CAPABILITIES),
+        suite("sqlite").expecting(&ALL_CAPABILITIES),
     ])
 }

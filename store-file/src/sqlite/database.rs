@@ -13,7 +13,9 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row}
 use store_core::backend::{Effect, Wakeups};
 use store_core::{Bytes, Error, ErrorKind};
 
+use super::boots::LiveBoots;
 use super::checkpoints::{Checkpoints, LOG_LIMIT};
+use super::clock::Clock;
 use super::forks::{Registration, refuse_inherited};
 use super::paths::{self, NO_DATABASE, refusal, write_ahead_log};
 use super::priority::PendingWrites;
@@ -30,6 +32,8 @@ pub(super) struct Settings {
     pub(super) files: Arc<OnceLock<Vec<(PathBuf, Identity)>>>,
     pub(super) lease_writes: Arc<PendingWrites>,
     pub(super) is_for_leases: bool,
+    /// Without one there are no leases.
+    pub(super) clock: Option<Clock>,
 }
 
 /// The engine of a [`SqliteStore`](super::SqliteStore).
@@ -42,6 +46,7 @@ pub struct Database {
     checkpoints: Checkpoints,
     gives_way_to: Option<Arc<PendingWrites>>,
     registration: Option<Registration>,
+    live_boots: Option<LiveBoots>,
     wakeups: Wakeups,
     /// The last ids that waiters were told of.
     last_entry: i64,
@@ -77,6 +82,7 @@ impl Database {
             checkpoints: Checkpoints::default(),
             gives_way_to: (!settings.is_for_leases).then(|| Arc::clone(&settings.lease_writes)),
             registration: None,
+            live_boots: None,
             wakeups,
             last_entry: 0,
             last_item: 0,
@@ -92,8 +98,19 @@ impl Database {
             .files
             .first()
             .map(|(_, identity)| Registration::new(*identity));
+        if let Some(clock) = &settings.clock {
+            let log = write_ahead_log(path);
+            let joined = LiveBoots::join(&log, &clock.boot);
+            database.live_boots = Some(joined.map_err(|cause| io_error("lock", &log, cause))?);
+        }
         settings.files.get_or_init(|| database.files.clone());
         Ok(database)
+    }
+
+    /// Whether a connection that has this boot id is open, in any process.
+    pub(super) fn is_live(&self, boot: &str) -> Attempt<bool> {
+        let is_live = (self.live_boots.as_ref()).map_or(Ok(false), |live| live.contains(boot));
+        Ok(is_live.map_err(|cause| io_error("test a lock of", &self.path, cause))?)
     }
 
     pub(super) fn execute(&self, sql: &str, params: impl Params) -> Attempt<usize> {

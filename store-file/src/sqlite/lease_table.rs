@@ -14,13 +14,28 @@ impl Database {
         Ok(self.first::<i64>(sql, [])?.is_some())
     }
 
+    /// The boot ids in the table, each with whether it is of this boot. It steps through the index.
+    fn boots(&self) -> Attempt<Vec<(String, bool)>> {
+        let sql = "SELECT boot FROM leases WHERE boot > ? ORDER BY boot LIMIT 1";
+        let mut boots = Vec::<(String, bool)>::new();
+        while let Some(boot) =
+            self.first::<String>(sql, [boots.last().map_or("", |last| &last.0)])?
+        {
+            let is_live = self.is_live(&boot)?;
+            boots.push((boot, is_live));
+        }
+        Ok(boots)
+    }
+
     pub(super) fn acquire_lease(&self, claim: &LeaseClaim, clock: &Clock) -> Attempt<Option<u64>> {
         for sql in LEASE_TABLE {
             self.execute(sql, [])?;
         }
-        // Unlike `!=`, these use the index.
-        let sql = "DELETE FROM leases WHERE boot < ?1 OR boot > ?1 OR (boot = ?1 AND expiry <= ?2)";
-        self.execute(sql, (&*clock.boot, clock.now()))?;
+        for (boot, is_live) in self.boots()? {
+            let ended_by = if is_live { clock.now() } else { i64::MAX };
+            let sql = "DELETE FROM leases WHERE boot = ? AND expiry <= ?";
+            self.execute(sql, (boot, ended_by))?;
+        }
         let sql = "INSERT INTO leases (name, value, holder, boot, expiry) VALUES (?, ?, ?, ?, ?)
                    ON CONFLICT (name) DO UPDATE SET expiry = excluded.expiry
                    WHERE holder = excluded.holder RETURNING token";
@@ -55,8 +70,10 @@ impl Database {
         // The `+` keeps SQLite to the index of names.
         let sql = "SELECT name, token, value FROM leases
                    WHERE name >= ? AND name < ? AND +boot = ? AND expiry > ?";
-        let (first, past) = bounds(prefix);
-        let rows = self.rows::<(Vec<u8>, i64, Vec<u8>)>(sql, (first, past, &*clock.boot, now))?;
+        let ((first, past), mut rows) = (bounds(prefix), Vec::<(Vec<u8>, i64, Vec<u8>)>::new());
+        for (boot, _) in self.boots()?.iter().filter(|(_, is_live)| *is_live) {
+            rows.extend(self.rows::<(_, _, _)>(sql, (first, &past, boot, now))?);
+        }
         let held = rows.into_iter().filter_map(|(name, token, value)| {
             Some((
                 String::from_utf8(name).ok()?,

@@ -24,8 +24,8 @@ impl SqliteLeases {
     ) -> Option<Arc<dyn LeaseSource>> {
         Some(Arc::new(Self {
             worker,
+            clock: settings.clock.clone()?,
             settings,
-            clock: Clock::of_this_machine()?,
         }))
     }
 

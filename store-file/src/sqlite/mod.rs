@@ -1,5 +1,6 @@
 //! `sqlite://`: the embedded store that lasts.
 
+mod boots;
 mod checkpoints;
 mod clock;
 mod database;
@@ -18,6 +19,7 @@ use store_core::{Bytes, Result, StoreUrl};
 
 use crate::disk::LIMITS;
 use crate::handle::Handle;
+use clock::Clock;
 use database::{Database, Settings, queue_signal};
 use leases::SqliteLeases;
 
@@ -40,6 +42,7 @@ pub(crate) async fn open(url: StoreUrl) -> Result<SqliteStore> {
         files: Arc::default(),
         lease_writes: Arc::default(),
         is_for_leases: false,
+        clock: Clock::of_this_machine(),
     };
     let info = url.finish()?.with_limits(LIMITS);
     let to_open = settings.clone();

@@ -1,5 +1,6 @@
 //! Real processes on one file. This program is its own worker.
 
+mod containers;
 mod disks;
 mod growth;
 #[path = "../place/mod.rs"]
@@ -36,6 +37,16 @@ fn main() -> ExitCode {
     tests.add(
         "sqlite::eight_writers_keep_the_log_short",
         growth::write_ahead_log,
+    );
+    tests.add_with(
+        "sqlite::a_container_with_its_own_boot_id_shares_leases",
+        Peer::Unshare,
+        |unshare| containers::with_its_own_boot_id(&unshare),
+    );
+    tests.add_with(
+        "sqlite::a_container_with_its_own_clock_shares_leases",
+        Peer::Unshare,
+        |unshare| containers::with_its_own_clock(&unshare),
     );
     if cfg!(target_os = "linux") {
         tests.add("file::a_torn_tail_is_scanned_once", growth::torn_tail);

@@ -49,6 +49,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
         match &**task {
             "add" => add(&*store, number).await,
             "read" => crate::growth::read_repeatedly(&*store, number).await,
+            "lease" => crate::containers::contend(&*store).await,
             "count" => count(&*store, number).await,
             _ => write_until_killed(&*store, number).await,
         }
