@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use crate::Limits;
 
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+/// The deadline of a store whose URL names none.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// What a handle says about itself. It does not change once the store is open.
 #[derive(Clone, Debug)]

@@ -268,6 +268,15 @@ pub fn parse(arguments: &[OsString]) -> Result<Args, u8> {
 }
 
 fn shown_argument(argument: &str) -> String {
+    // A number, however it is written, with or without a unit.
+    let number = argument.trim_end_matches(|c: char| c.is_ascii_alphabetic() || c == '%');
+    if !number.is_empty()
+        && number
+            .chars()
+            .all(|c| c.is_ascii_digit() || ",._ ".contains(c))
+    {
+        return argument.to_owned();
+    }
     match argument.parse::<StoreUrl>() {
         Ok(url) if url.authority().contains('=') => "URL".to_owned(),
         // Without its options, which no backend has checked.

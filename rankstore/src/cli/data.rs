@@ -13,7 +13,7 @@ use crate::{
 
 use super::args::{Data, Target};
 use super::exit::{Answer, Failure};
-use super::output;
+use super::{existing, output};
 
 const SHORT_INPUT: usize = 1 << 20;
 
@@ -33,7 +33,11 @@ pub async fn run(
         _ => Vec::new(),
     };
     let opening = Instant::now();
-    let store = registry.open_url(url).await?;
+    let store = match command {
+        Data::Set { .. } | Data::Add { .. } | Data::Cas { .. } => registry.open_url(url).await?,
+        Data::Get { .. } | Data::Wait { .. } => existing::open_once_created(registry, url).await?,
+        _ => existing::open(registry, url).await?,
+    };
     // One deadline covers connecting and waiting together.
     let left = store.info().timeout().saturating_sub(opening.elapsed());
     let answer = call(&*store, command, input, left).await;

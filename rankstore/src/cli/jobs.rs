@@ -5,7 +5,7 @@ use store_coord::internal::{job_states, remove_job};
 use store_core::internal::escaped;
 
 use super::exit::{Answer, Failure};
-use super::output;
+use super::{existing, output};
 use crate::{Registry, StoreUrl};
 
 pub async fn run(
@@ -14,7 +14,7 @@ pub async fn run(
     remove: Option<&str>,
     json: bool,
 ) -> Result<Answer, Failure> {
-    let store = registry.open_url(url).await?;
+    let store = existing::open(registry, url).await?;
     let mut answer = Answer::Yes;
     match remove {
         Some(id) => answer = remove_job(&store, id).await?.into(),

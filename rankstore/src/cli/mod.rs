@@ -3,6 +3,7 @@
 mod args;
 mod conform;
 mod data;
+mod existing;
 mod exit;
 mod group;
 mod jobs;

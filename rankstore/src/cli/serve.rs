@@ -61,20 +61,20 @@ struct Limits {
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit())
-            .unwrap_or(text.len()),
-    );
-    let unit = match unit.trim() {
-        "" | "b" => Some(1),
-        "k" | "ki" | "kib" => Some(1 << 10),
-        "m" | "mi" | "mib" => Some(1 << 20),
-        "g" | "gi" | "gib" => Some(1 << 30),
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match &text[number.len()..] {
+        // A fraction of bytes is a unit that was forgotten.
+        "" | "b" if !number.contains('.') => Some(0),
+        "k" | "ki" | "kib" => Some(10),
+        "m" | "mi" | "mib" => Some(20),
+        "g" | "gi" | "gib" => Some(30),
+        "t" | "ti" | "tib" => Some(40),
         _ => None,
     };
-    let size = number.parse::<usize>().ok().zip(unit);
-    let size = size.and_then(|(number, unit)| number.checked_mul(unit));
-    (size.filter(|size| *size >= 64))
+    let size = number.trim().parse::<f64>().ok().zip(unit);
+    let size = size.map(|(number, unit)| number * 2_f64.powi(unit));
+    (size.filter(|size| (64.0..usize::MAX as f64).contains(size)))
+        .map(|size| size as usize)
         .ok_or("write a size from 64 bytes up, in bytes, KiB, MiB or GiB, such as 8MiB")
 }
 

@@ -125,6 +125,13 @@ fn failures_name_their_cause_on_standard_error() {
         ("serve --max-value-size 1", 2, "from 64 bytes"),
         ("serve --listen 29500", 2, "write HOST:PORT"),
         ("serve --max-value-size 8XB", 2, "such as 8MiB"),
+        ("serve --max-memory 1,5GiB", 2, "'1,5GiB'"),
+        ("serve --max-memory 50%", 2, "'50%'"),
+        ("serve --max-memory 1.5.0GiB", 2, "such as 512MiB"),
+        ("serve --max-memory 99999999999GiB", 2, "such as 512MiB"),
+        ("serve --max-value-size 100.5", 2, "such as 8MiB"),
+        ("get URL k --timeout 1,5s", 2, "'1,5s'"),
+        ("serve --max-memory 1,password=hunter2", 2, "invalid value"),
         ("tcp://me:hunter2@h:1 get", 2, "tcp://me:***@h:1"),
         ("h:1,password=hunter2 get", 2, "unrecognized subcommand"),
         ("redis://h:1,pwd=hunter2 get", 2, "unrecognized subcommand"),
@@ -252,6 +259,41 @@ fn data_commands_reach_files_and_never_remove_them() {
         assert_eq!(run(&url, "keys URL").1, "n\n");
         let has_queues = run(&url, "capabilities URL").1.contains("Queues");
         assert_eq!(has_queues, scheme == "sqlite");
+    }
+}
+
+#[test]
+fn a_command_that_stores_nothing_names_a_missing_file_and_creates_none() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = format!("{}/mistyped", folder.path().display());
+    for scheme in ["file", "sqlite"] {
+        let url = format!("{scheme}://{path}");
+        for (line, status) in [
+            ("keys URL", 4),
+            ("jobs URL", 4),
+            ("jobs URL --remove job", 4),
+            ("check URL k", 4),
+            ("status URL", 4),
+            ("count URL", 4),
+            ("leases URL", 4),
+            ("capabilities URL", 4),
+            ("delete URL k", 4),
+            ("clear URL job/", 4),
+            ("get URL k --timeout 50ms", 3),
+            ("wait URL?timeout=0 k", 3),
+        ] {
+            let through_env = line.replace("URL", "env://");
+            let mut command = rankstore!();
+            command.args(through_env.split(' '));
+            for (actual, stdout, stderr) in
+                [run(&url, line), outcome(command.env("RANKSTORE_URL", &url))]
+            {
+                assert_eq!((actual, &*stdout), (status, ""), "{line}: {stderr}");
+                let complaint = format!("{path:?} does not exist");
+                assert!(stderr.contains(&complaint), "{line}: {stderr}");
+                assert_eq!(folder.path().read_dir().unwrap().count(), 0, "{line}");
+            }
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use rankstore::{ErrorKind, StoreExt};
-use test_support::{Served, Signal, patiently, rankstore};
+use test_support::{Process, Served, Signal, patiently, rankstore};
 
 const VALIDATE: &[u8] = b"\x00\xce\xf7\x85\x3c";
 
@@ -239,14 +239,28 @@ fn it_takes_from_variables_the_flags_that_it_is_not_given() {
 }
 
 #[test]
-fn a_bad_variable_is_named() {
-    let mut command = rankstore!();
-    command.args(["serve", "--listen", "127.0.0.1:0"]);
-    let output = command
-        .env("RANKSTORE_MAX_MEMORY", "much")
-        .output()
-        .unwrap();
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(2), "{complaint}");
-    assert!(complaint.contains("RANKSTORE_MAX_MEMORY") && complaint.contains("much"));
+fn a_size_may_have_a_fraction() {
+    let served = Served::with(rankstore!(), "--max-memory 1.5GiB --max-value-size .5MiB");
+    let status = Process::spawn(rankstore!().args(["status", &served.url])).succeed();
+    assert!(status.concat().contains("of 1.5 GiB"), "{status:?}");
+    let store = patiently(rankstore::open(&served.url)).unwrap();
+    assert_eq!(store.info().limits().max_value_len, Some(512 << 10));
+}
+
+#[test]
+fn a_bad_variable_is_named_and_quoted() {
+    for (name, value) in [
+        ("RANKSTORE_MAX_MEMORY", "much"),
+        ("RANKSTORE_MAX_CONNECTIONS", "1,000"),
+    ] {
+        let mut command = rankstore!();
+        command.args(["serve", "--listen", "127.0.0.1:0"]);
+        let output = command.env(name, value).output().unwrap();
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(2), "{complaint}");
+        assert!(
+            complaint.contains(name) && complaint.contains(&format!("'{value}'")),
+            "{complaint}"
+        );
+    }
 }

@@ -14,6 +14,7 @@ pub use text::{escaped, escaped_json};
 
 pub use crate::ext::borrowed;
 pub use crate::handle::fence::Fence;
+pub use crate::info::DEFAULT_TIMEOUT;
 pub use crate::lease::renew_on_this_runtime;
 pub use crate::registry::without_aliases;
 pub use crate::remote::unique_number;

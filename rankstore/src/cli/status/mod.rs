@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::args::Target;
 use super::exit::{Answer, Failure};
-use super::output;
+use super::{existing, output};
 use crate::backend::Deadline;
 use crate::{Bytes, Error, ErrorKind, Registry, Result};
 use job::{Job, server_status, unreadable};
@@ -82,7 +82,7 @@ async fn from_store(
 ) -> Result<(Option<Value>, Option<Job>)> {
     let own_timeout = target.url(None)?.duration_option("timeout")?;
     let timeout = timeout.or(own_timeout).unwrap_or(DEFAULT_TIMEOUT);
-    let store = registry.open_url(target.url(Some(timeout))?).await?;
+    let store = existing::open(registry, target.url(Some(timeout))?).await?;
     let server = server_status(&*store).await;
     let id = match id {
         Some(id) => Some(id.to_owned()),
