@@ -285,6 +285,15 @@ fn our_client_uses_pytorchs_server_over_tls(python: PathBuf) {
     ));
 }
 
+fn conform_passes_pytorchs_own_server(python: PathBuf) {
+    let (_server, address) = TorchServers::new(Torch(python), true).start();
+    let url = format!("tcp://{address}");
+    let report = rankstore!().args(["conform", &url]).output().unwrap();
+    let text = String::from_utf8_lossy(&report.stdout);
+    assert!(report.status.success(), "{text}");
+    assert!(text.contains("passed  prefix_deletion::queues_go_too_and_are_not_counted"));
+}
+
 fn main() -> ExitCode {
     if let Some(status) = example::run_if_asked() {
         return status;
@@ -332,7 +341,8 @@ fn main() -> ExitCode {
         "pytorch_2_16",
         Peer::TlsTorch,
         stock_clients_use_our_server_over_tls,
-        our_client_uses_pytorchs_server_over_tls
+        our_client_uses_pytorchs_server_over_tls,
+        conform_passes_pytorchs_own_server
     );
     tests.main()
 }

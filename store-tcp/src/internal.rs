@@ -40,6 +40,11 @@ pub fn unseen_queues(store: &dyn Store) -> Option<&dyn Queues> {
     (store.as_queues()).filter(|_| store.backend::<TcpStore>().is_none())
 }
 
+/// Whether `store` reaches a server over PyTorch's protocol.
+pub fn speaks_c10d(store: &dyn Store) -> bool {
+    (store.backend::<TcpStore>()).is_some_and(|handle| handle.speaks_c10d)
+}
+
 fn server(store: &dyn Store) -> Result<&dyn ServerCalls> {
     let handle = store.backend::<TcpStore>().map(|handle| &*handle.server);
     handle.ok_or_else(|| Error::new(ErrorKind::Unsupported, "only a tcp:// server has a status"))

@@ -15,14 +15,16 @@ use crate::host::Host;
 pub struct TcpStore {
     driven: Box<dyn FullStore>,
     pub(crate) server: Arc<dyn ServerCalls>,
+    pub(crate) speaks_c10d: bool,
     pub(crate) host: Option<Host>,
 }
 
 impl TcpStore {
-    pub(crate) fn new(Client { store, server }: Client) -> Self {
+    pub(crate) fn new(client: Client) -> Self {
         Self {
-            driven: store,
-            server,
+            driven: client.store,
+            server: client.server,
+            speaks_c10d: client.speaks_c10d,
             host: None,
         }
     }

@@ -40,9 +40,13 @@ fn suite(registry: Registry, scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
         })))
     };
     let suite = Suite::new("store", fresh_store).expecting(&scratch.capabilities());
-    match scratch.backend::<TcpStore>() {
-        Some(_) => (suite.deviating(Deviation::LenientIntegers)).deviating(Deviation::WrappingAdd),
-        None => suite,
+    if scratch.backend::<TcpStore>().is_none() {
+        return suite;
+    }
+    let suite = (suite.deviating(Deviation::LenientIntegers)).deviating(Deviation::WrappingAdd);
+    match store_tcp::internal::speaks_c10d(&**scratch) {
+        true => suite.deviating(Deviation::PrefixDeletionKeepsQueues),
+        false => suite,
     }
 }
 

@@ -54,6 +54,7 @@ impl FullStore for Driven<NativeDriver> {}
 pub(crate) struct Client {
     pub(crate) store: Box<dyn FullStore>,
     pub(crate) server: Arc<dyn ServerCalls>,
+    pub(crate) speaks_c10d: bool,
 }
 
 impl Client {
@@ -70,6 +71,7 @@ impl Client {
             let driver = NativeDriver::start(socket, target, rank);
             return Ok(Self {
                 server: driver.server_calls(),
+                speaks_c10d: false,
                 store: Box::new(driven(driver, has_queues, info)),
             });
         }
@@ -81,6 +83,7 @@ impl Client {
         let has_queues = driver.knows(Opcode::QueuePop);
         Ok(Self {
             server: driver.server_calls(),
+            speaks_c10d: true,
             store: Box::new(driven(driver, has_queues, info)),
         })
     }
