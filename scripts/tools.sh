@@ -173,7 +173,7 @@ beside_pytorch() {
 
 install_python_tools() {
   install_pytorch
-  once python-tools beside_pytorch "$RANKSTORE_TEST_PYTHON" maturin mypy pytest pyyaml
+  once python-tools beside_pytorch "$RANKSTORE_TEST_PYTHON" maturin mypy prometheus-client pytest pyyaml
   export RANKSTORE_TEST_TOOLS=$cache/python-tools
 }
 

@@ -23,7 +23,7 @@ pub(super) fn render(status: &Status) -> String {
     for (name, help, value) in [
         ("connections", "Open connections", status.connections),
         (
-            "connections_total",
+            "accepted_connections_total",
             "Connections accepted",
             status.connections_accepted,
         ),
