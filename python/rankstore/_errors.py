@@ -111,3 +111,9 @@ def from_details(
     error.missing_ranks = missing_ranks
     error.outcome_unknown = outcome_unknown
     return error
+
+
+def wrong_type(expected: str, found: object) -> TypeError:
+    """Three classes are named `Store`, so the error for the wrong one has its module."""
+    name = f"{type(found).__module__}.{type(found).__qualname__}".removeprefix("builtins.")
+    return TypeError(f"{expected}, not {name}")

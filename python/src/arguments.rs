@@ -5,7 +5,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyFloat, PyInt, PyMemoryView, PyString};
+use pyo3::types::{PyBool, PyByteArray, PyBytes, PyFloat, PyInt, PyMemoryView, PyString};
 use rankstore::backend::Deadline;
 
 use crate::errors::invalid;
@@ -14,6 +14,38 @@ use crate::store::Store;
 /// A rank or a size.
 pub(crate) fn in_range(py: Python<'_>, what: &str, given: i64) -> PyResult<u32> {
     u32::try_from(given).map_err(|_| invalid(py, format!("{what} {given} is out of range")))
+}
+
+/// The error for a value that is not what is `expected`. PyO3 adds the argument's name as a note.
+pub(crate) fn wrong_type(expected: &str, found: &Bound<'_, PyAny>) -> PyErr {
+    match found.get_type().fully_qualified_name() {
+        Ok(found) => PyTypeError::new_err(format!("{expected}, not {found}")),
+        Err(error) => error,
+    }
+}
+
+/// Whether it is one key or value, which would also pass for a list of letters or numbers.
+pub(crate) fn is_text(value: &Bound<'_, PyAny>) -> bool {
+    value.is_instance_of::<PyString>()
+        || value.is_instance_of::<PyBytes>()
+        || value.is_instance_of::<PyByteArray>()
+        || value.is_instance_of::<PyMemoryView>()
+}
+
+pub(crate) struct Url(pub(crate) String);
+
+impl<'py> FromPyObject<'_, 'py> for Url {
+    type Error = PyErr;
+
+    fn extract(url: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        match url.is_instance_of::<PyString>() {
+            true => url.extract().map(Self),
+            false => Err(wrong_type(
+                "url must be a str, such as \"tcp://HOST:PORT\" or \"file:///PATH\"",
+                &url,
+            )),
+        }
+    }
 }
 
 /// A copy, so that a call holds no Python object and can end without the GIL.
@@ -33,10 +65,7 @@ impl<'py> FromPyObject<'_, 'py> for Value {
         } else if value.is_instance_of::<PyMemoryView>() {
             value.call_method0("tobytes")?.extract()
         } else {
-            let found = value.get_type().name()?;
-            Err(PyTypeError::new_err(format!(
-                "expected str or bytes, not {found}"
-            )))
+            Err(wrong_type("a value must be str or bytes", &value))
         }
     }
 }
@@ -47,6 +76,9 @@ impl<'py> FromPyObject<'_, 'py> for Key {
     type Error = PyErr;
 
     fn extract(key: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        if !is_text(&key) {
+            return Err(wrong_type("a key or a name must be str or bytes", &key));
+        }
         match String::from_utf8(key.extract::<Value>()?.0) {
             Ok(text) => Ok(Self(text)),
             Err(_) => Err(invalid(key.py(), "a key must be UTF-8 text")),
@@ -66,12 +98,13 @@ impl<'py> FromPyObject<'_, 'py> for Keys {
     type Error = PyErr;
 
     fn extract(keys: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        if keys.is_instance_of::<PyString>() || keys.is_instance_of::<PyBytes>() {
+        if is_text(&keys) {
             return Err(PyTypeError::new_err(
                 "expected a list of keys; write [key] for one",
             ));
         }
-        keys.try_iter()?
+        (keys.try_iter())
+            .map_err(|_| wrong_type("expected a list of keys", &keys))?
             .map(|key| key?.extract())
             .collect::<PyResult<_>>()
             .map(Self)
@@ -94,12 +127,17 @@ impl<'py> FromPyObject<'_, 'py> for Pairs {
     type Error = PyErr;
 
     fn extract(pairs: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let expected = "expected a mapping, or pairs of a key and a value";
+        if is_text(&pairs) {
+            return Err(wrong_type(expected, &pairs));
+        }
         let pairs = match pairs.hasattr("items")? {
             true => pairs.call_method0("items")?,
             false => pairs.to_owned(),
         };
         pairs
-            .try_iter()?
+            .try_iter()
+            .map_err(|_| wrong_type(expected, &pairs))?
             .map(|pair| pair?.extract())
             .collect::<PyResult<_>>()
             .map(Self)
@@ -119,6 +157,11 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
     type Error = PyErr;
 
     fn extract(timeout: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let mistake = || wrong_type("a timeout must be seconds or a timedelta", &timeout);
+        // PyTorch's `queue_pop` takes `block` where ours takes a timeout.
+        if timeout.is_instance_of::<PyBool>() {
+            return Err(mistake());
+        }
         // By a look first, since an exception costs as much as the rest of a call.
         let is_number = timeout.is_instance_of::<PyFloat>() || timeout.is_instance_of::<PyInt>();
         let total_seconds = || timeout.call_method0(intern!(timeout.py(), "total_seconds"));
@@ -128,7 +171,7 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
                 total_seconds().map_or_else(|_| timeout.extract(), |seconds| seconds.extract())
             }
         }
-        .map_err(|_| PyTypeError::new_err("a timeout must be seconds or a timedelta"))?;
+        .map_err(|_| mistake())?;
         if seconds.is_nan() || seconds < 0.0 {
             let message = format!("a timeout cannot be {seconds}; for no deadline, give math.inf");
             return Err(invalid(timeout.py(), message));
@@ -156,10 +199,7 @@ impl<'py> FromPyObject<'_, 'py> for Handle<'py> {
     fn extract(store: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         match store.cast::<Store>() {
             Ok(store) => Ok(Self(store.to_owned())),
-            Err(_) => Err(PyTypeError::new_err(format!(
-                "expected a rankstore.Store, not {}",
-                store.get_type().fully_qualified_name()?
-            ))),
+            Err(_) => Err(wrong_type("store must be a rankstore.Store", &store)),
         }
     }
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use rankstore::{Bytes, Contributions, Delivery, Result};
 use tokio::sync::oneshot;
 
-use crate::arguments::{Handle, Pairs, Timeout, Value};
+use crate::arguments::{Handle, Pairs, Timeout, Value, wrong_type};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid};
 use crate::session::Session;
@@ -85,6 +85,9 @@ impl FanIn {
     fn serve(&self, py: Python<'_>, round: u64, combine: &Bound<'_, PyAny>) -> Reply {
         let outcome = collect_round(py, self, round)?;
         match outcome.cast_bound::<Collected>(py).map(Bound::get) {
+            Ok(_) if !combine.is_callable() => {
+                Err(wrong_type("combine must be a function", combine))
+            }
             Ok(round) => round.publish(py, combine.call1((&round.values,))?.extract()?),
             Err(_) => Ok(outcome),
         }

@@ -9,13 +9,14 @@ use store_coord::internal::{self, Outcome};
 
 use crate::arguments::Timeout;
 use crate::errors::{OrRaise, invalid};
-use crate::membership::{Generation, Membership};
+use crate::membership::{Generation, Member, Membership};
 use crate::session::Session;
 use crate::store::Store;
 
 #[pyclass(module = "rankstore._native")]
 pub(crate) struct Job {
     job: internal::Job,
+    member: Arc<Member>,
     session: Arc<Session>,
 }
 
@@ -37,7 +38,7 @@ impl Job {
         is_repeatable: bool,
     ) -> PyResult<Self> {
         let url = store.connection.visitor_url().or_raise(py)?;
-        let inner = membership.membership.claim()?.take();
+        let inner = membership.member.membership.claim()?.take();
         let inner = inner.ok_or_else(|| invalid(py, "this membership belongs to a job"))?;
         let reopen = move || {
             let url = url.clone();
@@ -46,7 +47,8 @@ impl Job {
         let job = internal::Job::new(inner, Arc::new(reopen), is_repeatable).or_raise(py)?;
         Ok(Self {
             job,
-            session: Arc::clone(&membership.session),
+            member: Arc::clone(&membership.member),
+            session: Arc::clone(&membership.member.session),
         })
     }
 
@@ -58,7 +60,7 @@ impl Job {
             .run(py, within(timeout, self.job.join()))?;
         Ok(generation.map(|generation| Generation {
             generation,
-            session: Arc::clone(&self.session),
+            member: Arc::clone(&self.member),
         }))
     }
 
@@ -105,10 +107,8 @@ impl Job {
     }
 
     fn store(&self, prefix: &str) -> Store {
-        Store::view(
-            &self.session,
-            Arc::new(PrefixStore::new(prefix, self.job.store())),
-        )
+        self.member
+            .view(Arc::new(PrefixStore::new(prefix, self.job.store())))
     }
 
     fn set_note(&self, server: Option<String>, ranks: Option<(u32, u32)>) {

@@ -15,8 +15,14 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    /// A task keeps the lease and its store until the lease ends, since the caller may keep neither.
     pub(crate) fn new(lease: rankstore::Lease, session: Arc<Session>) -> Self {
         let lease = Arc::new(lease);
+        let (kept, store) = (Arc::clone(&lease), Arc::clone(&session));
+        session.runner.engine.spawn(async move {
+            kept.lost().await;
+            drop(store);
+        });
         Self { lease, session }
     }
 }

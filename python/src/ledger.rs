@@ -1,10 +1,11 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyRange;
+use pyo3::types::{PyBool, PyDict, PyRange};
 
-use crate::arguments::{Handle, Timeout};
+use crate::arguments::{Handle, Timeout, is_text, wrong_type};
 use crate::call::{Reply, Work};
 use crate::errors::invalid;
 use crate::session::Session;
@@ -73,9 +74,12 @@ impl Ledger {
         checkpoint: &Bound<'_, PyAny>,
         ttl: Option<Timeout>,
     ) -> Reply {
-        let text: String = py
-            .import("json")?
-            .call_method1("dumps", (checkpoint,))?
+        let expected = "checkpoint must be the dict that checkpoint() gave";
+        if !checkpoint.is_instance_of::<PyDict>() {
+            return Err(wrong_type(expected, checkpoint));
+        }
+        let text: String = (py.import("json")?.call_method1("dumps", (checkpoint,)))
+            .map_err(|cause| PyTypeError::new_err(format!("{expected}: {}", cause.value(py))))?
             .extract()?;
         let checkpoint = serde_json::from_str(&text)
             .map_err(|cause| invalid(py, format!("this is no usable checkpoint: {cause}")))?;
@@ -163,9 +167,11 @@ fn ranges_of(items: &Bound<'_, PyAny>, end: u64) -> PyResult<Vec<RangeInclusive<
             _ => {}
         }
     }
+    let each = (items.try_iter().ok().filter(|_| !is_text(items)))
+        .ok_or_else(|| wrong_type("items must be a list or another iterable of ints", items))?;
     let mut ranges: Vec<RangeInclusive<u64>> = Vec::new();
-    for (index, item) in items.try_iter()?.enumerate() {
-        let item: u64 = item?.extract()?;
+    for (index, item) in each.enumerate() {
+        let item = index_of(&item?)?;
         if item >= end {
             return Ok(vec![item..=item]);
         }
@@ -186,6 +192,20 @@ fn ranges_of(items: &Bound<'_, PyAny>, end: u64) -> PyResult<Vec<RangeInclusive<
         return too_many();
     }
     Ok(ranges)
+}
+
+fn index_of(item: &Bound<'_, PyAny>) -> PyResult<u64> {
+    let mistake = || wrong_type("each of items must be an int", item);
+    // A mask would finish the items 0 and 1.
+    if item.is_instance_of::<PyBool>() {
+        return Err(mistake());
+    }
+    item.extract().map_err(
+        |error: PyErr| match error.is_instance_of::<PyTypeError>(item.py()) {
+            true => mistake(),
+            false => error,
+        },
+    )
 }
 
 /// Extends `range` by `next`, if that starts within it or right after it.

@@ -57,7 +57,10 @@ mod _native {
         relay::Relay,
         run_command, schemes,
         store::{Store, open, open_async, unpickle_store},
-        torch::{check_names, hosted_port, leave, open_as, peek, place, seconds, wait_names},
+        torch::{
+            check_names, hosted_port, leave, open_as, peek, place, prefixed, seconds,
+            timeout_seconds, wait_names,
+        },
     };
 
     #[pymodule_init]

@@ -8,14 +8,26 @@ use crate::arguments::{Handle, Timeout, in_range};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid, raise};
 use crate::exclusive::Exclusive;
-use crate::session::Session;
+use crate::session::{Connection, Session};
 use crate::store::Store;
 
-#[pyclass(frozen, module = "rankstore")]
-pub(crate) struct Membership {
+/// A membership, its generations and their stores share this, so the member stays while one is in use.
+pub(crate) struct Member {
     /// It is taken when this is dropped, or becomes a job.
     pub(crate) membership: Exclusive<Option<rankstore::Membership>>,
     pub(crate) session: Arc<Session>,
+}
+
+impl Member {
+    /// A handle on `store`, which no other process can use.
+    pub(crate) fn view(self: &Arc<Self>, store: Arc<dyn rankstore::Store>) -> Store {
+        Store::new(Connection::view(self.session.runner, self.clone(), store))
+    }
+}
+
+#[pyclass(frozen, module = "rankstore")]
+pub(crate) struct Membership {
+    pub(crate) member: Arc<Member>,
     text: String,
 }
 
@@ -23,7 +35,7 @@ type Claimed = OwnedMappedMutexGuard<Option<rankstore::Membership>, rankstore::M
 
 impl Membership {
     fn claim(&self, py: Python<'_>) -> PyResult<Claimed> {
-        OwnedMutexGuard::try_map(self.membership.claim()?, Option::as_mut)
+        OwnedMutexGuard::try_map(self.member.membership.claim()?, Option::as_mut)
             .map_err(|_| invalid(py, "this membership belongs to a job"))
     }
 }
@@ -71,25 +83,24 @@ impl Membership {
         }
         Ok(Self {
             text: format!("<rankstore.{membership:?}>"),
-            membership: Exclusive::new(Some(membership)),
-            session,
+            member: Arc::new(Member {
+                membership: Exclusive::new(Some(membership)),
+                session,
+            }),
         })
     }
 
     fn join(&self, py: Python<'_>) -> Reply {
-        let (mut membership, session) = (self.claim(py)?, Arc::clone(&self.session));
-        self.session.runner.call(py, async move {
+        let (mut membership, member) = (self.claim(py)?, Arc::clone(&self.member));
+        self.member.session.runner.call(py, async move {
             let generation = membership.join().await?;
-            Ok(Generation {
-                generation,
-                session,
-            })
+            Ok(Generation { generation, member })
         })
     }
 
     fn leave(&self, py: Python<'_>) -> Reply {
         let mut membership = self.claim(py)?;
-        (self.session.runner).perform(py, async move { membership.leave().await })
+        (self.member.session.runner).perform(py, async move { membership.leave().await })
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -104,7 +115,7 @@ impl Membership {
         _traceback: Py<PyAny>,
     ) -> Reply {
         // The member is the parent.
-        if self.session.is_inherited() {
+        if self.member.session.is_inherited() {
             return Ok(py.None());
         }
         let is_clean_exit = |error: &Bound<'_, PyAny>| {
@@ -122,7 +133,7 @@ impl Membership {
         let Ok(mut membership) = self.claim(py) else {
             return Ok(py.None());
         };
-        self.session.runner.perform(py, async move {
+        self.member.session.runner.perform(py, async move {
             let _ = membership.quit(&deed).await;
             Ok(())
         })
@@ -133,7 +144,7 @@ impl Membership {
     }
 }
 
-impl Drop for Membership {
+impl Drop for Member {
     fn drop(&mut self) {
         let (membership, session) = (Arc::clone(&self.membership.0), Arc::clone(&self.session));
         self.session.runner.engine.spawn(async move {
@@ -148,7 +159,7 @@ impl Drop for Membership {
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct Generation {
     pub(crate) generation: rankstore::Generation,
-    pub(crate) session: Arc<Session>,
+    pub(crate) member: Arc<Member>,
 }
 
 #[pymethods]
@@ -170,7 +181,7 @@ impl Generation {
 
     #[getter]
     fn store(&self) -> Store {
-        Store::view(&self.session, self.generation.store())
+        self.member.view(self.generation.store())
     }
 
     #[getter]
@@ -180,21 +191,24 @@ impl Generation {
 
     fn members(&self, py: Python<'_>) -> Reply {
         let generation = self.generation.clone();
-        (self.session.runner).call(py, async move { generation.members().await })
+        (self.member.session.runner).call(py, async move { generation.members().await })
     }
 
     #[pyo3(signature = (timeout=None))]
     fn wait_ended(&self, py: Python<'_>, timeout: Option<Timeout>) -> Reply {
         let (generation, deadline) = (self.generation.clone(), Timeout::or_never(timeout));
         let ending = async move { Ok(deadline.run(generation.ended()).await) };
-        self.session.runner.call_then(py, ending, |py, cause| {
-            cause.map(|cause| raise(py, cause)).into_py_any(py)
-        })
+        self.member
+            .session
+            .runner
+            .call_then(py, ending, |py, cause| {
+                cause.map(|cause| raise(py, cause)).into_py_any(py)
+            })
     }
 
     fn abort(&self, py: Python<'_>, reason: String) -> Reply {
         let generation = self.generation.clone();
-        (self.session.runner).perform(py, async move { generation.abort(&reason).await })
+        (self.member.session.runner).perform(py, async move { generation.abort(&reason).await })
     }
 
     fn __repr__(&self) -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use rankstore::{Error, ErrorKind, Result, Store, StoreUrl, TcpStore};
+use rankstore::{Error, ErrorKind, PrefixStore, Result, Store, StoreUrl, TcpStore};
 use store_core::internal::{with_secrets, without_aliases};
 use tokio::sync::OnceCell;
 
@@ -25,8 +25,8 @@ pub(crate) struct Session {
 enum Owner {
     /// It is registered with the engine under this id.
     Engine(u64),
-    /// It is a view of that store, which must stay open.
-    Base { _session: Arc<Session> },
+    /// It is a view, and needs this to last: another session, or a member that has one.
+    Base { _base: Arc<dyn Send + Sync> },
 }
 
 impl Session {
@@ -120,16 +120,29 @@ impl Connection {
         Ok(Self::to(session, elsewhere))
     }
 
-    /// To `store`, which is built on that of `base`.
-    pub(crate) fn view(base: &Arc<Session>, store: Arc<dyn Store>) -> (Self, Arc<Session>) {
-        let owner = Owner::Base {
-            _session: Arc::clone(base),
-        };
+    /// To `store`, which lasts as long as `base`.
+    pub(crate) fn view(
+        runner: Runner,
+        base: Arc<dyn Send + Sync>,
+        store: Arc<dyn Store>,
+    ) -> (Self, Arc<Session>) {
         let refusal = "a generation's store cannot leave its member's process";
         Self::to(
-            Session::new(base.runner, store, owner),
+            Session::new(runner, store, Owner::Base { _base: base }),
             Elsewhere::Fails(refusal),
         )
+    }
+
+    /// To a namespace within this store, over the same connection.
+    pub(crate) fn prefixed(&self, py: Python<'_>, prefix: &str) -> PyResult<(Self, Arc<Session>)> {
+        let base = self.session(py)?;
+        let store = Arc::new(PrefixStore::new(prefix, Arc::clone(&base.store)));
+        let elsewhere = match self.elsewhere.lock().clone() {
+            Elsewhere::Visits(url) => Elsewhere::Visits(Box::new(url.with_prefix(prefix))),
+            fails => fails,
+        };
+        let session = Session::new(base.runner, store, Owner::Base { _base: base });
+        Ok(Self::to(session, elsewhere))
     }
 
     fn to(session: Arc<Session>, elsewhere: Elsewhere) -> (Self, Arc<Session>) {

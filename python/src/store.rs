@@ -10,7 +10,7 @@ use rankstore::{
     Queues, StoreExt, StoreUrl,
 };
 
-use crate::arguments::{Key, Keys, Pairs, Timeout, Value};
+use crate::arguments::{Key, Keys, Pairs, Timeout, Url, Value};
 use crate::call::{NONE, Output, Reply, Work};
 use crate::errors::OrRaise;
 use crate::lease::{Lease, Leases};
@@ -30,13 +30,13 @@ pub(crate) struct Store {
 
 #[pyfunction]
 #[pyo3(signature = (url, timeout=None))]
-pub(crate) fn open(py: Python<'_>, url: &str, timeout: Option<Timeout>) -> Reply {
-    Store::open(py, url.parse().or_raise(py)?, timeout, false)
+pub(crate) fn open(py: Python<'_>, url: Url, timeout: Option<Timeout>) -> Reply {
+    Store::open(py, url.0.parse().or_raise(py)?, timeout, false)
 }
 
 #[pyfunction]
-pub(crate) fn open_async(py: Python<'_>, url: &str, timeout: Option<Timeout>) -> Reply {
-    Store::open(py, url.parse().or_raise(py)?, timeout, true)
+pub(crate) fn open_async(py: Python<'_>, url: Url, timeout: Option<Timeout>) -> Reply {
+    Store::open(py, url.0.parse().or_raise(py)?, timeout, true)
 }
 
 type Pickled = ((String, bool), String, f64, Vec<String>);
@@ -76,12 +76,7 @@ impl Store {
         })
     }
 
-    /// A handle on `store`, which is built on that of `base`. No other process can use it.
-    pub(crate) fn view(base: &Arc<Session>, store: Arc<dyn rankstore::Store>) -> Self {
-        Self::new(Connection::view(base, store))
-    }
-
-    fn new((connection, session): (Connection, Arc<Session>)) -> Self {
+    pub(crate) fn new((connection, session): (Connection, Arc<Session>)) -> Self {
         let (info, capabilities) = (session.store.info(), session.store.capabilities());
         let is_in_memory =
             !session.runner.is_async && session.store.downcast_ref::<HashStore>().is_some();

@@ -27,6 +27,12 @@ pub(crate) fn place(
     Ok((member.rank(), member.world_size()))
 }
 
+/// The seconds in a timeout, as any call would take it.
+#[pyfunction]
+pub(crate) fn timeout_seconds(timeout: Timeout) -> f64 {
+    timeout.0.as_secs_f64()
+}
+
 /// A duration, as a URL would take it.
 #[pyfunction]
 pub(crate) fn seconds(py: Python<'_>, text: &str) -> PyResult<f64> {
@@ -46,6 +52,12 @@ pub(crate) fn open_as(
 ) -> Reply {
     let url = store_tcp::internal::with_rank(url.parse().or_raise(py)?, rank, world_size);
     Store::open(py, url, timeout, false)
+}
+
+/// A handle on a namespace within `store`. Closing it leaves `store` open.
+#[pyfunction]
+pub(crate) fn prefixed(py: Python<'_>, store: &Store, prefix: &str) -> PyResult<Store> {
+    store.connection.prefixed(py, prefix).map(Store::new)
 }
 
 #[pyfunction]
@@ -76,9 +88,9 @@ pub(crate) fn peek(store: &Store, key: &Bound<'_, PyAny>) -> Option<Bytes> {
 
 /// As `check`, but a queue that has an item counts as present, as it does in `TCPStore`.
 #[pyfunction]
-pub(crate) fn check_names(py: Python<'_>, store: &Store, names: Keys) -> Reply {
+pub(crate) fn check_names(py: Python<'_>, store: &Store, keys: Keys) -> Reply {
     store.call(py, move |store| async move {
-        let names = names.borrowed();
+        let names = keys.borrowed();
         match unseen_queues(&*store) {
             Some(queues) => Ok(from_first_absent(&*store, queues, &names).await?.is_empty()),
             None => store.check(&names).await,
@@ -88,9 +100,9 @@ pub(crate) fn check_names(py: Python<'_>, store: &Store, names: Keys) -> Reply {
 
 /// As `wait`, for what [`check_names`] counts as present.
 #[pyfunction]
-pub(crate) fn wait_names(py: Python<'_>, store: &Store, names: Keys, timeout: Timeout) -> Reply {
+pub(crate) fn wait_names(py: Python<'_>, store: &Store, keys: Keys, timeout: Timeout) -> Reply {
     store.perform(py, move |store| async move {
-        let names = names.borrowed();
+        let names = keys.borrowed();
         let as_keys = store.wait_for(&names, timeout.0);
         let Some(queues) = unseen_queues(&*store) else {
             return as_keys.await;

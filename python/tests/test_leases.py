@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import math
 from collections.abc import Mapping
@@ -5,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from support import PATIENCE
+from support import PATIENCE, eventually
 
 import rankstore
+import rankstore.asyncio
 
 SHARED = ["tcp", "sqlite", "redis", "etcd"]
 
@@ -57,15 +59,46 @@ def test_what_cannot_be_leased_says_why(url_of):
         store.leases_changed({})
 
 
-def test_a_lease_keeps_its_store_open_and_is_released_when_collected(url_of):
-    url = url_of("tcp")
-    lease = rankstore.open(url).acquire_lease("a", "", 2 * PATIENCE)
+def stays_held(store, names):
     gc.collect()
-    observer = rankstore.open(url, timeout=PATIENCE)
-    seen = observer.leases()
-    assert list(seen) == ["a"] and not lease.lost(0.1)
-    del lease
-    assert observer.leases_changed(seen) == {}
+    seen = store.leases()
+    with pytest.raises(rankstore.StoreTimeoutError):
+        store.leases_changed(seen, 0.3)
+    return list(seen) == names
+
+
+def test_a_lease_that_is_not_kept_lasts_until_its_handle_closes(url_of):
+    url = url_of("tcp")
+    observer = rankstore.open(url)
+
+    async def acquire():
+        async with await rankstore.asyncio.open(url) as store:
+            assert [bool(await store.acquire_lease("b", "", 300)) for _ in range(2)] == [1, 0]
+            assert stays_held(observer, ["a", "b"])
+
+    with rankstore.open(url) as store:
+        assert [bool(store.acquire_lease("a", "", 300)) for _ in range(2)] == [1, 0]
+        assert stays_held(observer, ["a"])
+        asyncio.run(acquire())
+    assert observer.leases() == {}
+
+
+def test_a_lease_keeps_its_handle_open_only_while_it_is_held(url_of):
+    url = url_of("tcp")
+    assert rankstore.open(url).acquire_lease("a", "", 300)
+    assert stays_held(rankstore.open(url), ["a"])
+
+    # A named table goes with its last handle.
+    store = rankstore.open("hash://released")
+    store.set("k", "")
+    store.acquire_lease("a", "", 300).release()
+    del store
+
+    def is_gone():
+        with rankstore.open("hash://released") as again:
+            return not again.check(["k"])
+
+    eventually(is_gone)
 
 
 def test_a_held_gil_loses_no_lease_and_a_kill_does(python, url_of):

@@ -45,6 +45,16 @@ def test_an_exception_or_the_collector_ends_it(url_of):
     assert "rank 1 (b) was dropped" in str(generations[0].wait_ended())
 
 
+def test_a_member_stays_while_its_generation_or_that_ones_store_is_in_use():
+    store = rankstore.open("hash://")
+    generation = rankstore.Membership(store, "set", 1).join()
+    assert generation.wait_ended(0.3) is None
+    own = generation.store
+    del generation
+    with pytest.raises(rankstore.StoreTimeoutError):
+        own.get("never", 0.3)
+
+
 HOLDS_THE_GIL = """
 import ctypes, sys, rankstore
 with rankstore.Membership(rankstore.open(sys.argv[1]), "set", 2, ttl=2) as membership:

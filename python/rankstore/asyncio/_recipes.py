@@ -3,6 +3,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
 from rankstore import RoundResult, _native
+from rankstore._errors import wrong_type
 
 from ._bridge import Closing, Wrapper, awaited, result_of
 from ._store import Store, Timeout, Value, unwrapped
@@ -150,6 +151,8 @@ class FanIn(Wrapper[_native.FanIn]):
         collected = await result_of(_native.collect_round(self._inner, round))
         if isinstance(collected, RoundResult):
             return collected
+        if not callable(combine):
+            raise wrong_type("combine must be a function", combine)
         value = combine(collected.values)
         if inspect.isawaitable(value):
             value = await value

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 from rankstore import _native
+from rankstore._errors import wrong_type
 
 from ._bridge import Closing, awaited, result_of
 
@@ -69,6 +70,5 @@ class Store(Closing[_native.Store]):
 
 def unwrapped(store: Store) -> _native.Store:
     if not isinstance(store, Store):
-        found = f"{type(store).__module__}.{type(store).__qualname__}"
-        raise TypeError(f"expected a store from `await rankstore.asyncio.open(url)`, not {found}")
+        raise wrong_type("store must come from `await rankstore.asyncio.open(url)`", store)
     return store._inner

@@ -1,5 +1,4 @@
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from datetime import timedelta
 from typing import ParamSpec, TypeVar
 from urllib.parse import unquote
@@ -8,6 +7,7 @@ import torch.distributed as dist
 
 import rankstore
 from rankstore import _native
+from rankstore._errors import wrong_type
 
 from ._connection import Connection
 from ._urls import Url
@@ -15,6 +15,7 @@ from ._urls import Url
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Text = str | bytes
+_TEXT_TYPES = (str, bytes, bytearray, memoryview)
 
 # PyTorch's timeouts have no value for "never".
 _FOREVER = timedelta(days=36500)
@@ -50,6 +51,12 @@ def translated(
         raise kind(str(error)) from error
 
 
+def _check_text(name: str, given: object) -> None:
+    """For the arguments that the handle knows by another name."""
+    if not isinstance(given, _TEXT_TYPES):
+        raise wrong_type(f"{name} must be str or bytes", given)
+
+
 def _connect(text: str, timeout: float | timedelta | None) -> Connection:
     """Also takes the arguments of `TCPStore` that only make sense beside PyTorch."""
     url = Url.parse(text)
@@ -76,16 +83,16 @@ class Store(dist.Store):
         self, url: str | rankstore.Store, timeout: float | timedelta | None = None
     ) -> None:
         super().__init__()
+        if not isinstance(url, str | rankstore.Store):
+            expected = 'url must be a str, such as "file:///PATH", or come from rankstore.open(url)'
+            raise wrong_type(expected, url)
         # Clones share this list, and the first to close empties it.
         self._opened = [translated(_connect, url, timeout)] if isinstance(url, str) else []
         self._owns_handle = isinstance(url, str)
         self._sees_queues = True
         self.handle = self._opened[0].handle if isinstance(url, str) else url
-        if timeout is None:
-            timeout = self.handle.timeout
-        if not isinstance(timeout, timedelta):
-            timeout = _FOREVER if math.isinf(timeout) else timedelta(seconds=timeout)
-        self.set_timeout(min(timeout, _FOREVER))
+        seconds = self.handle.timeout if timeout is None else _native.timeout_seconds(timeout)
+        self.set_timeout(timedelta(seconds=min(seconds, _FOREVER.total_seconds())))
         _instances.append(self)
 
     @property
@@ -116,9 +123,13 @@ class Store(dist.Store):
         return _native.peek(self.handle, key) or translated(self.handle.get, key, self.timeout)
 
     def add(self, key: _Text, value: int) -> int:
+        if not hasattr(value, "__index__"):
+            raise wrong_type("value must be an int", value)
         return translated(self.handle.add, key, value)
 
     def compare_set(self, key: _Text, expected_value: _Text, desired_value: _Text) -> bytes:
+        _check_text("expected_value", expected_value)
+        _check_text("desired_value", desired_value)
         after = translated(self.handle.compare_set, key, expected_value, desired_value)
         if after is not None:
             return after
@@ -137,6 +148,12 @@ class Store(dist.Store):
         return translated(self.handle.multi_get, keys, self.timeout)
 
     def multi_set(self, keys: Sequence[_Text], values: Sequence[_Text]) -> None:
+        for name, given in ("keys", keys), ("values", values):
+            # Text would pass for a list of its letters.
+            if isinstance(given, (*_TEXT_TYPES, Mapping)) or not isinstance(given, Sized):
+                raise wrong_type(f"{name} must be a list", given)
+            for text in given:
+                _check_text(f"each of {name}", text)
         if len(keys) != len(values):
             raise dist.DistStoreError(f"multi_set got {len(keys)} keys and {len(values)} values")
         translated(self.handle.multi_set, zip(keys, values, strict=True))
@@ -164,6 +181,8 @@ class Store(dist.Store):
         translated(self.handle.queue_push, key, value)
 
     def queue_pop(self, key: _Text, block: bool = True) -> bytes:
+        if block not in (True, False):
+            raise wrong_type("block must be True or False", block)
         if block:
             return translated(self.handle.queue_pop, key, self.timeout)
         item = translated(self.handle.queue_try_pop, key)
