@@ -1,6 +1,7 @@
 """What works with PyTorch's own `init_method` works with `rankstore+` before it."""
 
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -9,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
-from support import PATIENCE
+from support import PATIENCE, SHARED, eventually
 
 import rankstore.torch
 
@@ -204,3 +205,32 @@ def test_a_file_that_is_deleted_between_two_groups_is_made_again(ours, tmp_path)
         init(f"{ours}file://{tmp_path}/store")
         dist.destroy_process_group()
         (tmp_path / "store").unlink(missing_ok=True)
+
+
+def beneath_all_prefixes():
+    return dist.distributed_c10d._get_default_store()._underlying_non_prefix_store
+
+
+@pytest.mark.parametrize("scheme", SHARED)
+def test_a_rerun_neither_sees_nor_keeps_the_keys_of_earlier_runs(url_of, scheme):
+    url, sizes = url_of(scheme), []
+    with rankstore.open(url) as store:
+        store.set("torch/notes/1", "the user's")
+        for _ in range(3):
+            init(f"rankstore+{url}")
+            # NCCL sets this key there at a timeout, and aborts every rank that sees it.
+            assert not beneath_all_prefixes().check(["exception_dump"])
+            beneath_all_prefixes().set("exception_dump", "0")
+            dist.destroy_process_group()
+            eventually(lambda: sum("exception_dump" in key for key in store.list_keys()) == 1)
+            sizes.append(store.num_keys())
+        assert sizes == sizes[:1] * 3 and store.check(["torch/notes/1"])
+
+
+def test_a_second_rendezvous_leaves_the_keys_of_a_group_that_is_in_use(url_of):
+    url = f"rankstore+{url_of('tcp')}"
+    init(url)
+    beneath_all_prefixes().set("k", "v")
+    second, _, _ = next(dist.rendezvous(url, 0, 1))
+    assert not second._underlying_non_prefix_store.check(["k"])
+    assert pickle.loads(pickle.dumps(beneath_all_prefixes())).check(["k"])

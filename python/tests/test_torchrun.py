@@ -91,6 +91,40 @@ def test_workers_outlast_a_store_that_comes_back_empty(job, restartable, scheme)
     assert job.finish(agents) == [[], []]
 
 
+NEEDS_A_STORE = """
+import os, sys, time, torch.distributed as dist, rankstore.torch
+def step(name):
+    os.write(1, f"{name}\\n".encode())
+    while not os.path.exists(f"{sys.argv[1]}/{name}"):
+        time.sleep(0.05)
+store = rankstore.open("env://")
+step("started")
+dist.init_process_group("gloo", init_method="rankstore+env://?prefix=own")
+loader = rankstore.torch.ResumableLoader(range(12), store, "t", num_workers=1, in_order=False)
+batches = iter(loader)
+for count in 2, 4:
+    next(batches), next(batches)
+    dist.barrier(dist.new_group())
+    assert loader.state_dict()["unfinished"] == [[2 * count, 12]]
+    step(f"saved-{count}")
+"""
+
+
+def test_groups_and_loaders_need_no_job_store_once_their_workers_run(job, restartable, tmp_path):
+    store = restartable("tcp")
+    job.url, script = store.url, ["--no-python", sys.executable, "-c", NEEDS_A_STORE, tmp_path]
+    agent = job.agent("--nproc-per-node 2", *script)
+    for step, fault in [
+        ("started", store.kill),
+        ("saved-2", lambda: store.restart_empty(away_for=0)),
+        ("saved-4", lambda: None),
+    ]:
+        assert places([agent] * 2) == [step] * 2
+        fault()
+        (tmp_path / step).touch()
+    agent.finish()
+
+
 def test_a_newcomer_grows_the_job_a_signalled_node_goes_and_a_spare_ends_well(job, url_of):
     job.url, flags = url_of("tcp"), "--nnodes 1:2 --rdzv-id job-7"
     # Nobody is found silent in this test's time.
@@ -157,15 +191,21 @@ dist.init_process_group("gloo", init_method=sys.argv[1])
 """
 
 
-@pytest.mark.parametrize("way", ["env://", "rankstore+env://"])
-def test_status_names_the_node_that_is_missing_and_then_the_rank(job, url_of, way):
-    job.url, script = url_of("tcp"), ["--no-python", sys.executable, "-c", HANGS, way]
-    first = job.agent("--nnodes 2 --rdzv-id job-7", *script)
+@pytest.mark.parametrize(
+    ("way", "scheme", "conf"),
+    [
+        ("env://", "tcp", "ttl=3"),
+        ("rankstore+env://", "redis", "ttl=3,relay=1"),
+    ],
+)
+def test_status_names_the_node_that_is_missing_and_then_the_rank(job, url_of, way, scheme, conf):
+    job.url, script = url_of(scheme), ["--no-python", sys.executable, "-c", HANGS, way]
+    first = job.agent("--nnodes 2 --rdzv-id job-7", *script, conf=conf)
     status = job.until_status("1 of at least 2 nodes have come")
     assert "Nodes that have come\n  127.0.0.1" in status
     if way == "env://":
         first.logged("1 of at least 2 nodes have come: 127.0.0.1")
-    job.agent("--nnodes 2 --rdzv-id job-7", *script, node=2)
+    job.agent("--nnodes 2 --rdzv-id job-7", *script, node=2, conf=conf)
     assert "Nobody is waiting" not in job.until_status("waiting for rank 1 (127.0.0.2)\n")
     assert "still has agents" in job.command("jobs", "--remove", "job-7")
 

@@ -18,8 +18,9 @@ def parameters(endpoint, nodes=1, **conf):
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
-    # A handler sets it, and this puts it back.
+    # A handler sets them, and this puts them back.
     monkeypatch.setenv("RANKSTORE_URL", "")
+    monkeypatch.setenv("_RANKSTORE_ATTEMPT_URL", "")
 
 
 @pytest.mark.parametrize(

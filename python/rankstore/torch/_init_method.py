@@ -11,11 +11,14 @@ import rankstore
 from rankstore import _native
 
 from . import _lifetime
+from ._attempt import on_attempts_server
 from ._connection import Connection
+from ._runs import remove_earlier_runs
 from ._store import Store, translated
 from ._urls import PREFIX, Url
 
 _STOCK_SCHEMES = ("tcp", "env", "file")
+_SERVER_OPTIONS = {"prefix", "timeout", "serve", "reconnect", "protocol"}
 # The seconds for which a host that is done serves its peers. PyTorch's own does not wait at all.
 _LINGER = 1.0
 _LARGEST_WORLD = 1 << 24
@@ -24,6 +27,8 @@ _STORE_IS_GONE = (rankstore.ConnectionLostError, rankstore.StoreResetError, rank
 # Handles that hold no rank's port stay open, and serve the next process group too.
 _handles: dict[tuple[object, ...], rankstore.Store] = {}
 _has_joined_before = False
+# The runs whose store this process may still be using, as when it has both a group and RPC.
+_living_runs: set[str] = set()
 
 
 def register() -> None:
@@ -39,6 +44,8 @@ def _rendezvous(
     rank, world_size = _place(url)
     if url.scheme in _STOCK_SCHEMES:
         _drop_what_pytorch_ignores(url)
+    attempts = _on_attempts_server(url)
+    url = attempts or url
     if _is_agents_store(url) and url.get("serve") is None:
         url.set("serve", "false")
     if url.get("timeout") is not None:
@@ -55,12 +62,24 @@ def _rendezvous(
         handle, run, release = translated(join)
     _has_joined_before = True
 
-    store = Store(handle, timeout)
+    _living_runs.add(run)
+    # A server that a rank or an agent hosts goes with the job.
+    if rank == 0 and world_size is not None and not (release or attempts):
+        remove_earlier_runs(handle, "torch/", _living_runs)
+
+    def end() -> None:
+        _living_runs.discard(run)
+        if release is not None:
+            release()
+
+    # The prefix is in the handle, because NCCL keeps keys beneath all of PyTorch's PrefixStores.
+    store = Store(_native.prefixed(handle, f"torch/{run}"), timeout)
     # PyTorch reaches no queue through a PrefixStore, so its waits need not look for one.
     store._sees_queues = False
-    wrapper = dist.PrefixStore(f"torch/{run}", store)
+    # Unlike `store`, this is collected once nobody holds it.
+    wrapper = dist.PrefixStore("", store)
     # `init_process_group` drops this generator, and so this, once it has made its group.
-    _in_setup = release and _lifetime.watch(store, wrapper, release)
+    _in_setup = _lifetime.watch(store, wrapper, end)
     yield wrapper, rank, -1 if world_size is None else world_size
 
 
@@ -152,6 +171,19 @@ def _drop_what_pytorch_ignores(url: Url) -> None:
 
 def _warn(what: str) -> None:
     warnings.warn(f"as PyTorch does, rankstore ignores {what}", stacklevel=2)
+
+
+def _on_attempts_server(url: Url) -> Url | None:
+    """A process group needs its store for each later group, and the job's may go away."""
+    # Any other option is meant for the job's store.
+    if url.scheme != "env" or url.options.keys() - _SERVER_OPTIONS:
+        return None
+    server = on_attempts_server(Url.parse(os.environ.get("RANKSTORE_URL", "")))
+    if server is not None:
+        if (prefix := url.get("prefix")) is not None:
+            server.set("prefix", prefix and f"{server.get('prefix')}/{prefix}")
+        server.options = {**url.options, **server.options}
+    return server
 
 
 def _is_agents_store(url: Url) -> bool:

@@ -14,6 +14,7 @@ from torch.distributed.elastic import rendezvous
 import rankstore
 from rankstore import _native
 
+from .._attempt import SERVER_VARIABLE
 from .._urls import Url
 from .agent_store import AgentStore
 from .settings import Settings, bracketed, log
@@ -119,8 +120,7 @@ class Handler(rendezvous.RendezvousHandler):
             # We may have come a moment before the host's mark.
             with contextlib.suppress(rankstore.StoreError):
                 self._is_store_on_an_agent = self._store.check([_HOSTED])
-        # Workers inherit the agent's environment.
-        os.environ["RANKSTORE_URL"] = self._url_for_workers(attempt)
+        self._tell_workers(attempt, host, port)
         server = f"{bracketed(host)}:{port}" if generation.rank == 0 else None
         self._job.set_note(server, None)
         self._agent_store = AgentStore(
@@ -147,7 +147,17 @@ class Handler(rendezvous.RendezvousHandler):
         self._relay = _native.Relay(upstream)
         return rendezvous.RendezvousStoreInfo("127.0.0.1", self._relay.port)
 
-    def _url_for_workers(self, attempt: str) -> str:
+    def _tell_workers(self, attempt: str, host: str, port: int) -> None:
+        """They inherit the agent's environment."""
+        url = self._url_for_workers(attempt)
+        # Not a relay: behind one, `rankstore status` cannot tell which ranks wait.
+        server = Url.parse(f"tcp://{bracketed(host)}:{port}")
+        server.set("serve", "false")
+        server.set("prefix", url.get("prefix"))
+        os.environ["RANKSTORE_URL"] = str(url)
+        os.environ[SERVER_VARIABLE] = str(server) if is_hosted_by_agent() else ""
+
+    def _url_for_workers(self, attempt: str) -> Url:
         url = Url.parse(str(self._settings.url))
         if url.scheme == "tcp":
             # With the real port, if that was 0.
@@ -156,7 +166,7 @@ class Handler(rendezvous.RendezvousHandler):
             url.pop(option)
         parts = [url.get("prefix"), self._settings.run_id, f"attempt-{attempt}"]
         url.set("prefix", "/".join(filter(None, parts)))
-        return str(url)
+        return url
 
     def _join(self) -> rankstore.Generation:
         began = reported = time.monotonic()
