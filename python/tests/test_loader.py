@@ -3,7 +3,6 @@ import os
 import random
 import signal
 import sys
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import eventually
 from torch.utils.data import ChainDataset, get_worker_info
 
 import rankstore
@@ -107,7 +107,7 @@ def test_epochs_breaks_and_a_state_that_ignores_what_was_read_ahead():
     assert sorted(first) == sorted(second) == list(range(30)) and first != second
     assert second == torch.randperm(30, generator=torch.Generator().manual_seed(6)).tolist()
     loader.set_epoch(1)
-    assert samples([next(iter(loader)), next(iter(loader))]) == second[:6]
+    assert samples(islice(loader, 2)) == second[:6]
 
     resumed = alone(range(30), **options)
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
@@ -174,23 +174,124 @@ def test_a_loop_that_takes_exactly_its_length_ends_the_epoch():
     assert [len(list(islice(loader, len(loader)))) for _ in range(3)] == [5, 5, 5]
 
 
-def test_it_can_be_saved_after_its_store_came_back_empty(restartable):
-    server = restartable("tcp")
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_look_costs_no_sample_wherever_it_comes(workers):
+    loader = alone(range(8), batch_size=2, **workers)
+    fresh = loader.state_dict()
+    assert samples([next(iter(loader)), next(iter(loader))]) == [0, 1, 0, 1]
+    assert loader.state_dict() == fresh
+    kept = iter(loader)
+    next(kept)
+    for _ in range(2):
+        seen = []
+        for batch in loader:
+            seen += batch.tolist()
+            next(iter(loader))
+            assert samples(range(*run) for run in loader.state_dict()["unfinished"]) == list(
+                range(len(seen), 8)
+            )
+        assert seen == list(range(8))
+    with pytest.raises(RuntimeError, match="another loop"):
+        next(kept)
+    loader.load_state_dict(fresh | {"unfinished": [[3, 8]]})
+    assert next(iter(loader)).tolist() == [3, 4] and samples(loader) == [3, 4, 5, 6, 7]
+
+
+def ranks_of(url, length=40):
+    """The loaders of two ranks. One worker keeps the order, but the loader cannot know that."""
     options = {"world_size": 2, "num_workers": 1, "in_order": False}
-    loaders = [
-        ResumableLoader(range(9), rankstore.open(server.url), "t", rank=rank, **options)
+    return [
+        ResumableLoader(range(length), rankstore.open(url, 20), "t", rank=rank, **options)
         for rank in range(2)
     ]
+
+
+def take(loops, steps):
+    """In step, as under DDP."""
+    return [[int(next(loop)) for loop in loops] for _ in range(steps)]
+
+
+def test_one_rank_looks_alone_and_saves_alone_at_any_step():
+    first, second = ranks_of("hash://alone", length=6)
+    for epoch in range(2):
+        looked_at = next(iter(first))
+        assert looked_at == 0 and first.state_dict() == second.state_dict()
+        loops = [iter(first), iter(second)]
+        for step in range(3):
+            assert take(loops, 1) == [[2 * step, 2 * step + 1]]
+            state = first.state_dict()
+            assert (state["epoch"], state["unfinished"]) == (epoch, [[2 * step + 2, 6]][: 2 - step])
+        assert list(map(list, loops)) == [[], []]
+
+
+def test_a_rank_that_is_long_at_its_first_step_holds_up_no_other():
+    store = rankstore.open("hash://", 5)
+    slow, quick = (ResumableLoader(range(6), store, "t", rank=n, world_size=2) for n in range(2))
+    loop = iter(slow)
+    assert (next(loop), samples(quick), samples(loop)) == (0, [1, 3, 5], [2, 4])
+
+
+def test_one_rank_saves_after_the_store_came_back_empty(restartable):
+    server = restartable("tcp")
+    loaders = ranks_of(server.url, length=8)
     loops = list(map(iter, loaders))
-    # A worker that is forked from a pool's thread fails as it ends.
-    second = threading.Thread(target=next, args=[loops[1]])
-    second.start()
-    next(loops[0])
-    second.join()
-    server.restart_empty(away_for=0)
-    with ThreadPoolExecutor(2) as pool:
-        states = pool.map(ResumableLoader.state_dict, loaders)
-        assert [state["unfinished"] for state in states] == [[[2, 9]]] * 2
-    server.restart_empty(away_for=0)
-    list(map(next, loops))
-    assert loaders[0].state_dict()["unfinished"] == [[4, 9]]
+    for steps, unfinished in (1, [[2, 8]]), (2, [[6, 8]]), (1, []):
+        take(loops, steps)
+        if not unfinished:
+            assert list(loops[1]) == []
+        server.restart_empty(away_for=0)
+        assert loaders[0].state_dict()["unfinished"] == unfinished
+    assert list(loops[0]) == []
+    eventually(lambda: not rankstore.open(server.url).list_keys())
+
+
+def test_no_sample_is_lost_however_far_another_rank_is_ahead():
+    for seed in range(200):
+        chance, progress = random.Random(seed), Progress()
+        spread = chance.choice([0, 3, 30, 300])
+        order = sorted(range(300), key=lambda step: step + chance.uniform(0, spread))
+        count, ahead = chance.randrange(100), chance.randrange(200)
+        for step in order[: count + ahead]:
+            progress.finish(step)
+        left, truly = set(progress.rewound_to(count).left_of(300)), set(order[count:])
+        assert truly <= left and len(left - truly) <= (spread if ahead > 64 else 0), seed
+
+
+def test_a_rank_that_is_epochs_ahead_changes_no_state():
+    slow, quick = ranks_of("hash://ahead", length=200)
+    loops = [iter(slow), iter(quick)]
+    take(loops, 2)
+    list(loops[1]), list(quick), list(quick)
+    assert slow.state_dict()["unfinished"] == [[4, 200]]
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "redis"])
+def test_it_removes_its_keys_and_those_of_a_killed_run(url_of, scheme, python):
+    url = url_of(scheme)
+    store = rankstore.open(url)
+    code = """
+import sys, rankstore.torch
+with rankstore.open(sys.argv[1]) as store:
+    options = {"world_size": 3, "num_workers": 1, "in_order": False}
+    loaders = [
+        rankstore.torch.ResumableLoader(range(99), store, "t", rank=n, **options) for n in range(3)
+    ]
+    for _ in zip(range(3), *loaders):
+        pass
+    print("trained")
+    sys.stdin.read()
+"""
+    killed = python(code, url)
+    killed.line()
+    os.killpg(killed.process.pid, signal.SIGKILL)
+    assert len(store.list_keys("loader/")) == 3
+    loaders = ranks_of(url, length=6)
+    assert len(list(zip(*loaders, strict=True))) == 3
+    eventually(lambda: not store.list_keys(), store.list_keys)
+
+    take(list(map(iter, loaders)), 2)
+    assert store.list_keys()
+    del loaders
+    eventually(lambda: not store.list_keys(), store.list_keys)
+    if scheme == "tcp":
+        assert python(code, url).finish() == ["trained"] and store.list_keys() == []

@@ -1,6 +1,7 @@
 """Has PyTorch's `DataLoader` give each batch with its step, which it otherwise keeps to itself."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from torch.utils.data import DataLoader, default_collate, default_convert
@@ -59,11 +60,15 @@ class Fetcher:
         default = default_collate if is_batched else default_convert
         batches = _Batches(dataset, options.pop("collate_fn", None) or default, is_batched)
         self._tasks = _Tasks()
-        self._loader = DataLoader(
-            batches, batch_size=None, sampler=self._tasks, collate_fn=_unchanged, **options
-        )
+        fixed = {"batch_size": None, "sampler": self._tasks, "collate_fn": _unchanged}
+        self._new_loader = partial(DataLoader, batches, **fixed, **options)
+        self._loader = self._new_loader()
         self.keeps_order = options.get("in_order", True) or self._loader.num_workers == 0
 
-    def fetch(self, make_tasks: Callable[[], Iterator[Task]]) -> Iterator[tuple[int, Any]]:
+    def fetch(
+        self, make_tasks: Callable[[], Iterator[Task]], is_nested: bool
+    ) -> Iterator[tuple[int, Any]]:
+        """A loop that `is_nested` in another leaves any persistent workers to that one."""
         self._tasks.make = make_tasks
-        return cast(Iterator[tuple[int, Any]], iter(self._loader))
+        loader = self._new_loader(persistent_workers=False) if is_nested else self._loader
+        return cast(Iterator[tuple[int, Any]], iter(loader))

@@ -1,7 +1,10 @@
 import copy
+import dataclasses
 import hashlib
+import itertools
 import operator
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,11 +14,14 @@ from torch.utils.data import IterableDataset
 
 import rankstore
 from rankstore import _native
+from rankstore._errors import wrong_type
 
 from .._store import Store
 from .fetching import Fetcher, Task
-from .plan import Plan, Progress
-from .reports import Reports, disagreement
+from .link import Link
+from .meeting import Meeting
+from .plan import Pass, Plan
+from .reports import Reports
 
 _STATE_VERSION = 1
 
@@ -45,33 +51,51 @@ class ResumableLoader:
                 "ResumableLoader needs a dataset with __len__ and __getitem__, since it resumes "
                 f"by index; {type(dataset).__name__} is an iterable dataset, or has no length"
             )
+        if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")):
+            raise wrong_type("dataset must have __getitem__", dataset)
         for option in ("sampler", "batch_sampler"):
             if options.pop(option, None) is not None:
                 raise ValueError(f"ResumableLoader takes no {option}; use shuffle and seed")
-        if batch_size is not None and operator.index(batch_size) < 1:
+        if batch_size is not None and _whole("batch_size", batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        self._store = store.handle if isinstance(store, Store) else store
-        if not isinstance(self._store, rankstore.Store):
-            found = f"{type(store).__module__}.{type(store).__qualname__}"
-            raise TypeError(f"expected a store from rankstore.open(url), not {found}")
+        handle = store.handle if isinstance(store, Store) else store
+        if not isinstance(handle, rankstore.Store):
+            raise wrong_type("store must come from rankstore.open(url)", store)
+        if not isinstance(name, str):
+            raise wrong_type("name must be a str", name)
+        _switch("in_order", options.get("in_order"))
         if dist.is_available() and dist.is_initialized():
             rank = dist.get_rank() if rank is None else rank
             world_size = dist.get_world_size() if world_size is None else world_size
         self._rank, self._world_size = _native.place(rank, world_size)
         self.dataset, self._length, self._name = dataset, len(dataset), name
-        self._seed = operator.index(seed) if shuffle else None
-        self._shape = self._world_size, int(batch_size or 1), bool(drop_last)
+        self._seed = _whole("seed", seed) if _switch("shuffle", shuffle) else None
+        self._shape = self._world_size, int(batch_size or 1), _switch("drop_last", drop_last)
         self._fetcher = Fetcher(dataset, batch_size is not None, options)
         self.batch_size, self.drop_last = batch_size, drop_last
         self.num_workers: int = options.get("num_workers", 0)
+        self._meeting: Meeting | None = None
         self._reports: Reports | None = None
-        self._plans_begun = self._iterations = 0
+        if self._world_size > 1:
+            self._connect(Link(handle))
+        self._next_number = self._open_loops = 0
+        # The passes of the open loops that are at their first batch, and so may be only looks.
+        self._first_steps: list[Pass] = []
         self._start(0, [range(self._length)])
+
+    def _connect(self, link: Link) -> None:
+        place = link, self._name, self._rank, self._world_size
+        # In order, the number of a rank's batches says which they were.
+        if not self._fetcher.keeps_order:
+            self._reports = Reports(*place)
+            weakref.finalize(self, self._reports.close)
+        self._meeting = Meeting(*place, self._reports.start if self._reports else None)
+        weakref.finalize(self, self._meeting.cancel)
 
     @property
     def epoch(self) -> int:
         """The one that the next batch belongs to. It grows by one when a loop runs to its end."""
-        return self._epoch
+        return self._current.epoch
 
     def __len__(self) -> int:
         """The steps of a whole epoch, also while only a part is left."""
@@ -79,12 +103,12 @@ class ResumableLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Starts that epoch, unless it is the current one."""
-        epoch = operator.index(epoch)
-        if epoch == self._epoch:
+        epoch = _whole("epoch", epoch)
+        if epoch == self.epoch:
             return
         if self._is_resuming:
             warnings.warn(
-                f"set_epoch({epoch}) discards the loaded state, which is in epoch {self._epoch}; "
+                f"set_epoch({epoch}) discards the loaded state, which is in epoch {self.epoch}; "
                 "to resume, start the loop at loader.epoch",
                 stacklevel=2,
             )
@@ -92,19 +116,23 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """What is left once each rank has yielded as many batches as this one has."""
-        ranks = [self._progress] * self._world_size
-        if self._reports and self._needs_reports and self._progress.count:
-            ranks = self._reports.collect(*self._identity, self._progress, self._plan.steps)
+        current = self._current
+        ranks = [current.progress] * self._world_size
+        if self._meeting and self._reports and current.progress.count:
+            self._meeting.attend()
+            ranks = self._reports.collect(current)
         return {
             "version": _STATE_VERSION,
             "length": self._length,
             "seed": self._seed,
-            "epoch": self._epoch,
-            "unfinished": self._plan.unfinished(ranks),
+            "epoch": current.epoch,
+            "unfinished": current.plan.unfinished(ranks),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Every rank must load the same state."""
+        if not isinstance(state, Mapping):
+            raise wrong_type("state must be the dict that state_dict() gave", state)
         try:
             if state["version"] != _STATE_VERSION:
                 raise ValueError(f"it has version {state['version']}, so use a later rankstore")
@@ -129,19 +157,40 @@ class ResumableLoader:
             message = f"the loader {self._name!r} cannot load this state: {cause}"
             raise rankstore.InvalidArgumentError(message) from None
         self._start(epoch, unfinished)
-        self._is_resuming = self._plan.steps > 0
+        self._is_resuming = self._pass.plan.steps > 0
 
     def __iter__(self) -> Iterator[Any]:
-        """Yields the rest of the current epoch."""
-        if self._has_begun and self._progress.count == self._plan.steps:
+        """Yields the rest of the current epoch. A loop that ends at its first batch is a look."""
+        base, count = self._pass, self._pass.progress.count
+        if 0 < count == base.plan.steps:
             # The last loop took every batch, and did not ask for one more.
-            self._start(self._epoch + 1, [range(self._length)])
-        self._iterations += 1
-        iteration = self._iterations
-        if not self._has_begun:
-            self._begin()
-        order, plan, progress = self._order(), self._plan, self._progress
-        before, rank = copy.deepcopy(progress), self._rank
+            own = self._new_pass(base.epoch + 1, [range(self._length)])
+        else:
+            own = dataclasses.replace(base, progress=copy.deepcopy(base.progress))
+        batches = self._fetch(own)
+        self._open_loops += 1
+        try:
+            for step, batch in itertools.islice(batches, 1):
+                self._finish(own, step, is_first=True)
+                self._first_steps.append(own)
+                try:
+                    yield batch
+                finally:
+                    self._first_steps = [other for other in self._first_steps if other is not own]
+                self._check(self._pass is base and base.progress.count == count)
+                self._begin(own)
+            for step, batch in batches:
+                self._finish(own, step, is_first=False)
+                yield batch
+                self._check(self._pass is own)
+                self._first_steps = []
+        finally:
+            self._open_loops -= 1
+        self._start(own.epoch + 1, [range(self._length)])
+
+    def _fetch(self, own: Pass) -> Iterator[tuple[int, Any]]:
+        order, plan, rank = self._order(own.epoch), own.plan, self._rank
+        before = copy.deepcopy(own.progress)
 
         # It must not hold `self`: in a cycle, persistent workers take seconds each to stop.
         def make_tasks() -> Iterator[Task]:
@@ -149,50 +198,66 @@ class ResumableLoader:
                 positions = plan.positions(step, rank)
                 yield Task(step, positions if order is None else order[positions].tolist())
 
-        for step, batch in self._fetcher.fetch(make_tasks):
-            progress.finish(step)
-            if self._reports and self._needs_reports:
-                self._reports.send(*self._identity, progress)
-            yield batch
-            if iteration != self._iterations:
-                raise RuntimeError("another loop, set_epoch or load_state_dict has ended this loop")
-        self._start(self._epoch + 1, [range(self._length)])
+        return self._fetcher.fetch(make_tasks, is_nested=self._open_loops > 0)
+
+    def _finish(self, own: Pass, step: int, is_first: bool) -> None:
+        own.progress.finish(step)
+        if self._reports:
+            self._reports.send(own)
+        if self._meeting and is_first:
+            self._meeting.expect(own.digest)
+
+    @staticmethod
+    def _check(is_current: bool) -> None:
+        if not is_current:
+            raise RuntimeError("another loop, set_epoch or load_state_dict has ended this loop")
+
+    def _begin(self, own: Pass) -> None:
+        """A loop has asked for its second batch, so it is no look."""
+        self._pass, self._first_steps = own, []
+        self._next_number, self._is_resuming = own.number + 1, False
+        if self._reports:
+            self._reports.begin(own.number)
+        if self._meeting:
+            self._meeting.attend()
 
     def _start(self, epoch: int, unfinished: list[range]) -> None:
-        self._epoch, self._plan, self._progress = epoch, Plan(unfinished, *self._shape), Progress()
-        basis = self._length, self._seed, self._shape, self._needs_reports, epoch, unfinished
-        self._digest = hashlib.sha256(repr(basis).encode()).hexdigest()[:16]
-        self._has_begun = self._is_resuming = False
-        self._iterations += 1
+        self._pass, self._first_steps = self._new_pass(epoch, unfinished), []
+        self._is_resuming = False
+        if self._reports:
+            self._reports.leave()
 
-    def _begin(self) -> None:
-        if self._reports is None and self._world_size > 1:
-            # The group's id tells this run's reports from those of a dead one.
-            place = self._rank, self._world_size
-            group = rankstore.Group(self._store, f"loader-{self._name}", *place)
-            digests = group.all_gather(self._digest)
-            group.close()
-            for rank, digest in enumerate(digests):
-                if digest != digests[0]:
-                    raise disagreement(self._name, 0, rank)
-            self._reports = Reports(self._store, self._name, group.id, *place)
-        self._plans_begun += 1
-        self._has_begun, self._is_resuming = True, False
+    def _new_pass(self, epoch: int, unfinished: list[range]) -> Pass:
+        basis = self._length, self._seed, self._shape, self._fetcher.keeps_order, epoch, unfinished
+        digest = hashlib.sha256(repr(basis).encode()).hexdigest()[:16]
+        return Pass(self._next_number, epoch, Plan(unfinished, *self._shape), digest)
 
     @property
-    def _needs_reports(self) -> bool:
-        # In order, the number of a rank's batches says which they were.
-        return not self._fetcher.keeps_order
+    def _current(self) -> Pass:
+        """A loop's first batch counts for as long as that loop is open."""
+        return self._first_steps[-1] if self._first_steps else self._pass
 
-    @property
-    def _identity(self) -> tuple[int, str]:
-        return self._plans_begun, self._digest
-
-    def _order(self) -> Any:
+    def _order(self, epoch: int) -> Any:
         if self._seed is None:
             return None
-        generator = torch.Generator().manual_seed(self._seed + self._epoch)
+        generator = torch.Generator().manual_seed(self._seed + epoch)
         return torch.randperm(self._length, generator=generator, device="cpu")
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise wrong_type(f"{name} must be an int", value)
+
+
+def _switch(name: str, value: object) -> bool:
+    # Any text would be true, even "False".
+    if value not in (True, False, None):
+        raise wrong_type(f"{name} must be True or False", value)
+    return bool(value)
 
 
 def _describe(seed: object) -> str:

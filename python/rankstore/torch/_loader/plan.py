@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-# How many of a rank's latest steps can be taken back, for a state that is saved by one that lags.
+# How many of a rank's latest steps can be taken back exactly, for a state that one that lags saves.
 _RECENT = 64
 
 
@@ -19,12 +19,15 @@ class Progress:
     top: int = 0
     skipped: list[int] = field(default_factory=list)
     recent: list[int] = field(default_factory=list)
+    # The most by which a step has come later than it would have in order.
+    delay: int = 0
 
     @property
     def count(self) -> int:
         return self.top - len(self.skipped)
 
     def finish(self, step: int) -> None:
+        self.delay = max(self.delay, self.count - step)
         if step < self.top:
             self.skipped.remove(step)
         else:
@@ -33,7 +36,11 @@ class Progress:
         self.recent = [*self.recent, step][-_RECENT:]
 
     def rewound_to(self, count: int) -> "Progress":
-        surplus = self.recent[max(0, len(self.recent) - (self.count - count)) :]
+        """Only steps that are known to have been among the first `count` stay finished."""
+        if self.count - count > len(self.recent):
+            top = max(0, count - self.delay)
+            return Progress(top, [step for step in self.skipped if step < top])
+        surplus = self.recent[len(self.recent) - (self.count - count) :]
         return Progress(self.top, sorted(self.skipped + surplus))
 
     def left_of(self, steps: int) -> Iterator[int]:
@@ -97,3 +104,16 @@ class Plan:
             run = self._ranges[index][start - self._starts[index] : end - self._starts[index]]
             yield run
             start += len(run)
+
+
+@dataclass
+class Pass:
+    """One rank's way through an epoch, or through its resumed part."""
+
+    # All ranks count alike, because a pass that was only looked at leaves its number to the next.
+    number: int
+    epoch: int
+    plan: Plan
+    # It is equal on ranks that deal out the same samples.
+    digest: str
+    progress: Progress = field(default_factory=Progress)

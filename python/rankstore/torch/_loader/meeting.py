@@ -1,0 +1,121 @@
+"""The ranks meet once, to compare their loaders and to get an id for the run.
+
+A look at one batch must need no other rank, so they meet only when one asks for its second batch,
+or for the others' reports. That one calls the others, which may be long at their first step.
+"""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from urllib.parse import quote
+
+import rankstore
+
+from .._runs import remove_earlier_runs
+from .link import Link
+
+# How soon the thread that waits for a call notices that it is not needed, in seconds.
+_LOOK = 1.0
+
+# Of a process's loaders with one store, name and rank, only the one that was last in use answers.
+_latest = weakref.WeakValueDictionary[tuple[str, str, int], "Meeting"]()
+
+
+class Meeting:
+    """A loader that keeps keys gives `on_met`, which gets the prefix for those of this run."""
+
+    def __init__(
+        self, link: Link, name: str, rank: int, size: int, on_met: Callable[[str], None] | None
+    ) -> None:
+        self._link, self._name, self._rank, self._size = link, name, rank, size
+        self._on_met, self._place = on_met, (link.url, name, rank)
+        self._prefix = f"loader/v1/{quote(name, safe='')}/"
+        self._call_key = f"{self._prefix}call"
+        self._digest, self._lock = "", threading.Lock()
+        self._has_met = self._is_cancelled = False
+        self._disagreement: rankstore.DisagreementError | None = None
+        self._listener: threading.Thread | None = None
+        _latest[self._place] = self
+
+    def expect(self, digest: str) -> None:
+        """From now on, joins in the background if a rank with that digest calls."""
+        self._digest, _latest[self._place] = digest, self
+        if not (self._has_met or self._listener and self._listener.is_alive()):
+            self._listener = threading.Thread(
+                target=self._listen, name="rankstore-loader", daemon=True
+            )
+            self._listener.start()
+
+    def attend(self) -> None:
+        """Waits until the ranks have met."""
+        with self._lock:
+            error, self._disagreement = self._disagreement, None
+            if error is not None:
+                raise error
+            if not self._has_met:
+                self._link.call(self._call_and_join)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    @property
+    def _is_expected(self) -> bool:
+        return not (self._has_met or self._is_cancelled) and _latest.get(self._place) is self
+
+    def _listen(self) -> None:
+        while self._is_expected:
+            try:
+                digest = self._link.call(lambda store: store.get(self._call_key, _LOOK))
+                with self._lock:
+                    if self._is_expected and digest == self._digest.encode():
+                        self._answer()
+                        return
+            except (rankstore.ClosedError, rankstore.AbortedError):
+                return
+            except rankstore.StoreTimeoutError:
+                continue
+            except rankstore.StoreError:
+                # `attend` reports it, if it lasts.
+                pass
+            time.sleep(_LOOK)
+
+    def _answer(self) -> None:
+        try:
+            self._link.call(self._join)
+        except rankstore.DisagreementError as error:
+            self._disagreement = error
+
+    def _call_and_join(self, store: rankstore.Store) -> None:
+        store.set(self._call_key, self._digest)
+        self._join(store)
+
+    def _join(self, store: rankstore.Store) -> None:
+        try:
+            group = rankstore.Group(store, f"loader-{self._name}", self._rank, self._size)
+        except rankstore.StoreError as error:
+            if error.missing_ranks or isinstance(error, rankstore.DisagreementError):
+                with contextlib.suppress(rankstore.StoreError):
+                    store.delete_key(self._call_key)
+            raise
+        if self._rank == 0:
+            # No rank calls once it has joined.
+            store.delete_key(self._call_key)
+            if self._on_met:
+                remove_earlier_runs(store, self._prefix, [group.id])
+        digests = group.all_gather(self._digest)
+        group.close()
+        for rank, digest in enumerate(digests):
+            if digest != digests[0]:
+                raise disagreement(self._name, 0, rank)
+        self._has_met = True
+        if self._on_met:
+            self._on_met(f"{self._prefix}{group.id}/")
+
+
+def disagreement(name: str, rank: int, other: int) -> rankstore.DisagreementError:
+    return rankstore.DisagreementError(
+        f"ranks {rank} and {other} differ in the loader {name!r}: give all ranks the same "
+        "dataset, arguments, epoch and loaded state"
+    )
