@@ -19,6 +19,7 @@ use crate::leases::{EtcdLeases, find_min_ttl};
 use crate::members::Members;
 use crate::messages::{Authenticate, Compare, Delete, KeyValue, NO_DELETIONS, Operation, Range};
 use crate::race::Race;
+use crate::takers;
 use crate::url::reject_inner_schemes;
 use crate::watches::Watches;
 
@@ -159,14 +160,12 @@ impl Etcd {
         Ok((revision.unwrap_or(0), values.collect()))
     }
 
-    /// Gives the revision that was read too.
-    async fn count_under(&self, prefix: Bytes) -> Result<(i64, u64)> {
+    async fn count_under(&self, prefix: Bytes) -> Result<u64> {
         let range = Range {
             count_only: true,
             ..Range::under(prefix)
         };
-        let (revision, found) = self.client.read_one(range).await?;
-        Ok((revision, found.count.unsigned_abs()))
+        Ok(self.client.read_one(range).await?.1.count.unsigned_abs())
     }
 }
 
@@ -307,7 +306,7 @@ impl Driver for Etcd {
     }
 
     async fn count_prefix(&self, prefix: &str) -> Result<u64> {
-        Ok(self.count_under(self.client.layout.key(prefix)).await?.1)
+        self.count_under(self.client.layout.key(prefix)).await
     }
 
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
@@ -370,18 +369,10 @@ impl QueueSource for Etcd {
     }
 
     async fn len(&self, queue: &str) -> Result<u64> {
-        Ok(self.count_under(self.client.layout.queue(queue)).await?.1)
+        self.count_under(self.client.layout.queue(queue)).await
     }
 
     async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
-        let prefix = self.client.layout.queue(queue);
-        if let (revision, 0) = self.count_under(prefix.clone()).await? {
-            let items = Range::under(prefix);
-            (self
-                .watches
-                .until_change(&self.client, &items, revision, &[NO_DELETIONS]))
-            .await?;
-        }
-        Ok(Wake::default())
+        takers::until_item(&self.client, &self.watches, queue).await
     }
 }

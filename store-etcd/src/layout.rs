@@ -1,6 +1,7 @@
 //! The names of what is stored, all under `NAMESPACE/v1/`.
 
 use store_core::Bytes;
+use store_core::backend::nonce;
 
 const POSITION_LEN: usize = 16;
 /// Longer names share a turn, so that it fits a request beside the largest key and value.
@@ -64,6 +65,17 @@ impl Layout {
     pub(crate) fn position(item: &[u8]) -> Option<i64> {
         let digits = str::from_utf8(item.last_chunk::<POSITION_LEN>()?).ok()?;
         i64::from_str_radix(digits, 16).ok()
+    }
+
+    /// What the places of a queue's takers start with.
+    pub(crate) fn line(&self, queue: &str) -> Bytes {
+        format!("{}w/{}/{queue}/", self.key_prefix, queue.len()).into()
+    }
+
+    /// A new place. Later ones sort first, since etcd can cheaply read only upwards from a key.
+    pub(crate) fn place(&self, queue: &str, revision: i64) -> Bytes {
+        let name = format!("{:016x}{:.16}", i64::MAX.saturating_sub(revision), nonce());
+        [&self.line(queue)[..], name.as_bytes()].concat().into()
     }
 
     /// Says which of the calls that race to do `action` to a key or queue goes next.

@@ -12,6 +12,7 @@ mod messages;
 mod prefixes;
 mod race;
 mod receipts;
+mod takers;
 mod url;
 mod watches;
 

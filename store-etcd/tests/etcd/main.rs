@@ -8,6 +8,7 @@ mod leases;
 mod queues;
 mod restores;
 mod storage;
+mod takers;
 
 use std::sync::Arc;
 
@@ -84,6 +85,8 @@ fn main() -> std::process::ExitCode {
         leases::a_lease_works_behind_grpc_proxy_and_ends_with_its_key,
         queues::draining_visits_keys_in_proportion,
         queues::items_keep_their_order_across_gaps_and_late_pushes,
+        takers::an_item_costs_a_few_requests_however_many_wait,
+        takers::takers_that_have_left_or_frozen_strand_no_item,
         restores::every_call_notices_a_restore,
         restores::a_restore_is_noticed_after_its_revision_has_caught_up,
         restores::a_handle_that_only_read_notices_a_restore,

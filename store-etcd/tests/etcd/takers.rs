@@ -1,0 +1,80 @@
+//! Handles that wait for an item of one queue.
+
+use std::path::Path;
+use std::time::Duration;
+
+use store_core::Bytes;
+use test_support::{EtcdCluster, Proxy, eventually};
+use tokio::task::JoinSet;
+
+use crate::open;
+
+/// Well below the 30 s after which every taker looks by itself.
+const SOON: Duration = Duration::from_secs(15);
+
+async fn start_takers(url: &str, count: usize) -> JoinSet<Bytes> {
+    let mut takers = JoinSet::new();
+    for _ in 0..count {
+        let store = open(url).await;
+        takers.spawn(async move { store.as_queues().unwrap().queue_pop("q").await.unwrap() });
+    }
+    takers
+}
+
+async fn next_item(takers: &mut JoinSet<Bytes>) -> Bytes {
+    let taken = tokio::time::timeout(SOON, takers.join_next()).await;
+    taken.expect("the item is stranded").unwrap().unwrap()
+}
+
+fn until_in_line(etcd: &EtcdCluster, count: usize) {
+    eventually("the takers wait", || {
+        let places = etcd.control("get --prefix --keys-only rankstore/v1/w/");
+        places.split_whitespace().count() == count
+    });
+}
+
+pub async fn an_item_costs_a_few_requests_however_many_wait(program: &Path) {
+    let etcd = EtcdCluster::start(program, 1, &[]);
+    let proxy = Proxy::start(etcd.members[0].address()).await;
+    let (pusher, url) = (
+        open(&etcd.url()).await,
+        format!("etcd://{}", proxy.address()),
+    );
+    let (queues, mut costs) = (pusher.as_queues().unwrap(), Vec::new());
+    for count in [8, 80] {
+        let handing_out = async {
+            let mut takers = start_takers(&url, count).await;
+            for item in (0..count).map(|number| number.to_string()) {
+                queues.queue_push("q", item.as_bytes()).await.unwrap();
+                assert_eq!(next_item(&mut takers).await, item);
+            }
+        };
+        costs.push(proxy.record(handing_out).await.concat().len() / count);
+    }
+    assert!(costs[1] < 2 * costs[0], "bytes for each item: {costs:?}");
+    until_in_line(&etcd, 0);
+}
+
+pub async fn takers_that_have_left_or_frozen_strand_no_item(program: &Path) {
+    let etcd = EtcdCluster::start(program, 1, &[]);
+    let pusher = open(&etcd.url()).await;
+    let queues = pusher.as_queues().unwrap();
+    for fate in ["left", "frozen"] {
+        let proxy = Proxy::start(etcd.members[0].address()).await;
+        let mut gone = start_takers(&format!("etcd://{}", proxy.address()), 4).await;
+        until_in_line(&etcd, 4);
+        let mut takers = start_takers(&etcd.url(), 3).await;
+        until_in_line(&etcd, 7);
+        match fate {
+            "left" => gone.shutdown().await,
+            _ => proxy.set_stalled(true),
+        }
+        for _ in 0..3 {
+            queues.queue_push("q", fate.as_bytes()).await.unwrap();
+        }
+        for _ in 0..3 {
+            assert_eq!(next_item(&mut takers).await, fate);
+        }
+        until_in_line(&etcd, 0);
+    }
+}
