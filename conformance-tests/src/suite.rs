@@ -21,8 +21,6 @@ pub enum Deviation {
     WrappingAdd,
     /// `delete_prefix` leaves queues as they are.
     PrefixDeletionKeepsQueues,
-    /// Lease tokens begin anew when the store is replaced by an empty one.
-    TokensRestartWithTheStore,
 }
 
 /// The whole contract, applied to one backend.

@@ -13,7 +13,6 @@ use super::deadlines::{OVERRUN, times_out};
 use super::leases::{LONG_TTL, hold};
 use super::prelude::*;
 use super::waits::dropped_after;
-use crate::Deviation;
 use crate::context::optional_hook;
 use crate::progress::Call;
 
@@ -325,7 +324,7 @@ async fn lease_tokens_grow_past_a_store_that_came_back_empty(cx: &Context) -> Ve
     drop(restarting);
     let after = hold(&cx.open().await?, "l", LONG_TTL).await?.token();
     ensure!(
-        (after > before) != cx.deviates(Deviation::TokensRestartWithTheStore),
+        after > before,
         "the token was {before} before the restart, and {after} after it"
     );
     Ok(())

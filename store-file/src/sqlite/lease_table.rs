@@ -36,7 +36,10 @@ impl Database {
             let sql = "DELETE FROM leases WHERE boot = ? AND expiry <= ?";
             self.execute(sql, (boot, ended_by))?;
         }
-        let sql = "INSERT INTO leases (name, value, holder, boot, expiry) VALUES (?, ?, ?, ?, ?)
+        // A token is at least the time in microseconds, so that it also grows in a file that replaces this one.
+        let sql = "INSERT INTO leases (name, value, holder, boot, expiry, token) VALUES (?, ?, ?, ?, ?, max(
+                       coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'leases'), 0) + 1,
+                       CAST(unixepoch('subsec') * 1000000 AS INTEGER)))
                    ON CONFLICT (name) DO UPDATE SET expiry = excluded.expiry
                    WHERE holder = excluded.holder RETURNING token";
         let (name, holder) = (claim.name.as_bytes(), claim.holder as i64);
