@@ -57,12 +57,17 @@ impl GenerationFence {
 #[async_trait]
 impl Fence for GenerationFence {
     async fn check(&self) -> Result<()> {
+        let mut is_last_read = self.validity.is_zero();
         while !self.is_confirmed() {
             let sent = (Instant::now(), SystemTime::now());
             let found: Option<Record> = read_json(&*self.base, &self.keys.record).await?;
             if found.as_ref().and_then(Record::running) == Some(&self.formed) {
                 self.confirmed.send_replace(Some(sent));
-                return Ok(());
+                // A read that took long, as across a freeze, is repeated. Only once, since the store may just be slow.
+                match std::mem::replace(&mut is_last_read, true) {
+                    true => return Ok(()),
+                    false => continue,
+                }
             }
             let (Some(place), Some(shared)) = (self.place.upgrade(), self.shared.upgrade()) else {
                 return Err(has_left());
