@@ -162,6 +162,7 @@ impl QueueSource for Gated {
     }
 
     async fn len(&self, queue: &str) -> Result<u64> {
+        self.pass(&[queue]).await;
         self.data.queue_len(queue).await
     }
 

@@ -1,6 +1,7 @@
 //! While the upstream sits on one client's requests, another client is served.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use store_core::{Result, Store, StoreExt};
@@ -10,6 +11,7 @@ use test_support::patiently;
 use crate::gated::Gated;
 use crate::native::status;
 use crate::open;
+use crate::raw::{Raw, field};
 
 const MEMORY: usize = 16 << 20;
 
@@ -89,4 +91,29 @@ fn many_reads_hold_up_no_other_client() {
         let reads = keys.iter().map(|key| busy.try_get(key));
         try_join_all(reads).await.map(drop)
     });
+}
+
+#[test]
+fn stock_waits_put_few_polls_before_the_upstream_however_many_they_are() {
+    let (upstream, keys) = (Gated::default(), held_keys(300));
+    let server = upstream.behind(Server::builder());
+    let start_wait = |key: &String| {
+        let mut waiter = Raw::validated(&server);
+        let name = field(format!("/{key}").as_bytes());
+        waiter.send(&[&[6], &1_u64.to_le_bytes()[..], &name].concat());
+        waiter
+    };
+    let waiters = Vec::from_iter(keys.iter().map(start_wait));
+    patiently(async {
+        upstream.until_one_is_held().await;
+        // This times out after every wait's first poll is due.
+        let later = open(server.url()).await;
+        let waited = later.wait_for(&["never"], Duration::from_millis(200)).await;
+        assert!(waited.is_err() && upstream.arrived() < 30);
+        let pairs = Vec::from_iter(keys.iter().map(|key| (&**key, &b""[..])));
+        upstream.data.multi_set(&pairs).await.unwrap();
+    });
+    for mut waiter in waiters {
+        assert_eq!(waiter.receive(1), [0]);
+    }
 }

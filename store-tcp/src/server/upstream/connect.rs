@@ -7,11 +7,13 @@ use parking_lot::Mutex;
 use store_core::backend::Deadline;
 use store_core::internal::without_aliases;
 use store_core::{Error, ErrorKind, Registry, Result, Store, StoreUrl};
+use tokio::sync::Semaphore;
 
 use super::batcher::{Batcher, Order};
 use super::fetches::Fetches;
 use super::state::{Health, Upstream};
 use super::tickets::Tickets;
+use super::waits::POLLS_IN_FLIGHT;
 use crate::TcpStore;
 use crate::protocol::c10d::Opcode;
 use crate::protocol::names::EPOCH;
@@ -60,6 +62,7 @@ pub(in crate::server) async fn connect(
         sets: Batcher::new(is_relay, Order::Overlapping),
         weight_of_sets: 0.into(),
         waits: Default::default(),
+        polls: Semaphore::new(POLLS_IN_FLIGHT),
         lines: Arc::default(),
         tickets: Tickets::new(),
         fetches,

@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicI64, AtomicUsize};
 
 use parking_lot::Mutex;
 use store_core::{Bytes, Error, Store};
+use tokio::sync::Semaphore;
 
 use super::batcher::Batcher;
 use super::fetches::Fetches;
@@ -27,6 +28,7 @@ pub(in crate::server) struct Upstream {
     pub(super) weight_of_sets: AtomicUsize,
     /// For each kind of asker.
     pub(super) waits: [Arc<SharedWaits>; 3],
+    pub(super) polls: Semaphore,
     pub(super) lines: Arc<Lines>,
     pub(super) tickets: Tickets,
     pub(in crate::server) fetches: Fetches,

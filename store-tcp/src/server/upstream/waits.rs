@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::backend::Backoff;
-use store_core::internal::{absent, borrowed, from_first_absent, poll_until_present};
+use store_core::internal::{absent, borrowed, from_first_absent};
 use store_core::{Queues, Result, StoreExt};
 
 use super::request::{Asker, Read};
@@ -12,6 +12,10 @@ use super::state::Upstream;
 use crate::Barrier;
 use crate::internal::unseen_queues;
 use crate::protocol::parse_counter;
+
+/// Of the looks for a queue that waits most likely do not mean. Without a limit they would queue up in the
+/// upstream, ahead of the very reads that end those waits.
+pub(super) const POLLS_IN_FLIGHT: usize = 8;
 
 fn quick_pauses() -> Backoff {
     Backoff::new(Duration::from_millis(2), Duration::from_millis(100))
@@ -57,12 +61,18 @@ impl Upstream {
             _ => Backoff::new(Duration::from_millis(20), Duration::from_secs(2)),
         };
         let polling = async {
-            let [name] = names else {
-                return poll_until_present(&*self.store, queues, names, pauses).await;
-            };
+            let mut left = names;
             // Failures are left for the other wait to report.
-            loop {
+            while !left.is_empty() {
                 pauses.pause().await;
+                let _permit = match asker {
+                    Asker::Taker => None,
+                    _ => self.polls.acquire().await.ok(),
+                };
+                let [name] = names else {
+                    left = (from_first_absent(&*self.store, queues, left).await).unwrap_or(left);
+                    continue;
+                };
                 if queues.queue_len(name).await.is_ok_and(|len| len > 0) {
                     return self.lines.note_queue(name);
                 }
