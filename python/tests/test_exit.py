@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 import rankstore
 
 OPEN = """

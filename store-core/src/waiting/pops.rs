@@ -437,7 +437,11 @@ fn not_returned(used: &QueueRef, cause: Error, info: &StoreInfo) -> Error {
         _ => "cannot return an item to",
     };
     let message = format!("{what} the queue {:?}", used.queue);
+    let is_in_doubt = cause.outcome_unknown();
     let error = Error::new(cause.kind(), message).with_source(cause);
     tracing::warn!("{error}");
-    error.with_store(info.url())
+    match is_in_doubt {
+        true => error.with_unknown_outcome().with_store(info.url()),
+        false => error.with_store(info.url()),
+    }
 }
