@@ -89,7 +89,11 @@ fn queues_and_leases_are_aborted_though_the_members_task_is_blocked() {
             membership.with_rejoin(Duration::ZERO)
         });
         let store = std::thread::scope(|scope| {
-            let joining = scope.spawn(|| blocked.block_on(other.join()));
+            let joining = scope.spawn(|| {
+                // Whoever makes the record is the watcher, which must be the one that runs.
+                let made = blocked.block_on(base.wait(&["membership/v1/record/set"]));
+                made.and_then(|()| blocked.block_on(other.join()))
+            });
             let waiting = async {
                 survivor.join().await.unwrap();
                 while !joining.is_finished() {
