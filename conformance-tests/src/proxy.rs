@@ -147,11 +147,9 @@ impl Proxy {
 
     /// Closes every connection with the reply that is held, and holds no more.
     pub async fn lose_held_reply(&self) {
-        self.shared.switch_server();
-        let mut links = std::mem::take(&mut *self.shared.links.lock());
-        links.abort_all();
+        // In this order, or a link that is running just now could pass the reply on.
+        self.cut().await;
         self.shared.gate.send_replace(Gate::Open);
-        links.shutdown().await;
     }
 
     /// From now on it splits what passes, delays some of it, and now and then cuts a connection.
