@@ -10,6 +10,7 @@ use crate::context::optional_hook;
 cases! { "faults":
     a_write_whose_reply_is_lost_is_not_repeated: AtMostOnce,
     a_push_or_pop_whose_reply_is_lost_is_not_repeated: AtMostOnce,
+    a_dropped_pop_whose_reply_is_lost_leaves_its_item_or_an_error: AtMostOnce,
     a_prefix_deletion_whose_reply_is_lost_gives_no_wrong_number: AtMostOnce,
 }
 
@@ -137,6 +138,29 @@ async fn a_push_or_pop_whose_reply_is_lost_is_not_repeated(cx: &Context) -> Verd
                 break;
             }
         }
+    }
+    Ok(())
+}
+
+async fn a_dropped_pop_whose_reply_is_lost_leaves_its_item_or_an_error(cx: &Context) -> Verdict {
+    cx.faults()?;
+    let store = cx.open().await?;
+    let store = need::<dyn Queues>(&store)?;
+    for len in cut_points() {
+        let queue = len.to_string();
+        if unless_lost(store.queue_push(&queue, b"item").await)?.is_none() {
+            continue;
+        }
+        tokio::select! {
+            biased;
+            cut = cx.faults()?.cut_replies_after(len) => optional_hook(cut)?,
+            popped = store.queue_try_pop(&queue) => return unless_lost(popped).map(drop),
+        }
+        let next = unless_lost(store.queue_try_pop(&queue).await)?;
+        ensure!(
+            next != Some(None),
+            "the item was lost in silence after a cut at byte {len}"
+        );
     }
     Ok(())
 }

@@ -14,7 +14,8 @@ use crate::{Result, Store};
 ///
 /// A pop that is dropped while it waits takes nothing, and another taker is woken in its place. An
 /// item that was already on its way goes to this handle's next pop, if that comes at once. Otherwise it is
-/// pushed back, at the end of the queue, within a second or by [`close`](Store::close). A dropped push is applied at most once.
+/// pushed back, at the end of the queue, within a second or by [`close`](Store::close). If it may be lost, that
+/// pop or `close` fails with an unknown outcome. A dropped push is applied at most once.
 ///
 /// ```
 /// # use store_core::*;

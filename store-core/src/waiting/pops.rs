@@ -2,8 +2,8 @@
 //!
 //! A task makes each pop and puts the item in the queue's [`QueueState`]. The caller takes it from there;
 //! only if the caller is gone does the next pop, since a swap would break the order. An item that no pop
-//! comes for is pushed back. No caller holds a lock or a turn across an await, so one that is no longer
-//! polled holds up no other.
+//! comes for is pushed back. If an item may be lost, that error takes its place, so that some caller learns of it.
+//! No caller holds a lock or a turn across an await, so one that is no longer polled holds up no other.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -45,23 +45,30 @@ enum Request {
 struct Buffer {
     /// One request is in flight at a time, which keeps the items in order.
     in_flight: Option<Request>,
-    /// Each with the caller that it was popped for.
-    fetched: VecDeque<(Weak<()>, Bytes)>,
+    fetched: VecDeque<Fetched>,
+}
+
+struct Fetched {
+    /// Whom it was popped for.
+    caller: Weak<()>,
+    /// An error has an unknown outcome.
+    item: Result<Bytes>,
+}
+
+impl Fetched {
+    fn is_unclaimed(&self) -> bool {
+        self.caller.strong_count() == 0
+    }
 }
 
 impl Buffer {
-    fn unclaimed(&self) -> usize {
-        self.fetched
-            .iter()
-            .filter(|(caller, _)| caller.strong_count() == 0)
-            .count()
+    fn unclaimed_items(&self) -> usize {
+        let is_counted = |fetched: &&Fetched| fetched.is_unclaimed() && fetched.item.is_ok();
+        self.fetched.iter().filter(is_counted).count()
     }
 
-    fn take(&mut self, is_taken: impl Fn(&Weak<()>) -> bool) -> Option<(Weak<()>, Bytes)> {
-        let index = self
-            .fetched
-            .iter()
-            .position(|(caller, _)| is_taken(caller))?;
+    fn take(&mut self, is_taken: impl Fn(&Fetched) -> bool) -> Option<Fetched> {
+        let index = self.fetched.iter().position(is_taken)?;
         self.fetched.remove(index)
     }
 }
@@ -185,7 +192,7 @@ impl<S> Pops<S> {
         let queues = Vec::from_iter(self.states.lock().keys().cloned());
         for queue in queues.iter().filter(|queue| queue.starts_with(prefix)) {
             let keep_claimed = |buffer: &mut Buffer| {
-                (buffer.fetched).retain(|(caller, _)| caller.strong_count() > 0);
+                buffer.fetched.retain(|fetched| !fetched.is_unclaimed());
             };
             self.state(queue).state.once_settled(keep_claimed).await;
         }
@@ -201,12 +208,12 @@ impl<S: QueueSource> Pops<S> {
             if self.is_closed.load(Ordering::SeqCst) {
                 return Err(closed());
             }
-            let unclaimed = buffer.take(|caller| caller.strong_count() == 0);
+            let unclaimed = buffer.take(Fetched::is_unclaimed);
             buffer.in_flight = unclaimed.is_none().then_some(Request::Pop);
             Ok(unclaimed)
         });
-        if let Some((_, item)) = unclaimed_or_turn.await? {
-            return Ok(Some(item));
+        if let Some(unclaimed) = unclaimed_or_turn.await? {
+            return unclaimed.item.map(Some);
         }
         let token = Arc::new(());
         let claimant = Arc::downgrade(&token);
@@ -216,16 +223,16 @@ impl<S: QueueSource> Pops<S> {
             used: &used,
         };
         let has_item = self.fetch(queue, claimant.clone()).await;
-        let item = (used.state.buffer.lock()).take(|caller| caller.ptr_eq(&claimant));
+        let own = (used.state.buffer.lock()).take(|fetched| fetched.caller.ptr_eq(&claimant));
         claim.token = None;
         if !has_item? {
             return Ok(None);
         }
         // Otherwise closing has pushed it back.
-        item.map(|(_, item)| Some(item)).ok_or_else(closed)
+        own.ok_or_else(closed)?.item.map(Some)
     }
 
-    /// Pops into the buffer, and says whether the queue had an item.
+    /// Pops into the buffer, and says whether that has left anything there.
     async fn fetch(&self, queue: &str, claimant: Weak<()>) -> Result<bool> {
         let (caller, popped) = oneshot::channel();
         let (source, used) = (Arc::clone(&self.source), self.state(queue));
@@ -239,20 +246,23 @@ impl<S: QueueSource> Pops<S> {
             while popped.as_ref().is_err_and(gave_up) && is_wanted() {
                 popped = source.pop(&used.queue).await;
             }
-            let outcome = {
-                let mut buffer = used.state.buffer.lock();
-                buffer.in_flight = None;
-                popped.map(|item| {
-                    item.map(|item| buffer.fetched.push_back((claimant, item)))
-                        .is_some()
-                })
+            let mut buffer = used.state.buffer.lock();
+            buffer.in_flight = None;
+            let outcome = match popped.transpose() {
+                None => Ok(false),
+                Some(Err(error)) if !may_have_lost_an_item(&error) => Err(error),
+                Some(item) => {
+                    if let (Err(error), true) = (&item, caller.is_closed()) {
+                        warn_of_loss(&used.queue, error);
+                    }
+                    let caller = claimant;
+                    buffer.fetched.push_back(Fetched { caller, item });
+                    Ok(true)
+                }
             };
+            drop(buffer);
             used.state.on_change.notify_waiters();
-            if let Err(Err(error)) = caller.send(outcome)
-                && error.outcome_unknown()
-            {
-                warn_of_loss(&used.queue, &error);
-            }
+            drop(caller.send(outcome));
         });
         let gone = "the runtime that opened the handle has shut down";
         (popped.await).map_err(|_| Error::new(ErrorKind::Closed, gone))?
@@ -279,7 +289,8 @@ impl<S: QueueSource> Pops<S> {
             return Ok(item);
         }
         let used = self.state(queue);
-        let has_unclaimed = |buffer: &mut Buffer| (buffer.unclaimed() > 0).then_some(());
+        let has_unclaimed =
+            |buffer: &mut Buffer| (buffer.fetched.iter().any(Fetched::is_unclaimed)).then_some(());
         let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
         loop {
             let wake = tokio::select! {
@@ -319,24 +330,28 @@ impl<S: QueueSource> Pops<S> {
     /// since this handle's next pops get them.
     pub(crate) async fn len(&self, queue: &str) -> Result<u64> {
         let used = self.state(queue);
-        let unclaimed = used.state.once_settled(|buffer| buffer.unclaimed()).await;
+        let unclaimed = used
+            .state
+            .once_settled(|buffer| buffer.unclaimed_items())
+            .await;
         let in_store = self.source.len(queue).await?;
         // An item that was pushed back meanwhile must not count twice.
-        let unclaimed = unclaimed.min(used.state.buffer.lock().unclaimed());
+        let unclaimed = unclaimed.min(used.state.buffer.lock().unclaimed_items());
         Ok(in_store + unclaimed as u64)
     }
 
-    /// Pushes back the first item whose caller `is_chosen`, and says whether there was one. If the push
-    /// is known to have failed, the item stays in the buffer.
+    /// Pushes back the first item that `is_chosen`, and says whether there was one. If the push is known to
+    /// have failed, the item stays in the buffer.
     async fn push_back_one(
         &self,
         used: &QueueRef,
-        is_chosen: impl Fn(&Weak<()>) -> bool,
+        is_chosen: impl Fn(&Fetched) -> bool,
     ) -> Result<bool> {
         let chosen = used.state.once_settled(|buffer| {
-            let chosen = buffer.take(&is_chosen)?;
+            let Fetched { caller, item } =
+                buffer.take(|fetched| fetched.item.is_ok() && is_chosen(fetched))?;
             buffer.in_flight = Some(Request::PushBack);
-            Some(chosen)
+            Some((caller, item.ok()?))
         });
         let Some((caller, item)) = chosen.await else {
             return Ok(false);
@@ -344,8 +359,13 @@ impl<S: QueueSource> Pops<S> {
         let pushed = self.source.push(&used.queue, &item).await;
         let mut buffer = used.state.buffer.lock();
         buffer.in_flight = None;
-        if pushed.as_ref().is_err_and(|error| !error.outcome_unknown()) {
-            buffer.fetched.push_front((caller, item));
+        if let Err(error) = &pushed {
+            let item = if error.outcome_unknown() {
+                Err(error.clone())
+            } else {
+                Ok(item)
+            };
+            buffer.fetched.push_front(Fetched { caller, item });
         }
         used.state.on_change.notify_waiters();
         pushed.map(|()| true)
@@ -358,8 +378,9 @@ impl<S: QueueSource> Pops<S> {
         };
         let (pops, used) = (self.clone(), self.state(queue));
         runtime.spawn(async move {
-            let is_its_own = |caller: &Weak<()>| caller.ptr_eq(&claimant);
-            let has_item = |buffer: &mut Buffer| buffer.fetched.iter().any(|(c, _)| is_its_own(c));
+            let is_its_own =
+                |fetched: &Fetched| fetched.item.is_ok() && fetched.caller.ptr_eq(&claimant);
+            let has_item = |buffer: &mut Buffer| buffer.fetched.iter().any(is_its_own);
             while used.state.once_settled(has_item).await {
                 tokio::time::sleep(HOLD).await;
                 // Closing returns the items itself, and reports its failures.
@@ -384,7 +405,8 @@ impl<S: QueueSource> Pops<S> {
             let used = self.state(queue);
             let pushing = async {
                 while self.push_back_one(&used, |_| true).await? {}
-                Ok(())
+                let doubt = used.state.buffer.lock().take(Fetched::is_unclaimed);
+                doubt.map_or(Ok(()), |doubt| doubt.item.map(drop))
             };
             let pushed = deadline.run(pushing).await;
             let pushed = pushed.unwrap_or_else(|| Err(timed_out(&deadline)));
@@ -412,7 +434,7 @@ impl<S: QueueSource> Pops<S> {
         for (queue, (_, state)) in &*self.states.lock() {
             let buffer = state.buffer.lock();
             match buffer.in_flight {
-                _ if !buffer.fetched.is_empty() => return None,
+                _ if buffer.fetched.iter().any(|fetched| fetched.item.is_ok()) => return None,
                 Some(Request::PushBack) => return None,
                 Some(Request::Pop) => awaited = Some(queue.clone()),
                 None => {}
@@ -426,6 +448,11 @@ fn timed_out(deadline: &Deadline) -> Error {
     Error::timeout(deadline.elapsed()).with_unknown_outcome()
 }
 
+/// After a reset, every call tells of a greater loss.
+fn may_have_lost_an_item(error: &Error) -> bool {
+    error.outcome_unknown() && error.kind() != ErrorKind::StoreReset
+}
+
 fn warn_of_loss(queue: &str, error: &Error) {
     tracing::warn!("an item of the queue {queue:?} may be lost: {error}");
 }
@@ -434,14 +461,17 @@ fn warn_of_loss(queue: &str, error: &Error) {
 fn not_returned(used: &QueueRef, cause: Error, info: &StoreInfo) -> Error {
     let what = match used.state.buffer.lock().in_flight {
         Some(Request::Pop) => "no answer came to a pop from",
+        _ if cause.outcome_unknown() => "an item may be lost from",
         _ => "cannot return an item to",
     };
     let message = format!("{what} the queue {:?}", used.queue);
     let is_in_doubt = cause.outcome_unknown();
-    let error = Error::new(cause.kind(), message).with_source(cause);
+    let error = Error::new(cause.kind(), message).with_source(cause.with_known_outcome());
+    let error = if is_in_doubt {
+        error.with_unknown_outcome()
+    } else {
+        error
+    };
     tracing::warn!("{error}");
-    match is_in_doubt {
-        true => error.with_unknown_outcome().with_store(info.url()),
-        false => error.with_store(info.url()),
-    }
+    error.with_store(info.url())
 }
