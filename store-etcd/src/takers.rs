@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::client::Client;
 use crate::failure::{is_full, unexpected_reply};
-use crate::messages::{Delete, NO_DELETIONS, Operation, Range, RangeReply};
+use crate::messages::{Delete, NO_DELETIONS, Operation, Range, RangeReply, successor};
 use crate::watches::Watches;
 
 /// An item that stays this long shows that the first in line is frozen or dead.
@@ -24,14 +24,15 @@ const STANDBY: Duration = Duration::from_secs(1);
 struct Place {
     client: Arc<Client>,
     key: Bytes,
-    may_be_stored: bool,
+    /// What leaving deletes, once there may be anything.
+    to_delete: Option<Range>,
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let (client, delete) = (Arc::clone(&self.client), Range::of(self.key.clone()));
+        let client = Arc::clone(&self.client);
         // If this does not get through, a taker on standby clears the line.
-        if let (true, Ok(runtime)) = (self.may_be_stored, Handle::try_current()) {
+        if let (Some(delete), Ok(runtime)) = (self.to_delete.take(), Handle::try_current()) {
             let leaving = async move { client.delete_once(Delete::of(delete)).await };
             runtime.spawn(Deadline::grace().run(leaving));
         }
@@ -81,7 +82,7 @@ impl Place {
             Err(error) if is_full(&error) => return Ok(false),
             lease => lease?,
         };
-        self.may_be_stored = true;
+        self.to_delete = Some(Range::of(self.key.clone()));
         let put = Operation::put(self.key.clone(), Bytes::new(), lease.id);
         match self.client.commit(&[], &[put]).await {
             Err(error) if is_full(&error) => Ok(false),
@@ -106,13 +107,16 @@ pub(crate) async fn until_item(
     let mut place = Place {
         client: Arc::clone(client),
         key: layout.place(queue, revision),
-        may_be_stored: false,
+        to_delete: None,
     };
     let mut waiting_item = None::<(Bytes, Instant)>;
     loop {
         let view = place.look(&items, &line).await?;
         if !view.is_in_line && view.first_item.is_none() && place.enter().await? {
             continue;
+        }
+        if view.is_in_line {
+            place.to_delete = Some(Range::of(place.key.clone()));
         }
         let Some(next) = view.ahead.first().filter(|_| view.is_in_line) else {
             if view.first_item.is_none() {
@@ -139,9 +143,16 @@ pub(crate) async fn until_item(
             }
             Ok(())
         };
-        let next = Range::of(next.clone());
+        let own_and_next = Range {
+            range_end: successor(next),
+            ..Range::of(place.key.clone())
+        };
+        if view.is_last {
+            // That makes the next look again, and find that it is the last.
+            place.to_delete = Some(own_and_next.clone());
+        }
         tokio::select! {
-            moved = watches.until_change(client, &next, view.revision, &[]) => moved?,
+            moved = watches.until_change(client, &own_and_next, view.revision, &[]) => moved?,
             stood_by = standing_by => stood_by?,
         }
     }

@@ -87,6 +87,7 @@ fn main() -> std::process::ExitCode {
         queues::items_keep_their_order_across_gaps_and_late_pushes,
         takers::an_item_costs_a_few_requests_however_many_wait,
         takers::takers_that_have_left_or_frozen_strand_no_item,
+        takers::the_last_to_leave_puts_the_next_on_standby,
         restores::every_call_notices_a_restore,
         restores::a_restore_is_noticed_after_its_revision_has_caught_up,
         restores::a_handle_that_only_read_notices_a_restore,

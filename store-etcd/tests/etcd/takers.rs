@@ -26,11 +26,13 @@ async fn next_item(takers: &mut JoinSet<Bytes>) -> Bytes {
     taken.expect("the item is stranded").unwrap().unwrap()
 }
 
+fn places(etcd: &EtcdCluster) -> usize {
+    let keys = etcd.control("get --prefix --keys-only rankstore/v1/w/");
+    keys.split_whitespace().count()
+}
+
 fn until_in_line(etcd: &EtcdCluster, count: usize) {
-    eventually("the takers wait", || {
-        let places = etcd.control("get --prefix --keys-only rankstore/v1/w/");
-        places.split_whitespace().count() == count
-    });
+    eventually("the takers wait", || places(etcd) == count);
 }
 
 pub async fn an_item_costs_a_few_requests_however_many_wait(program: &Path) {
@@ -77,4 +79,25 @@ pub async fn takers_that_have_left_or_frozen_strand_no_item(program: &Path) {
         }
         until_in_line(&etcd, 0);
     }
+}
+
+pub async fn the_last_to_leave_puts_the_next_on_standby(program: &Path) {
+    let etcd = EtcdCluster::start(program, 1, &[]);
+    let proxy = Proxy::start(etcd.members[0].address()).await;
+    let _frozen = start_takers(&format!("etcd://{}", proxy.address()), 3).await;
+    until_in_line(&etcd, 3);
+    proxy.set_stalled(true);
+    let mut takers = Vec::new();
+    for count in 4..=6 {
+        takers.push(start_takers(&etcd.url(), 1).await);
+        until_in_line(&etcd, count);
+    }
+    // The middle one looks when the one ahead leaves, and sees another behind it.
+    takers[0].shutdown().await;
+    eventually("it has left", || places(&etcd) < 6);
+    takers[2].shutdown().await;
+    let pusher = open(&etcd.url()).await;
+    let queues = pusher.as_queues().unwrap();
+    queues.queue_push("q", b"item").await.unwrap();
+    assert_eq!(next_item(&mut takers[1]).await, "item");
 }
