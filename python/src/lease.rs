@@ -1,8 +1,10 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyIterator};
+use rankstore::backend::Deadline;
 
 use crate::arguments::Timeout;
 use crate::call::Reply;
@@ -73,9 +75,12 @@ impl Lease {
         }
         let (lease, has_failed) = (Arc::clone(&self.lease), kind.is_some());
         self.session.runner.perform(py, async move {
-            // A failure must not hide the block's own exception. The lease then runs out.
-            let released = lease.release().await;
-            if has_failed { Ok(()) } else { released }
+            // A lease that is not released runs out. So this waits no longer than closing does, and a failure
+            // does not hide the block's own exception.
+            let released = Deadline::for_closing(Duration::MAX)
+                .run(lease.release())
+                .await;
+            released.filter(|_| !has_failed).unwrap_or(Ok(()))
         })
     }
 }

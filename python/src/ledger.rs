@@ -1,9 +1,11 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyRange};
+use rankstore::backend::Deadline;
 
 use crate::arguments::{Handle, Timeout, is_text, wrong_type};
 use crate::call::{Reply, Work};
@@ -125,9 +127,24 @@ impl Ledger {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyAny>) -> Reply {
-        self.close(py)
+    fn __exit__(
+        &self,
+        py: Python<'_>,
+        kind: Option<Py<PyAny>>,
+        _value: Py<PyAny>,
+        _traceback: Py<PyAny>,
+    ) -> Reply {
+        if kind.is_none() || self.session.is_inherited() {
+            return self.close(py);
+        }
+        let ledger = self.ledger.clone();
+        self.session.runner.perform(py, async move {
+            // A failure must not hide the block's own exception. The items then come back after the ttl.
+            Deadline::for_closing(Duration::MAX)
+                .run(ledger.close())
+                .await;
+            Ok(())
+        })
     }
 
     fn checkpoint(&self, py: Python<'_>) -> Reply {

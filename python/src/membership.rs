@@ -1,7 +1,9 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use rankstore::backend::Deadline;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
 use crate::arguments::{Handle, Timeout, in_range};
@@ -134,7 +136,9 @@ impl Membership {
             return Ok(py.None());
         };
         self.member.session.runner.perform(py, async move {
-            let _ = membership.quit(&deed).await;
+            Deadline::for_closing(Duration::MAX)
+                .run(membership.quit(&deed))
+                .await;
             Ok(())
         })
     }

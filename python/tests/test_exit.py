@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from support import PATIENCE
 
 import rankstore
 
@@ -82,3 +83,22 @@ def test_the_item_of_a_cancelled_pop_goes_to_another_taker(python, server):
         server.process.send_signal(signal.SIGCONT)
         assert child.line() == "answered"
         assert store.queue_pop("work", timeout=60) == b"item"
+
+
+FAILS_IN_A_BLOCK = """
+import sys, rankstore
+store = rankstore.open(sys.argv[1], timeout=3600)
+ledger = rankstore.Ledger.start(store, "work", 9, ttl=3600)
+with store.acquire_lease("leader", "me", ttl=3600), ledger:
+    with rankstore.Membership(store, "set", 1, ttl=3600) as membership:
+        membership.join(), ledger.claim(1)
+        print("open")
+        input()
+        raise KeyError("the script's own")
+"""
+
+
+def test_an_exception_soon_leaves_the_blocks_of_a_frozen_store(python, server):
+    child = start_and_freeze(python, FAILS_IN_A_BLOCK, server)
+    assert child.process.wait(PATIENCE) == 1
+    assert "the script's own" in child.errors() and "During handling" not in child.errors()
