@@ -1,10 +1,11 @@
 import json
+import multiprocessing
 import os
 import random
 import signal
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from pathlib import Path
 
@@ -195,6 +196,84 @@ def test_a_look_costs_no_sample_wherever_it_comes(workers):
         next(kept)
     loader.load_state_dict(fresh | {"unfinished": [[3, 8]]})
     assert next(iter(loader)).tolist() == [3, 4] and samples(loader) == [3, 4, 5, 6, 7]
+
+
+class Pids:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, _):
+        return os.getpid()
+
+
+def test_a_look_that_is_kept_changes_no_running_loop_and_no_workers():
+    loader = alone(Pids(), num_workers=1, persistent_workers=True)
+    looks, pids = [iter(loader)], set()
+    next(looks[0])
+    for epoch in range(2):
+        for step, pid in enumerate(loader):
+            pids.add(int(pid))
+            if step:
+                looks.append(iter(loader))
+                next(looks[-1])
+                state = loader.state_dict()
+                assert (state["epoch"], state["unfinished"]) == (epoch, [[step + 1, 4]][: 3 - step])
+    assert len(pids) == 1
+
+
+class Gated:
+    """The samples in `held` come only once they have left it."""
+
+    def __init__(self):
+        self.held = multiprocessing.Array("b", 12)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        eventually(lambda: not self.held[index])
+        return index
+
+
+def test_a_look_during_the_first_step_changes_no_state():
+    data, store = Gated(), rankstore.open("hash://", 20)
+    options = {"world_size": 2, "num_workers": 2, "in_order": False}
+    first, second = (ResumableLoader(data, store, "t", rank=n, **options) for n in range(2))
+    data.held[:4] = 1, 1, 0, 0
+    loops = [iter(first), iter(second)]
+    assert take(loops, 1) == [[2, 3]]
+    data.held[:4] = 0, 0, 1, 1
+    look = iter(second)
+    assert next(look) == 1
+    data.held[:4] = 0, 0, 0, 0
+    del look
+    assert first.state_dict()["unfinished"] == [[0, 2], [4, 12]]
+
+
+def test_a_loader_that_was_only_looked_at_meets_no_other_rank():
+    store = rankstore.open("hash://", 20)
+
+    def loader(rank):
+        return ResumableLoader(range(6), store, "t", rank=rank, world_size=2)
+
+    preview = loader(0)
+    next(iter(preview))
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(samples, loader(1))
+        assert not wait([other], timeout=2).done
+        assert (samples(loader(0)), other.result()) == ([0, 2, 4], [1, 3, 5])
+
+
+def test_a_loader_on_a_generations_store_ends_with_it_under_torchrun(url_of, monkeypatch):
+    url = url_of("tcp") + "&prefix=attempt"
+    monkeypatch.setenv("_RANKSTORE_ATTEMPT_URL", url)
+    store = rankstore.open(url, 20)
+    with rankstore.Membership(store, "set", 1) as membership:
+        generation = membership.join()
+        loader = ResumableLoader(range(6), generation.store, "t", rank=0, world_size=2)
+        generation.abort("lost")
+        with pytest.raises(rankstore.AbortedError):
+            list(loader)
 
 
 def ranks_of(url, length=40):

@@ -59,16 +59,23 @@ class Fetcher:
     def __init__(self, dataset: Any, is_batched: bool, options: dict[str, Any]) -> None:
         default = default_collate if is_batched else default_convert
         batches = _Batches(dataset, options.pop("collate_fn", None) or default, is_batched)
-        self._tasks = _Tasks()
-        fixed = {"batch_size": None, "sampler": self._tasks, "collate_fn": _unchanged}
+        fixed = {"batch_size": None, "collate_fn": _unchanged}
         self._new_loader = partial(DataLoader, batches, **fixed, **options)
-        self._loader = self._new_loader()
-        self.keeps_order = options.get("in_order", True) or self._loader.num_workers == 0
+        # It has any persistent workers, and is `None` while a loop uses it.
+        self._idle: DataLoader[Any] | None = self._new_loader(sampler=_Tasks())
+        self.keeps_order = options.get("in_order", True) or self._idle.num_workers == 0
 
-    def fetch(
-        self, make_tasks: Callable[[], Iterator[Task]], is_nested: bool
-    ) -> Iterator[tuple[int, Any]]:
-        """A loop that `is_nested` in another leaves any persistent workers to that one."""
-        self._tasks.make = make_tasks
-        loader = self._new_loader(persistent_workers=False) if is_nested else self._loader
-        return cast(Iterator[tuple[int, Any]], iter(loader))
+    def fetch(self, make_tasks: Callable[[], Iterator[Task]]) -> Iterator[tuple[int, Any]]:
+        """A loop beside another gets workers of its own, which persist unless it is a look."""
+        loader, self._idle = self._idle, None
+        is_kept = loader is not None
+        if loader is None:
+            loader = self._new_loader(sampler=_Tasks())
+        cast(_Tasks, loader.sampler).make = make_tasks
+        try:
+            for batch in loader:
+                yield batch
+                is_kept = True
+        finally:
+            if is_kept:
+                self._idle = loader

@@ -13,19 +13,25 @@ from .._urls import Url
 _Result = TypeVar("_Result")
 
 
+def _copied(store: rankstore.Store) -> rankstore.Store | None:
+    try:
+        return copy.copy(store)
+    except TypeError:
+        return None
+
+
 class Link:
     def __init__(self, store: rankstore.Store) -> None:
         url = Url.parse(store.url)
-        if server := on_attempts_server(url):
+        # A closed handle cannot be copied. This connects only if it is used.
+        self._spare = _copied(store)
+        # A generation's store is more than its URL: it ends with the generation.
+        if self._spare is not None and (server := on_attempts_server(url)):
             store = rankstore.open(str(server), store.timeout)
+            self._spare = _copied(store)
         self._store, self.url, self.timeout = store, store.url, store.timeout
         # How often the store has been found empty.
         self.resets = 0
-        try:
-            # A closed handle cannot be copied. This connects only if it is used.
-            self._spare: rankstore.Store | None = copy.copy(store)
-        except TypeError:
-            self._spare = None
         # A server that a rank hosts, and a file that counts its ranks, go with their handles.
         is_hosted = _native.hosted_port(store) is not None
         self._outlives_handle = not (is_hosted or url.options.keys() & {"rank", "world_size"})

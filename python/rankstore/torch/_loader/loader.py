@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -78,7 +79,9 @@ class ResumableLoader:
         self._reports: Reports | None = None
         if self._world_size > 1:
             self._connect(Link(handle))
-        self._next_number = self._open_loops = 0
+        self._next_number = 0
+        # The pass of the open loop that is past its first batch.
+        self._running: Pass | None = None
         # The passes of the open loops that are at their first batch, and so may be only looks.
         self._first_steps: list[Pass] = []
         self._start(0, [range(self._length)])
@@ -119,7 +122,7 @@ class ResumableLoader:
         current = self._current
         ranks = [current.progress] * self._world_size
         if self._meeting and self._reports and current.progress.count:
-            self._meeting.attend()
+            self._meeting.attend(current.digest, to_save=True)
             ranks = self._reports.collect(current)
         return {
             "version": _STATE_VERSION,
@@ -168,24 +171,21 @@ class ResumableLoader:
         else:
             own = dataclasses.replace(base, progress=copy.deepcopy(base.progress))
         batches = self._fetch(own)
-        self._open_loops += 1
         try:
             for step, batch in itertools.islice(batches, 1):
-                self._finish(own, step, is_first=True)
-                self._first_steps.append(own)
-                try:
+                own.progress.finish(step)
+                with self._at_first_step(own):
                     yield batch
-                finally:
-                    self._first_steps = [other for other in self._first_steps if other is not own]
                 self._check(self._pass is base and base.progress.count == count)
                 self._begin(own)
             for step, batch in batches:
-                self._finish(own, step, is_first=False)
+                own.progress.finish(step)
+                self._report(own)
                 yield batch
                 self._check(self._pass is own)
-                self._first_steps = []
         finally:
-            self._open_loops -= 1
+            if self._running is own:
+                self._running = None
         self._start(own.epoch + 1, [range(self._length)])
 
     def _fetch(self, own: Pass) -> Iterator[tuple[int, Any]]:
@@ -198,14 +198,31 @@ class ResumableLoader:
                 positions = plan.positions(step, rank)
                 yield Task(step, positions if order is None else order[positions].tolist())
 
-        return self._fetcher.fetch(make_tasks, is_nested=self._open_loops > 0)
+        return self._fetcher.fetch(make_tasks)
 
-    def _finish(self, own: Pass, step: int, is_first: bool) -> None:
-        own.progress.finish(step)
+    def _report(self, own: Pass) -> None:
         if self._reports:
             self._reports.send(own)
-        if self._meeting and is_first:
-            self._meeting.expect(own.digest)
+
+    @contextlib.contextmanager
+    def _at_first_step(self, own: Pass) -> Iterator[None]:
+        """Counts a loop's first batch, unless a running loop shows it to be a look."""
+        if self._running is None:
+            self._first_steps.append(own)
+            self._report(own)
+            if self._meeting:
+                self._meeting.expect(own.digest)
+        try:
+            yield
+        except GeneratorExit:
+            # A look during another loop's first step has replaced that one's report.
+            if self._current is own and len(self._first_steps) > 1:
+                self._report(self._first_steps[-2])
+            raise
+        finally:
+            self._first_steps = [other for other in self._first_steps if other is not own]
+            if self._meeting:
+                self._meeting.is_at_first_step = bool(self._first_steps)
 
     @staticmethod
     def _check(is_current: bool) -> None:
@@ -214,16 +231,17 @@ class ResumableLoader:
 
     def _begin(self, own: Pass) -> None:
         """A loop has asked for its second batch, so it is no look."""
-        self._pass, self._first_steps = own, []
+        self._pass, self._running, self._first_steps = own, own, []
         self._next_number, self._is_resuming = own.number + 1, False
         if self._reports:
             self._reports.begin(own.number)
+        self._report(own)
         if self._meeting:
-            self._meeting.attend()
+            self._meeting.attend(own.digest, to_save=False)
 
     def _start(self, epoch: int, unfinished: list[range]) -> None:
         self._pass, self._first_steps = self._new_pass(epoch, unfinished), []
-        self._is_resuming = False
+        self._running, self._is_resuming = None, False
         if self._reports:
             self._reports.leave()
 

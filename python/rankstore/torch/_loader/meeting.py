@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from urllib.parse import quote
 
 import rankstore
@@ -18,6 +19,8 @@ from .link import Link
 
 # How soon the thread that waits for a call notices that it is not needed, in seconds.
 _LOOK = 1.0
+# Follows the digest in the call of a rank that needs the others' reports.
+_TO_SAVE = " save"
 
 # Of a process's loaders with one store, name and rank, only the one that was last in use answers.
 _latest = weakref.WeakValueDictionary[tuple[str, str, int], "Meeting"]()
@@ -34,28 +37,29 @@ class Meeting:
         self._prefix = f"loader/v1/{quote(name, safe='')}/"
         self._call_key = f"{self._prefix}call"
         self._digest, self._lock = "", threading.Lock()
-        self._has_met = self._is_cancelled = False
+        self._has_met = self._is_cancelled = self.is_at_first_step = False
         self._disagreement: rankstore.DisagreementError | None = None
         self._listener: threading.Thread | None = None
         _latest[self._place] = self
 
     def expect(self, digest: str) -> None:
         """From now on, joins in the background if a rank with that digest calls."""
-        self._digest, _latest[self._place] = digest, self
+        self._digest, self.is_at_first_step, _latest[self._place] = digest, True, self
         if not (self._has_met or self._listener and self._listener.is_alive()):
             self._listener = threading.Thread(
                 target=self._listen, name="rankstore-loader", daemon=True
             )
             self._listener.start()
 
-    def attend(self) -> None:
+    def attend(self, digest: str, to_save: bool) -> None:
         """Waits until the ranks have met."""
         with self._lock:
             error, self._disagreement = self._disagreement, None
             if error is not None:
                 raise error
             if not self._has_met:
-                self._link.call(self._call_and_join)
+                self._digest = digest
+                self._link.call(partial(self._call_and_join, digest + _TO_SAVE * to_save))
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -64,12 +68,18 @@ class Meeting:
     def _is_expected(self) -> bool:
         return not (self._has_met or self._is_cancelled) and _latest.get(self._place) is self
 
+    def _is_meant_by(self, call: bytes) -> bool:
+        """After a look, this rank may train with another loader. But it may have trained on one
+        batch, which the caller is about to save."""
+        is_to_train = call == self._digest.encode() and self.is_at_first_step
+        return is_to_train or call == (self._digest + _TO_SAVE).encode()
+
     def _listen(self) -> None:
         while self._is_expected:
             try:
-                digest = self._link.call(lambda store: store.get(self._call_key, _LOOK))
+                call = self._link.call(lambda store: store.get(self._call_key, _LOOK))
                 with self._lock:
-                    if self._is_expected and digest == self._digest.encode():
+                    if self._is_expected and self._is_meant_by(call):
                         self._answer()
                         return
             except (rankstore.ClosedError, rankstore.AbortedError):
@@ -87,8 +97,8 @@ class Meeting:
         except rankstore.DisagreementError as error:
             self._disagreement = error
 
-    def _call_and_join(self, store: rankstore.Store) -> None:
-        store.set(self._call_key, self._digest)
+    def _call_and_join(self, call: str, store: rankstore.Store) -> None:
+        store.set(self._call_key, call)
         self._join(store)
 
     def _join(self, store: rankstore.Store) -> None:
