@@ -1,7 +1,7 @@
 //! While the upstream sits on one client's requests, another client is served.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use store_core::{Result, Store, StoreExt};
@@ -115,5 +115,37 @@ fn stock_waits_put_few_polls_before_the_upstream_however_many_they_are() {
     });
     for mut waiter in waiters {
         assert_eq!(waiter.receive(1), [0]);
+    }
+}
+
+#[test]
+fn those_at_a_barrier_share_one_poll() {
+    let upstream = Gated::default();
+    upstream.open();
+    let server = upstream.behind(Server::builder());
+    let arrive = |_| {
+        let mut rank = Raw::validated(&server);
+        rank.send(&[&[0x12], &field(b"/held")[..], &301_i64.to_le_bytes()].concat());
+        rank
+    };
+    let mut ranks = Vec::from_iter((0..300).map(arrive));
+    patiently(async {
+        let other = open(server.url()).await;
+        while upstream
+            .data
+            .peek("held")
+            .is_none_or(|count| count != "300")
+        {
+            status(&other).await;
+        }
+        let (before, since) = (upstream.arrived(), Instant::now());
+        let waited = other.wait_for(&["never"], Duration::from_millis(500)).await;
+        // One poller's pauses soon reach 100 ms, less their jitter.
+        let most = 10 + since.elapsed().as_millis() as usize / 25;
+        assert!(waited.is_err() && upstream.arrived() - before < most);
+    });
+    ranks.push(arrive(300));
+    for mut rank in ranks {
+        assert_eq!(rank.receive(1), [0]);
     }
 }

@@ -62,6 +62,7 @@ pub(in crate::server) async fn connect(
         sets: Batcher::new(is_relay, Order::Overlapping),
         weight_of_sets: 0.into(),
         waits: Default::default(),
+        barriers: Arc::default(),
         polls: Semaphore::new(POLLS_IN_FLIGHT),
         lines: Arc::default(),
         tickets: Tickets::new(),

@@ -28,6 +28,8 @@ pub(in crate::server) struct Upstream {
     pub(super) weight_of_sets: AtomicUsize,
     /// For each kind of asker.
     pub(super) waits: [Arc<SharedWaits>; 3],
+    /// Those who have arrived at a barrier share one poll of its count.
+    pub(super) barriers: Arc<SharedWaits>,
     pub(super) polls: Semaphore,
     pub(super) lines: Arc<Lines>,
     pub(super) tickets: Tickets,

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use store_core::backend::Backoff;
 use store_core::internal::{absent, borrowed, from_first_absent};
-use store_core::{Queues, Result, StoreExt};
+use store_core::{Error, Queues, Result, StoreExt};
+use tokio::sync::SemaphorePermit;
 
 use super::request::{Asker, Read};
 use super::state::Upstream;
@@ -13,9 +14,11 @@ use crate::Barrier;
 use crate::internal::unseen_queues;
 use crate::protocol::parse_counter;
 
-/// Of the looks for a queue that waits most likely do not mean. Without a limit they would queue up in the
-/// upstream, ahead of the very reads that end those waits.
+/// Of the polls for a queue that a wait most likely does not mean. Without a limit their cost would grow with
+/// the waits and again with the time that those take, and they would hold up the very reads that end them.
 pub(super) const POLLS_IN_FLIGHT: usize = 8;
+/// Which makes a thousand a second.
+const TIME_FOR_A_POLL: Duration = Duration::from_millis(8);
 
 fn quick_pauses() -> Backoff {
     Backoff::new(Duration::from_millis(2), Duration::from_millis(100))
@@ -67,7 +70,7 @@ impl Upstream {
                 pauses.pause().await;
                 let _permit = match asker {
                     Asker::Taker => None,
-                    _ => self.polls.acquire().await.ok(),
+                    _ => self.paced_poll().await,
                 };
                 let [name] = names else {
                     left = (from_first_absent(&*self.store, queues, left).await).unwrap_or(left);
@@ -84,6 +87,12 @@ impl Upstream {
         }
     }
 
+    async fn paced_poll(&self) -> Option<SemaphorePermit<'_>> {
+        let permit = self.polls.acquire().await.ok();
+        tokio::time::sleep(TIME_FOR_A_POLL).await;
+        permit
+    }
+
     pub(super) async fn barrier(self: &Arc<Self>, key: String, world_size: i64) -> Result<()> {
         // Only an arrival there releases those who wait there.
         if let Ok(barrier) = self.store.extension::<dyn Barrier>() {
@@ -92,19 +101,24 @@ impl Upstream {
                 .held(|| barrier.barrier(&key, world_size, Duration::MAX))
                 .await;
         }
-        let (mut arrived, mut pauses) = (self.add(key.clone(), 1).await?, quick_pauses());
-        let keys: Arc<[String]> = [key].into();
-        while arrived < world_size {
-            pauses.pause().await;
-            let read = self.read(Read::Get, Asker::Native, Arc::clone(&keys)).await;
-            let read = read.map_err(store_core::Error::with_unknown_outcome)?;
-            arrived = read
-                .values()
-                .iter()
-                .flatten()
-                .find_map(|count| parse_counter(count))
-                .unwrap_or(arrived);
+        if self.add(key.clone(), 1).await? >= world_size {
+            return Ok(());
         }
-        Ok(())
+        let (this, name) = (Arc::clone(self), format!("{world_size}/{key}"));
+        let start = |_| async move { this.until_count(key, world_size).await };
+        let waited = self.barriers.join(&[&name], start).await;
+        waited.map_err(Error::with_unknown_outcome)
+    }
+
+    async fn until_count(self: &Arc<Self>, key: String, wanted: i64) -> Result<()> {
+        let (keys, mut pauses) = (Arc::from([key]), quick_pauses());
+        loop {
+            pauses.pause().await;
+            let read = (self.read(Read::Get, Asker::Native, Arc::clone(&keys))).await?;
+            let mut counts = read.values().iter().flatten();
+            if counts.any(|count| parse_counter(count).is_some_and(|count| count >= wanted)) {
+                return Ok(());
+            }
+        }
     }
 }
