@@ -29,7 +29,8 @@ fn fails(process: Process, status: i32, complaint: &str) {
 /// Waits until the ranks have slots in some generation.
 fn until_in_slots(url: &str, ranks: &[u32]) {
     eventually("the ranks have slots", || {
-        let keys = Process::spawn(rankstore!().args(["keys", url])).succeed();
+        // This fails until a rank has made the store's file.
+        let (_, keys, _) = Process::spawn(rankstore!().args(["keys", url])).finish();
         let has_slot = |rank| {
             keys.iter()
                 .any(|key| key.contains("/g/") && key.ends_with(&format!("/{rank}")))
