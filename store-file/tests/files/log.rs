@@ -1,8 +1,8 @@
 //! The FileStore format.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use store_core::{ErrorKind, KeyCounting, KeyDeletion, KeyListing, Queues, StoreExt};
@@ -207,37 +207,23 @@ fn a_lock_that_comes_after_its_call_gave_up_is_released() {
     });
 }
 
-/// The others lock as PyTorch does, and hold the lock as long as a slow file system makes them.
+/// PyTorch's processes wait there, so one that only polled might never find the lock free.
 #[test]
-fn a_writer_gets_its_turns_among_others_that_queue_for_the_lock() {
-    const ADDS: u32 = 20;
-    const MOST_TURNS: u32 = 50 * ADDS;
+fn a_writer_queues_for_the_lock_in_the_kernel() {
     let place = Place::new("file");
-    let (their_turns, is_done) = (AtomicU32::new(0), AtomicBool::new(false));
-    let take_turns = || {
-        while !is_done.load(SeqCst) && their_turns.fetch_add(1, SeqCst) < MOST_TURNS {
-            let file = File::open(&place.path).unwrap();
-            fs2::FileExt::lock_exclusive(&file).unwrap();
-            std::thread::sleep(Duration::from_millis(5));
-            fs2::FileExt::unlock(&file).unwrap();
-        }
-    };
-    std::thread::scope(|scope| {
-        patiently(async {
-            let store = place.open("").await;
-            for _ in 0..4 {
-                scope.spawn(take_turns);
-            }
-            for _ in 0..ADDS {
-                // Each add begins while the others have the lock.
-                tokio::time::sleep(Duration::from_millis(10)).await;
-                store.add("n", 1).await.unwrap();
-            }
-            is_done.store(true, SeqCst);
+    patiently(async {
+        let store = place.open("").await;
+        let holder = File::open(&place.path).unwrap();
+        fs2::FileExt::lock_exclusive(&holder).unwrap();
+        let inode = format!(":{} ", holder.metadata().unwrap().ino());
+        let adding = tokio::spawn(async move { store.add("n", 1).await });
+        test_support::eventually("the writer is queued", || {
+            let locks = std::fs::read_to_string("/proc/locks").unwrap();
+            (locks.lines()).any(|lock| lock.contains("->") && lock.contains(&inode))
         });
+        fs2::FileExt::unlock(&holder).unwrap();
+        assert_eq!(adding.await.unwrap().unwrap(), 1);
     });
-    let turns = their_turns.into_inner();
-    assert!(turns < MOST_TURNS, "they had {turns} turns to our {ADDS}");
 }
 
 #[test]
