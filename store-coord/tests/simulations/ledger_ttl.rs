@@ -195,7 +195,7 @@ async fn of_many_scattered_items_only_those_given_back_or_of_the_dead_come_again
         let mut rng = Rng::with_seed(seed);
         let world = World::new(
             seed,
-            Probe::new(true, [LIMIT, 170][seed as usize / 6]),
+            Probe::new(true, [LIMIT, 170][seed as usize / 2]),
             1200,
         )
         .await;
