@@ -148,15 +148,15 @@ async fn kills_freezes_and_outages_at_any_step_lose_no_item_and_take_none_from_t
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn an_outage_of_any_length_takes_no_items() {
+/// Both workers have the `trouble` for a while, and the waiter gets over it first.
+async fn takes_no_items(trouble: impl AsyncFn(&Link)) {
     for seed in 0..60 {
         let world = World::new(seed, Probe::new(true, LIMIT), 2).await;
         let ((holder, late), (waiter, early)) = (world.worker().await, world.worker().await);
         assert_eq!(holder.claim(2).await.unwrap(), [0, 1]);
         let (items, ()) = tokio::join!(until_ok(|| waiter.claim(2)), async {
             sleep(2 * TTL).await;
-            tokio::join!(late.cut_after(0), early.cut_after(0));
+            tokio::join!(trouble(&late), trouble(&early));
             sleep(TTL * seed as u32 / 16).await;
             early.mend();
             sleep(TTL / 8).await;
@@ -169,24 +169,13 @@ async fn an_outage_of_any_length_takes_no_items() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_outage_of_any_length_takes_no_items() {
+    takes_no_items(async |link| link.cut_after(0).await).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn writes_that_are_held_while_reads_pass_take_no_items() {
-    for seed in 0..60 {
-        let world = World::new(seed, Probe::new(true, LIMIT), 2).await;
-        let ((holder, late), (waiter, early)) = (world.worker().await, world.worker().await);
-        assert_eq!(holder.claim(2).await.unwrap(), [0, 1]);
-        let (items, ()) = tokio::join!(until_ok(|| waiter.claim(2)), async {
-            sleep(2 * TTL).await;
-            late.hold_writes();
-            early.hold_writes();
-            sleep(TTL * seed as u32 / 16).await;
-            early.mend();
-            sleep(TTL / 8).await;
-            late.mend();
-            sleep(3 * TTL).await;
-            holder.finish(&[0, 1]).await.unwrap();
-        });
-        assert_eq!(items, NONE, "seed {seed}");
-    }
+    takes_no_items(async |link| link.hold_writes()).await;
 }
 
 #[tokio::test(start_paused = true)]
