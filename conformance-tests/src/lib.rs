@@ -39,10 +39,5 @@ pub use extension::Handles;
 pub use fixture::{Faults, Fixture, unique_name};
 pub use harness::main;
 pub use proxied_server::ProxiedServer;
+pub use proxy::Proxy;
 pub use suite::{Deviation, Suite};
-
-/// What rankstore's own tests share. It is no part of the API, and changes in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::proxy::Proxy;
-}

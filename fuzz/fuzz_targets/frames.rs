@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| store_tcp::check_frames(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| store_proto::server::properties::check(bytes));

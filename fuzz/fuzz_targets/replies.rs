@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| store_tcp::check_replies(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| store_proto::check_replies(bytes));

@@ -201,7 +201,8 @@ impl Engine {
         let stores = Vec::from_iter(self.open.lock().values().cloned());
         let mut deadline = Deadline::after(Duration::MAX);
         if is_dying {
-            (stores.iter()).for_each(|store| store_tcp::internal::stop_serving(&**store));
+            (stores.iter().filter_map(|store| store.backend()))
+                .for_each(rankstore::TcpStore::stop_serving);
             deadline = Deadline::grace();
         }
         deadline

@@ -23,7 +23,7 @@ static ARE_FORKS_COUNTED: LazyLock<bool> = LazyLock::new(|| {
         GENERATION.fetch_add(1, Ordering::Relaxed);
         drop_inherited_sockets();
     }
-    store_tcp::internal::watch_sockets(note_socket);
+    store_tcp::watch_sockets(note_socket);
     // SAFETY: the hook is async-signal-safe, and Python never unloads an extension module.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) == 0 }
 });

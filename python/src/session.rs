@@ -6,7 +6,6 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use rankstore::{Error, ErrorKind, PrefixStore, Result, Store, StoreUrl, TcpStore};
-use store_core::internal::{with_secrets, without_aliases};
 use tokio::sync::OnceCell;
 
 use crate::call::Runner;
@@ -104,7 +103,7 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) async fn open(runner: Runner, url: StoreUrl) -> Result<(Self, Arc<Session>)> {
         // Another process may have other variables.
-        let mut url = without_aliases(&rankstore::registry(), url)?;
+        let mut url = rankstore::registry().resolve(url)?;
         let session = Session::open(runner, url.clone()).await?;
         if let Some(tcp) = session.store.backend::<TcpStore>() {
             // With the real port, if that was 0.
@@ -172,7 +171,7 @@ impl Connection {
     pub(crate) fn pickle(&self) -> PyResult<(String, bool)> {
         let url = (self.visitor_url())
             .map_err(|cause| PyTypeError::new_err(format!("cannot pickle this store: {cause}")))?;
-        Ok((with_secrets(&url), self.is_async))
+        Ok((url.with_secrets(), self.is_async))
     }
 
     pub(crate) fn visitor_url(&self) -> Result<StoreUrl> {

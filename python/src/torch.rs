@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use rankstore::backend::{Backoff, Deadline};
-use rankstore::{Bytes, ErrorKind, TcpStore};
+use rankstore::{Bytes, TcpStore};
 
-use store_core::internal::{from_first_absent, poll_until_present};
-use store_tcp::internal::unseen_queues;
+use store_tcp::stock;
 
 use crate::arguments::{Keys, Timeout};
 use crate::call::Reply;
@@ -50,7 +48,7 @@ pub(crate) fn open_as(
     world_size: Option<u32>,
     timeout: Option<Timeout>,
 ) -> Reply {
-    let url = store_tcp::internal::with_rank(url.parse().or_raise(py)?, rank, world_size);
+    let url = store_tcp::with_rank(url.parse().or_raise(py)?, rank, world_size);
     Store::open(py, url, timeout, false)
 }
 
@@ -70,11 +68,12 @@ pub(crate) fn hosted_port(store: &Store) -> Option<u16> {
 #[pyfunction]
 pub(crate) fn leave(py: Python<'_>, store: &Store, linger: Option<Timeout>) -> Reply {
     if let Some(session) = store.connection.open_session() {
-        store_tcp::internal::stop_accepting(&*session.store);
+        let host = session.store.backend::<TcpStore>();
+        host.iter().for_each(|host| host.stop_accepting());
         let deadline = Timeout::or_never(linger);
         let closing = async { Ok(deadline.run(session.store.close()).await) };
         let closed = session.runner.engine.run(py, closing);
-        store_tcp::internal::stop_serving(&*session.store);
+        host.iter().for_each(|host| host.stop_serving());
         closed?;
     }
     store.close(py)
@@ -90,11 +89,7 @@ pub(crate) fn peek(store: &Store, key: &Bound<'_, PyAny>) -> Option<Bytes> {
 #[pyfunction]
 pub(crate) fn check_names(py: Python<'_>, store: &Store, keys: Keys) -> Reply {
     store.call(py, move |store| async move {
-        let names = keys.borrowed();
-        match unseen_queues(&*store) {
-            Some(queues) => Ok(from_first_absent(&*store, queues, &names).await?.is_empty()),
-            None => store.check(&names).await,
-        }
+        stock::check(&*store, &keys.borrowed()).await
     })
 }
 
@@ -102,23 +97,6 @@ pub(crate) fn check_names(py: Python<'_>, store: &Store, keys: Keys) -> Reply {
 #[pyfunction]
 pub(crate) fn wait_names(py: Python<'_>, store: &Store, keys: Keys, timeout: Timeout) -> Reply {
     store.perform(py, move |store| async move {
-        let names = keys.borrowed();
-        let as_keys = store.wait_for(&names, timeout.0);
-        let Some(queues) = unseen_queues(&*store) else {
-            return as_keys.await;
-        };
-        let pauses = Backoff::new(Duration::from_millis(20), Duration::from_secs(2));
-        let error = tokio::select! {
-            () = poll_until_present(&*store, queues, &names, pauses) => return Ok(()),
-            waited = as_keys => match waited {
-                Err(error) if error.kind() == ErrorKind::Timeout => error,
-                waited => return waited,
-            },
-        };
-        let last_check = Deadline::grace().run(from_first_absent(&*store, queues, &names));
-        match last_check.await {
-            Some(Ok([])) => Ok(()),
-            _ => Err(error),
-        }
+        stock::wait_for(&*store, &keys.borrowed(), timeout.0).await
     })
 }

@@ -114,7 +114,10 @@ async fn close_briefly(group: &mut Group) {
 /// cause too, but waits for no more.
 async fn give_up(store: &dyn Store) {
     #[cfg(feature = "tcp")]
-    store_tcp::internal::expect_no_more_ranks(store);
+    store
+        .backend()
+        .into_iter()
+        .for_each(TcpStore::expect_no_more_ranks);
     let _ = store.close().await;
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use rankstore::{Queues, StoreExt, TcpStore};
+use rankstore::{Barrier, Queues, StoreExt};
 use test_support::{
     Certificates, EtcdCluster, Peer, Process, Served, Tests, Torch, TorchServers, eventually,
     patiently, rankstore, reserve_port,
@@ -175,8 +175,8 @@ fn a_stock_clients_failed_compare_set_does_not_end_our_wait(python: PathBuf) {
 fn barriers_and_queues_are_shared_with_stock_clients(python: PathBuf) {
     beside_a_stock_client(python, async |store, stock| {
         stock.say("store.barrier('b', 2) or store.queue_pop('q')");
-        let tcp = store.backend::<TcpStore>().unwrap();
-        tcp.barrier("b", 2, Duration::MAX).await.unwrap();
+        let barrier = store.extension::<dyn Barrier>().unwrap();
+        barrier.barrier("b", 2, Duration::MAX).await.unwrap();
         let queues = store.capability::<dyn Queues>().unwrap();
         queues.queue_push("q", b"item").await.unwrap();
         assert_eq!(stock.next_line(), "b'item'");

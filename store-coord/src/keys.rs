@@ -5,12 +5,13 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use store_core::backend::Deadline;
-pub(crate) use store_core::internal::{KEYS_PER_LOOKUP, absent, read_present};
 use store_core::{Bytes, Result, Store};
 
 use crate::encoding::from_json;
 use crate::errors::corrupt;
 
+/// As many as a busy store can look up within a call's grace.
+pub(crate) const KEYS_PER_LOOKUP: usize = 1024;
 const CALLS_IN_FLIGHT: usize = 64;
 /// Half of the time that a join has for deleting.
 const PREFIX_DELETION_TIMEOUT: Duration = Duration::from_secs(1);

@@ -12,9 +12,9 @@ mod fan_in;
 mod group;
 mod keys;
 mod ledger;
-mod liveness;
 mod long;
 mod membership;
+mod parts;
 mod ranges;
 
 pub use fan_in::{Contributions, Delivery, FanIn, RoundResult};

@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use store_core::{Bytes, ErrorKind, Result, Store};
+use store_core::{Bytes, ErrorKind, Result, Store, StoreExt};
 
 use crate::errors::corrupt;
-use crate::keys::{KEYS_PER_LOOKUP, absent, first_wins, run_all};
+use crate::keys::{KEYS_PER_LOOKUP, first_wins, run_all};
 
 /// Keeps each request short, whatever the store would take.
 const LONGEST_PART: usize = 4 << 20;
@@ -148,7 +148,7 @@ pub(crate) async fn remove_long(
         if batch.is_empty() {
             return Ok(());
         }
-        let absent = match absent(store, &batch).await {
+        let absent = match store.absent(&batch).await {
             // Too slow to say, so any may be there.
             Err(error) if error.kind() == ErrorKind::Timeout => Default::default(),
             absent => absent?,

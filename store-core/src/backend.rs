@@ -3,20 +3,27 @@
 //!
 //! | For | Use |
 //! |---|---|
-//! | A whole store, from a service's plain operations | [`Driver`], [`QueueSource`], [`LeaseSource`], [`Driven`] |
+//! | A whole store, from a service's plain operations | [`Driver`], [`Driven`], [`AsDriven`] |
+//! | Its capabilities | [`AppendSource`], [`DeleteSource`], [`CountSource`], [`ListSource`], [`PrefixDeleteSource`], [`QueueSource`], [`LeaseSource`] |
 //! | A [`Store`](crate::Store) written by hand | [`Lifecycle`], [`read_when_present`] |
 //! | Waiting | [`Wakeups`], [`until_present`], [`Deadline`] |
 //! | A store across a network | [`Reconnection`], [`outage`], [`Cached`], [`TlsFiles`], [`batches`] |
 //! | A capability of your own | [`ExtensionRequest`], [`Scope`] |
 
+pub use crate::call::fence::Fence;
+pub use crate::call::{Backoff, Deadline, Effect, Lifecycle};
 pub use crate::capability::{Extension, ExtensionRequest, Scope};
+pub use crate::driven::{
+    AppendSource, AsDriven, CountSource, DeleteSource, Driven, Driver, ListSource,
+    PrefixDeleteSource,
+};
 pub use crate::error::bad_url;
-pub use crate::handle::{
-    Deadline, Driven, Driver, Effect, Lifecycle, add_to_counter, compare_matches, not_an_integer,
-    read_when_present,
-};
+pub use crate::ext::borrowed;
 pub use crate::lease::{LeaseClaim, LeaseSource};
+pub use crate::reading::read_when_present;
 pub use crate::remote::{
-    Backoff, Cached, Reconnection, TlsFiles, TlsPems, batches, nonce, outage, written_in_parts,
+    Cached, Reconnection, TlsFiles, TlsPems, batches, nonce, off_runtime, outage, unique_number,
+    written_in_parts,
 };
+pub use crate::values::{add_to_counter, compare_matches, not_an_integer};
 pub use crate::waiting::{Listener, QueueSource, Wake, Wakeups, until_present};

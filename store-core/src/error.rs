@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::internal::escaped;
+use crate::text::escaped;
 
 /// The result of a store call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,9 +1,11 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use crate::capability::{self, Extension, ExtensionRequest};
+use crate::reading;
 use crate::{Capability, Error, ErrorKind, Result, Store, StoreInfo};
 
 /// Conveniences for callers, implemented for every [`Store`].
@@ -78,6 +80,40 @@ pub trait StoreExt: Store {
             let timeout = self.info().timeout();
             self.multi_get_for(&borrowed(keys), timeout).await
         }
+    }
+
+    /// The value of each of `keys`, without waiting for those that are missing. It is not a snapshot.
+    ///
+    /// ```
+    /// # use store_core::*;
+    /// # #[tokio::main] async fn main() -> Result<()> {
+    /// # let store = store_hash::HashStore::new();
+    /// store.set("a", b"1").await?;
+    /// assert_eq!(store.try_multi_get(&["a", "b"]).await?, [Some("1".into()), None]);
+    /// # Ok(()) }
+    /// ```
+    fn try_multi_get<K: AsRef<str> + Sync>(
+        &self,
+        keys: &[K],
+    ) -> impl Future<Output = Result<Vec<Option<Bytes>>>> + Send {
+        async move { reading::try_multi_get(self, &borrowed(keys)).await }
+    }
+
+    /// Those of `keys` that do not exist, without waiting for them. It is not a snapshot.
+    ///
+    /// ```
+    /// # use store_core::*;
+    /// # #[tokio::main] async fn main() -> Result<()> {
+    /// # let store = store_hash::HashStore::new();
+    /// store.set("a", b"1").await?;
+    /// assert_eq!(store.absent(&["a", "b"]).await?, ["b".to_owned()].into());
+    /// # Ok(()) }
+    /// ```
+    fn absent<K: AsRef<str> + Sync>(
+        &self,
+        keys: &[K],
+    ) -> impl Future<Output = Result<HashSet<String>>> + Send {
+        async move { reading::absent(self, &borrowed(keys)).await }
     }
 
     /// This store as the capability `C`, or an [`Unsupported`](ErrorKind::Unsupported) error that

@@ -3,7 +3,7 @@ use std::time::Duration;
 use crate::Limits;
 
 /// The deadline of a store whose URL names none.
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// What a handle says about itself. It does not change once the store is open.
 #[derive(Clone, Debug)]

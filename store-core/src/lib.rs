@@ -7,19 +7,22 @@
 //! Applications depend on the `rankstore` crate, which re-exports this one.
 
 pub mod backend;
+mod call;
 mod capability;
+mod driven;
 mod error;
 mod ext;
-mod handle;
 mod info;
-#[doc(hidden)]
-pub mod internal;
 mod lease;
+mod limits;
 mod prefix;
+mod reading;
 mod registry;
 mod remote;
 mod store;
+pub mod text;
 mod url;
+mod values;
 mod waiting;
 
 pub use async_trait::async_trait;
@@ -30,9 +33,9 @@ pub use capability::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use ext::StoreExt;
-pub use handle::Limits;
 pub use info::StoreInfo;
 pub use lease::{Lease, Leases};
+pub use limits::Limits;
 pub use prefix::PrefixStore;
 pub use registry::Registry;
 pub use store::Store;

@@ -5,10 +5,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 
+use crate::call::fence::{self, Fence, fenced};
+use crate::call::{Deadline, Effect, Lifecycle};
 use crate::capability::{Extension, ExtensionRequest};
 use crate::ext::borrowed;
-use crate::handle::fence::{self, Fence, fenced};
-use crate::handle::{Deadline, Effect, Lifecycle};
 use crate::lease::{HeldLeases, Lease, Leases};
 use crate::{
     Appending, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion,
@@ -72,16 +72,14 @@ impl PrefixStore {
         }
     }
 
-    /// Gives an answer only if `fence` holds after it. It is no part of the API.
-    #[doc(hidden)]
+    /// Makes each call give its answer only if `fence` still holds after it.
     #[must_use]
     pub fn with_fence(mut self, fence: Arc<dyn Fence>) -> Self {
         self.fence = Some(fence);
         self
     }
 
-    /// Makes pending and later calls fail with `cause`, and ends its leases. It is no part of the API.
-    #[doc(hidden)]
+    /// Makes pending and later calls fail with `cause`, and ends its leases.
     pub fn abort(&self, cause: Error) {
         self.life.abort(cause);
         drop(self.leases.release_all());

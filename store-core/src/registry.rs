@@ -3,9 +3,8 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 
+use crate::call::{Deadline, Effect, overdue};
 use crate::error::bad_url;
-use crate::handle::{Deadline, Effect, overdue};
-use crate::info::DEFAULT_TIMEOUT;
 use crate::{ErrorKind, PrefixStore, Result, Store, StoreUrl};
 
 type Opening = Pin<Box<dyn Future<Output = Result<Arc<dyn Store>>> + Send>>;
@@ -89,11 +88,16 @@ impl Registry {
 
     /// Opens the store at a URL that is already parsed.
     pub async fn open_url(&self, url: StoreUrl) -> Result<Arc<dyn Store>> {
-        let (url, factory) = self.resolve(url)?;
+        let (url, factory) = self.find(url)?;
         open_backend(factory, url).await
     }
 
-    fn resolve(&self, url: StoreUrl) -> Result<(StoreUrl, &Factory)> {
+    /// The URL that `url` stands for now, which is itself unless it is an alias such as `env://`.
+    pub fn resolve(&self, url: StoreUrl) -> Result<StoreUrl> {
+        Ok(self.find(url)?.0)
+    }
+
+    fn find(&self, url: StoreUrl) -> Result<(StoreUrl, &Factory)> {
         let mut url = url.unread();
         // A chain of aliases that is longer than the list of schemes is a loop.
         for _ in 0..=self.schemes.len() {
@@ -113,15 +117,10 @@ impl Registry {
     }
 }
 
-/// The URL that `url` stands for now, which is itself unless it is an alias such as `env://`.
-pub fn without_aliases(registry: &Registry, url: StoreUrl) -> Result<StoreUrl> {
-    Ok(registry.resolve(url)?.0)
-}
-
 async fn open_backend(factory: &Factory, mut url: StoreUrl) -> Result<Arc<dyn Store>> {
     let name = url.to_string();
     let prefix = url.take_prefix()?;
-    let timeout = url.duration_option("timeout")?.unwrap_or(DEFAULT_TIMEOUT);
+    let timeout = url.timeout()?;
     // With grace, so that a factory which keeps the deadline gets to tell the cause.
     let deadline = Deadline::after(timeout).with_grace();
     let opened = deadline.run(factory(url.clone())).await;

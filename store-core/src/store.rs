@@ -5,8 +5,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use crate::call::{Deadline, Effect, overdue};
 use crate::capability::{Extension, ExtensionRequest};
-use crate::handle::{Deadline, Effect, overdue, read_when_present};
+use crate::reading::read_when_present;
 use crate::{
     Appending, KeyCounting, KeyDeletion, KeyListing, PrefixDeletion, Queues, Result, StoreInfo,
 };

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use store_core::backend::{Driven, Driver, Effect, Extension, ExtensionRequest, Scope};
 use store_core::{
-    Bytes, ErrorKind, Limits, PrefixStore, Result, Store, StoreExt, StoreInfo, async_trait,
+    Bytes, ErrorKind, KeyDeletion, Limits, PrefixStore, Result, Store, StoreExt, StoreInfo,
+    async_trait,
 };
 
 #[async_trait]
@@ -27,8 +28,8 @@ impl Locate for Scope {
     }
 }
 
-/// A store that stays empty, and claims these capabilities.
-struct Empty(&'static [&'static str]);
+/// A store that stays empty, and has an extension.
+struct Empty;
 
 macro_rules! empty_driver {
     ($driver:ty { $($more:tt)* }) => {
@@ -61,9 +62,6 @@ macro_rules! empty_driver {
 }
 
 empty_driver!(Empty {
-    fn offered(&self) -> &[&str] {
-        self.0
-    }
     fn offer_extension(self: Arc<Self>, request: &ExtensionRequest) -> Option<Extension> {
         request.offer::<dyn Locate>(|scope| Arc::new(scope))
     }
@@ -72,23 +70,10 @@ empty_driver!(Empty {
     }
 });
 
-/// It has the four operations, and knows of neither `offered` nor extensions.
+/// It has only the required methods.
 struct Plain;
 
-empty_driver!(Plain {
-    async fn append(&self, _: &str, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-    async fn delete(&self, _: &str) -> Result<bool> {
-        Ok(false)
-    }
-    async fn count(&self) -> Result<u64> {
-        Ok(0)
-    }
-    async fn list(&self, _: &str) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
-});
+empty_driver!(Plain {});
 
 /// A wrapper that knows nothing of extensions.
 #[derive(Debug)]
@@ -125,7 +110,7 @@ impl Store for Unaware {
 fn backend() -> Arc<dyn Store> {
     let info = StoreInfo::new("empty://").with_timeout(Duration::ZERO);
     Arc::new(Driven::new(
-        Empty(&[]),
+        Empty,
         info.with_limits(Limits::of_lengths(20, 20)),
     ))
 }
@@ -183,13 +168,10 @@ async fn one_that_is_lacking_or_hidden_is_named_with_the_store() {
 }
 
 #[tokio::test]
-async fn a_driver_has_the_capabilities_that_it_offers_or_else_all_four() {
-    let info = || StoreInfo::new("empty://");
-    let all = ["KeyCounting", "KeyDeletion", "KeyListing", "Appending"];
-    assert_eq!(Driven::new(Plain, info()).capabilities(), all);
-    assert_eq!(backend().capabilities(), [""; 0]);
-    let careless = Driven::new(Empty(&["KeyDeletion"]), info());
-    assert_eq!(careless.capabilities(), ["KeyDeletion"]);
-    let deleted = careless.as_key_deletion().unwrap().delete_key("k").await;
-    assert!(deleted.unwrap_err().to_string().contains("has no delete"));
+async fn a_driver_with_only_the_required_methods_has_no_capability() {
+    let store = Driven::new(Plain, StoreInfo::new("empty://"));
+    assert_eq!(store.capabilities(), [""; 0]);
+    assert_eq!(store.info().limits().min_lease_ttl, None);
+    let refused = store.capability::<dyn KeyDeletion>().err().unwrap();
+    assert_eq!(refused.kind(), ErrorKind::Unsupported);
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use store_core::backend::{
-    self, Deadline, Driven, Driver, LeaseSource, QueueSource, Reconnection, TlsFiles, Wake,
-    bad_url, written_in_parts,
+    self, AppendSource, CountSource, Deadline, DeleteSource, Driven, Driver, LeaseSource,
+    ListSource, PrefixDeleteSource, QueueSource, Reconnection, TlsFiles, Wake, bad_url,
+    written_in_parts,
 };
 use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
@@ -88,7 +89,7 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
         watches: Arc::default(),
         min_lease_ttl,
     };
-    Ok(Driven::with_queues(driver, info))
+    Ok(Driven::new(driver, info))
 }
 
 impl Etcd {
@@ -253,64 +254,28 @@ impl Driver for Etcd {
         self.update(key, decide).await
     }
 
-    fn offered(&self) -> &[&str] {
-        &[
-            "Appending",
-            "KeyDeletion",
-            "KeyCounting",
-            "KeyListing",
-            "PrefixDeletion",
-        ]
+    fn offer_appending(self: Arc<Self>) -> Option<Arc<dyn AppendSource>> {
+        Some(self)
     }
 
-    async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        let decide = |current: Option<Bytes>| {
-            let longer = [&current.unwrap_or_default()[..], bytes].concat();
-            LIMITS.check_value_len(longer.len())?;
-            Ok(((), Some(longer.into())))
-        };
-        self.update(key, decide).await
+    fn offer_deletion(self: Arc<Self>) -> Option<Arc<dyn DeleteSource>> {
+        Some(self)
     }
 
-    async fn delete(&self, key: &str) -> Result<bool> {
-        let (mut race, key) = (self.race("update", key), self.client.layout.key(key));
-        while let Some(found) = race
-            .read(Range::presence_of(key.clone()))
-            .await?
-            .1
-            .kvs
-            .pop()
-        {
-            if self.take(&mut race, found).await?.is_some() {
-                return Ok(true);
-            }
-        }
-        race.withdraw().await;
-        Ok(false)
+    fn offer_counting(self: Arc<Self>) -> Option<Arc<dyn CountSource>> {
+        Some(self)
     }
 
-    async fn count(&self) -> Result<u64> {
-        self.count_prefix("").await
+    fn offer_listing(self: Arc<Self>) -> Option<Arc<dyn ListSource>> {
+        Some(self)
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let prefix_len = self.client.layout.key("").len();
-        let names = self
-            .client
-            .names_under(self.client.layout.key(prefix))
-            .await?;
-        let keys = names.iter().filter_map(|name| name.get(prefix_len..));
-        Ok(keys
-            .flat_map(|key| String::from_utf8(key.to_vec()))
-            .collect())
+    fn offer_prefix_deletion(self: Arc<Self>) -> Option<Arc<dyn PrefixDeleteSource>> {
+        Some(self)
     }
 
-    async fn count_prefix(&self, prefix: &str) -> Result<u64> {
-        self.count_under(self.client.layout.key(prefix)).await
-    }
-
-    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
-        self.client.delete_prefix(prefix).await
+    fn offer_queues(self: Arc<Self>) -> Option<Arc<dyn QueueSource>> {
+        Some(self)
     }
 
     fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
@@ -334,6 +299,72 @@ impl Driver for Etcd {
     }
 }
 
+#[async_trait]
+impl AppendSource for Etcd {
+    async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let decide = |current: Option<Bytes>| {
+            let longer = [&current.unwrap_or_default()[..], bytes].concat();
+            LIMITS.check_value_len(longer.len())?;
+            Ok(((), Some(longer.into())))
+        };
+        self.update(key, decide).await
+    }
+}
+
+#[async_trait]
+impl DeleteSource for Etcd {
+    async fn delete(&self, key: &str) -> Result<bool> {
+        let (mut race, key) = (self.race("update", key), self.client.layout.key(key));
+        while let Some(found) = race
+            .read(Range::presence_of(key.clone()))
+            .await?
+            .1
+            .kvs
+            .pop()
+        {
+            if self.take(&mut race, found).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        race.withdraw().await;
+        Ok(false)
+    }
+}
+
+#[async_trait]
+impl CountSource for Etcd {
+    async fn count(&self) -> Result<u64> {
+        self.count_prefix("").await
+    }
+}
+
+#[async_trait]
+impl ListSource for Etcd {
+    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        let prefix_len = self.client.layout.key("").len();
+        let names = self
+            .client
+            .names_under(self.client.layout.key(prefix))
+            .await?;
+        let keys = names.iter().filter_map(|name| name.get(prefix_len..));
+        Ok(keys
+            .flat_map(|key| String::from_utf8(key.to_vec()))
+            .collect())
+    }
+
+    async fn count_prefix(&self, prefix: &str) -> Result<u64> {
+        self.count_under(self.client.layout.key(prefix)).await
+    }
+}
+
+#[async_trait]
+impl PrefixDeleteSource for Etcd {
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        self.client.delete_prefix(prefix).await
+    }
+}
+
+#[async_trait]
 impl QueueSource for Etcd {
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         let layout = &self.client.layout;
@@ -372,7 +403,7 @@ impl QueueSource for Etcd {
         self.count_under(self.client.layout.queue(queue)).await
     }
 
-    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
+    async fn until_item(&self, queue: &str) -> Result<Wake> {
         takers::until_item(&self.client, &self.watches, queue).await
     }
 }

@@ -5,7 +5,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::{self, Driver, Effect, LeaseSource, Wakeups};
+use store_core::backend::{
+    self, AppendSource, CountSource, DeleteSource, Driver, Effect, LeaseSource, ListSource,
+    PrefixDeleteSource, QueueSource, Wakeups,
+};
 use store_core::{Bytes, Error, Result, StoreInfo, async_trait};
 
 use crate::disk::LIMITS;
@@ -23,6 +26,8 @@ pub struct Handle<E> {
     pub(crate) worker: Arc<Worker<E>>,
     pub(crate) wakeups: Wakeups,
     pub(crate) leases: Option<Arc<dyn LeaseSource>>,
+    /// Only SQLite has queues.
+    pub(crate) queues: fn(Arc<Self>) -> Option<Arc<dyn QueueSource>>,
     timeout: Duration,
 }
 
@@ -40,6 +45,7 @@ impl<E: Engine> Handle<E> {
         Ok(Self {
             worker: Arc::new(worker.map_err(|error| error.with_store(info.url()))?),
             leases: None,
+            queues: |_| None,
             wakeups,
             timeout,
         })
@@ -119,16 +125,45 @@ impl<E: Engine> Driver for Handle<E> {
         (self.on_key(Effect::Write, key, [expected, desired], compare)).await
     }
 
-    fn offered(&self) -> &[&str] {
-        &[
-            "Appending",
-            "KeyDeletion",
-            "KeyCounting",
-            "KeyListing",
-            "PrefixDeletion",
-        ]
+    fn offer_appending(self: Arc<Self>) -> Option<Arc<dyn AppendSource>> {
+        Some(self)
     }
 
+    fn offer_deletion(self: Arc<Self>) -> Option<Arc<dyn DeleteSource>> {
+        Some(self)
+    }
+
+    fn offer_counting(self: Arc<Self>) -> Option<Arc<dyn CountSource>> {
+        Some(self)
+    }
+
+    fn offer_listing(self: Arc<Self>) -> Option<Arc<dyn ListSource>> {
+        Some(self)
+    }
+
+    fn offer_prefix_deletion(self: Arc<Self>) -> Option<Arc<dyn PrefixDeleteSource>> {
+        Some(self)
+    }
+
+    fn offer_queues(self: Arc<Self>) -> Option<Arc<dyn QueueSource>> {
+        (self.queues)(self)
+    }
+
+    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
+        self.leases.clone()
+    }
+
+    async fn leave(&self) -> Result<()> {
+        self.worker.leave(self.timeout).await
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        self.worker.explain(error)
+    }
+}
+
+#[async_trait]
+impl<E: Engine> AppendSource for Handle<E> {
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         self.on_key(Effect::Write, key, [bytes], |engine, key, [bytes]| {
             let current = engine.get(key)?.unwrap_or_default();
@@ -137,15 +172,24 @@ impl<E: Engine> Driver for Handle<E> {
         })
         .await
     }
+}
 
+#[async_trait]
+impl<E: Engine> DeleteSource for Handle<E> {
     async fn delete(&self, key: &str) -> Result<bool> {
         (self.on_key(Effect::Write, key, [], |engine, key, []| engine.delete(key))).await
     }
+}
 
+#[async_trait]
+impl<E: Engine> CountSource for Handle<E> {
     async fn count(&self) -> Result<u64> {
         (self.worker.transact(Effect::Read, |engine| engine.count())).await
     }
+}
 
+#[async_trait]
+impl<E: Engine> ListSource for Handle<E> {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         (self.on_key(Effect::Read, prefix, [], |engine, prefix, []| {
             engine.list(prefix)
@@ -159,7 +203,10 @@ impl<E: Engine> Driver for Handle<E> {
         }))
         .await
     }
+}
 
+#[async_trait]
+impl<E: Engine> PrefixDeleteSource for Handle<E> {
     /// It lists once, since the log has no index and would be searched again for each batch.
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
         let keys = self.list(prefix).await?;
@@ -187,17 +234,5 @@ impl<E: Engine> Driver for Handle<E> {
         };
         let outcome = deleting.await;
         backend::written_in_parts(transactions, outcome).map(|()| deleted)
-    }
-
-    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
-        self.leases.clone()
-    }
-
-    async fn leave(&self) -> Result<()> {
-        self.worker.leave(self.timeout).await
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        self.worker.explain(error)
     }
 }

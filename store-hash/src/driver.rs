@@ -1,18 +1,23 @@
-//! The operations of a store, as commands to a machine that its handles share.
+//! The operations of a store, as commands to a table that its handles share.
 
 use std::iter::Empty;
 use std::sync::Arc;
 
-use store_core::backend::{Deadline, Driver, LeaseClaim, LeaseSource};
+use store_core::backend::{
+    AppendSource, CountSource, Deadline, DeleteSource, Driver, LeaseClaim, LeaseSource, ListSource,
+    PrefixDeleteSource, QueueSource, Wake,
+};
 use store_core::{Bytes, Leases, Result, async_trait};
+use store_proto::{
+    Command, LeaseCommand, LeaseDigest, List, ListedLease, Lookup, Page, Reply, Values,
+};
 
-use crate::machine::{Command, LeaseCommand, LeaseDigest, List, Page, Reply, Values};
-use crate::shared::SharedMachine;
+use crate::table::SharedTable;
 
 /// A command that has no list.
-type Plain<'a> = Command<'a, Empty<&'a [u8]>>;
+type Plain<'a> = Command<&'a [u8], Empty<&'a [u8]>>;
 
-/// For [`SharedMachine::apply`]: takes a value from the one kind of reply that a command gives.
+/// For [`SharedTable::apply`]: takes a value from the one kind of reply that a command gives.
 macro_rules! reply {
     ($kind:pat => $value:expr) => {
         |reply| match reply {
@@ -22,31 +27,24 @@ macro_rules! reply {
     };
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct HashDriver(pub(crate) Arc<SharedMachine>);
+#[derive(Default)]
+#[allow(missing_debug_implementations)] // No caller can get at one.
+pub struct HashDriver(pub(crate) Arc<SharedTable>);
 
 fn names<'a>(keys: &'a [&'a str]) -> impl List<'a> + Send {
     keys.iter().copied().map(str::as_bytes)
 }
 
-/// The machine lets a wait see keys and queues alike. A byte that UTF-8 never has keeps them apart.
-pub(crate) fn queue_name(queue: &str) -> Vec<u8> {
+/// The table lets a wait see keys and queues alike. A byte that UTF-8 never has keeps them apart.
+fn queue_name(queue: &str) -> Vec<u8> {
     [&[0xff], queue.as_bytes()].concat()
-}
-
-fn all_under(prefix: &str) -> Page<'_> {
-    Page {
-        prefix: prefix.as_bytes(),
-        first: &[],
-        len: usize::MAX,
-    }
 }
 
 impl HashDriver {
     async fn call<'a, L: List<'a>, T>(
         &self,
-        command: Command<'a, L>,
-        read: impl FnOnce(Reply<'_, Values<'_, (), L>>) -> Option<T>,
+        command: Command<&'a [u8], L>,
+        read: impl FnOnce(Reply<Lookup<'_, L>>) -> Option<T>,
     ) -> Result<T> {
         // Nothing here ever blocks, so a caller's loop would otherwise starve its runtime.
         tokio::task::coop::consume_budget().await;
@@ -57,25 +55,6 @@ impl HashDriver {
         self.call(command, reply!(Reply::Number(number) => number))
             .await
     }
-
-    pub(crate) async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
-        self.call(
-            Plain::Push(&queue_name(queue), item),
-            reply!(Reply::Done => ()),
-        )
-        .await
-    }
-
-    pub(crate) fn pop_now(&self, name: &[u8]) -> Result<Option<Bytes>> {
-        (self.0).apply(Plain::Pop(name), reply!(Reply::Popped { item, .. } => item))
-    }
-
-    pub(crate) async fn queue_len(&self, queue: &str) -> Result<u64> {
-        Ok(self
-            .number(Plain::QueueLen(&queue_name(queue)))
-            .await?
-            .unsigned_abs())
-    }
 }
 
 #[async_trait]
@@ -84,7 +63,7 @@ impl Driver for HashDriver {
         tokio::task::coop::consume_budget().await;
         self.0.apply(
             Command::Get(names(keys)),
-            reply!(Reply::Values(values) => values.map(Option::<&Bytes>::cloned).collect()),
+            reply!(Reply::Values(values) => values.each().map(Option::<&Bytes>::cloned).collect()),
         )
     }
 
@@ -98,8 +77,7 @@ impl Driver for HashDriver {
 
     async fn until_present(&self, keys: &[&str]) -> Result<()> {
         let names = Vec::from_iter(names(keys));
-        self.0.wait(Command::Wait(names.into_iter()), None).await;
-        Ok(())
+        self.0.wait(Command::Wait(names.into_iter()), None).await
     }
 
     async fn write(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
@@ -121,20 +99,45 @@ impl Driver for HashDriver {
         desired: &[u8],
     ) -> Result<Option<Bytes>> {
         let command = Plain::CompareSet(key.as_bytes(), expected, desired);
-        self.call(command, reply!(Reply::Value(value) => value.cloned()))
+        self.call(command, reply!(Reply::Value(value) => value))
             .await
     }
 
-    fn offered(&self) -> &[&str] {
-        &[
-            "Appending",
-            "KeyDeletion",
-            "KeyCounting",
-            "KeyListing",
-            "PrefixDeletion",
-        ]
+    fn offer_appending(self: Arc<Self>) -> Option<Arc<dyn AppendSource>> {
+        Some(self)
     }
 
+    fn offer_deletion(self: Arc<Self>) -> Option<Arc<dyn DeleteSource>> {
+        Some(self)
+    }
+
+    fn offer_counting(self: Arc<Self>) -> Option<Arc<dyn CountSource>> {
+        Some(self)
+    }
+
+    fn offer_listing(self: Arc<Self>) -> Option<Arc<dyn ListSource>> {
+        Some(self)
+    }
+
+    fn offer_prefix_deletion(self: Arc<Self>) -> Option<Arc<dyn PrefixDeleteSource>> {
+        Some(self)
+    }
+
+    fn offer_queues(self: Arc<Self>) -> Option<Arc<dyn QueueSource>> {
+        Some(self)
+    }
+
+    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
+        Some(self)
+    }
+
+    async fn leave(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl AppendSource for HashDriver {
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         self.call(
             Plain::Append(key.as_bytes(), bytes),
@@ -142,18 +145,27 @@ impl Driver for HashDriver {
         )
         .await
     }
+}
 
+#[async_trait]
+impl DeleteSource for HashDriver {
     async fn delete(&self, key: &str) -> Result<bool> {
         Ok(self.number(Plain::Delete(key.as_bytes())).await? > 0)
     }
+}
 
+#[async_trait]
+impl CountSource for HashDriver {
     async fn count(&self) -> Result<u64> {
         Ok(self.number(Plain::Count).await?.unsigned_abs())
     }
+}
 
+#[async_trait]
+impl ListSource for HashDriver {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let text = |key: &[u8]| String::from_utf8_lossy(key).into_owned();
-        let command = Plain::List(all_under(prefix));
+        let text = |key: Arc<[u8]>| String::from_utf8_lossy(&key).into_owned();
+        let command = Plain::List(Page::whole(prefix.as_bytes()));
         self.call(
             command,
             reply!(Reply::Keys { keys, .. } => keys.into_iter().map(text).collect()),
@@ -162,11 +174,14 @@ impl Driver for HashDriver {
     }
 
     async fn count_prefix(&self, prefix: &str) -> Result<u64> {
-        let command = Plain::CountPrefix(all_under(prefix));
+        let command = Plain::CountPrefix(Page::whole(prefix.as_bytes()));
         self.call(command, reply!(Reply::Counted { keys, .. } => keys as u64))
             .await
     }
+}
 
+#[async_trait]
+impl PrefixDeleteSource for HashDriver {
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
         let mut deleted = 0;
         for prefix in [queue_name(prefix), prefix.into()] {
@@ -177,13 +192,35 @@ impl Driver for HashDriver {
         }
         Ok(deleted)
     }
+}
 
-    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
-        Some(self)
+#[async_trait]
+impl QueueSource for HashDriver {
+    async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
+        let name = queue_name(queue);
+        (self.call(Plain::Push(&name, item), reply!(Reply::Done => ()))).await
     }
 
-    async fn leave(&self) -> Result<()> {
-        Ok(())
+    /// It does not yield, since a taker that was woken must use its wake-up in the same step.
+    async fn pop(&self, queue: &str) -> Result<Option<Bytes>> {
+        let name = queue_name(queue);
+        (self.0).apply(
+            Plain::Pop(&name),
+            reply!(Reply::Popped { item, .. } => item),
+        )
+    }
+
+    async fn len(&self, queue: &str) -> Result<u64> {
+        let len = self.number(Plain::QueueLen(&queue_name(queue))).await?;
+        Ok(len.unsigned_abs())
+    }
+
+    /// The table wakes one taker for each item.
+    async fn until_item(&self, queue: &str) -> Result<Wake> {
+        let name = queue_name(queue);
+        let wait = Command::Wait(std::iter::once(&name[..]));
+        self.0.wait(wait, Some(&name)).await?;
+        Ok(Wake::default())
     }
 }
 
@@ -216,10 +253,10 @@ impl LeaseSource for HashDriver {
     }
 
     async fn list(&self, prefix: &str) -> Result<Leases> {
-        let owned = |(name, token, value): (&[u8], u64, &Bytes)| {
-            (String::from_utf8_lossy(name).into(), token, value.clone())
+        let owned = |(name, token, value): ListedLease| {
+            (String::from_utf8_lossy(&name).into(), token, value)
         };
-        let command = Plain::Lease(LeaseCommand::List(all_under(prefix)));
+        let command = Plain::Lease(LeaseCommand::List(Page::whole(prefix.as_bytes())));
         self.call(command, reply!(Reply::Leases { leases, .. } => Leases::new(prefix, leases.into_iter().map(owned)))).await
     }
 
@@ -227,9 +264,7 @@ impl LeaseSource for HashDriver {
     async fn until_change(&self, seen: &Leases) -> Result<()> {
         let digest = LeaseDigest::of(seen.iter().map(|(_, token, _)| token));
         let watch = Plain::Lease(LeaseCommand::Watch(seen.prefix().as_bytes(), digest));
-        Deadline::after(self.0.until_a_lease_ends())
-            .run(self.0.wait(watch, None))
-            .await;
-        Ok(())
+        let watching = Deadline::after(self.0.until_a_lease_ends()).run(self.0.wait(watch, None));
+        watching.await.unwrap_or(Ok(()))
     }
 }

@@ -4,11 +4,9 @@
 //! the process share; it lasts until the last of them is dropped.
 
 mod driver;
-#[doc(hidden)] // The TCP server's too. It is no part of the API, and changes in any release.
-pub mod machine;
 mod named;
-mod shared;
 mod store;
+mod table;
 
 pub use store::HashStore;
 

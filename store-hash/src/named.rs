@@ -5,11 +5,11 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use crate::shared::SharedMachine;
+use crate::table::SharedTable;
 
-static TABLES: Mutex<BTreeMap<String, Weak<SharedMachine>>> = Mutex::new(BTreeMap::new());
+static TABLES: Mutex<BTreeMap<String, Weak<SharedTable>>> = Mutex::new(BTreeMap::new());
 
-pub(crate) fn table(name: &str) -> Arc<SharedMachine> {
+pub(crate) fn table(name: &str) -> Arc<SharedTable> {
     let mut tables = TABLES.lock();
     if let Some(table) = tables.get(name).and_then(Weak::upgrade) {
         return table;

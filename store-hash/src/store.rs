@@ -1,11 +1,9 @@
 use std::fmt;
-use std::time::Duration;
 
-use store_core::backend::{Deadline, Driven, Effect};
-use store_core::{Bytes, Error, Queues, Result, Store, StoreInfo, StoreUrl, async_trait};
+use store_core::backend::{AsDriven, Driven};
+use store_core::{Bytes, Result, Store, StoreInfo, StoreUrl};
 
-use crate::driver::{HashDriver, queue_name};
-use crate::machine::Command;
+use crate::driver::HashDriver;
 use crate::named;
 
 /// A store in this process's memory, with every capability and no limits.
@@ -19,10 +17,7 @@ use crate::named;
 /// assert_eq!(store.get("greeting").await?, "hello");
 /// # Ok(()) }
 /// ```
-pub struct HashStore {
-    driven: Driven<HashDriver>,
-    driver: HashDriver,
-}
+pub struct HashStore(Driven<HashDriver>);
 
 impl HashStore {
     /// A handle on a new, private table.
@@ -42,23 +37,13 @@ impl HashStore {
     }
 
     fn on(driver: HashDriver, info: StoreInfo) -> Self {
-        let driven = Driven::in_memory(driver.clone(), info);
-        Self { driven, driver }
+        Self(Driven::in_memory(driver, info))
     }
 
-    /// As `try_get`, without a future, for the Python package. A closed handle finds nothing.
-    #[doc(hidden)]
+    /// As [`Store::try_get`], without a future. A closed handle finds nothing.
     pub fn peek(&self, key: &str) -> Option<Bytes> {
-        let is_open = !self.driven.lifecycle().is_closed();
-        is_open.then(|| self.driver.0.get(key.as_bytes()))?
-    }
-
-    /// None of these calls can be cut short once it has changed the table.
-    async fn on_queue<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.driven
-            .lifecycle()
-            .until_closed(Effect::Read, call)
-            .await
+        let is_open = !self.0.lifecycle().is_closed();
+        is_open.then(|| self.0.driver().0.get(key.as_bytes()))?
     }
 }
 
@@ -74,59 +59,20 @@ impl fmt::Debug for HashStore {
     }
 }
 
-store_core::forward_store!(HashStore {
-    async fn close(&self) -> Result<()> {
-        self.driven.close().await
-    }
+impl AsDriven for HashStore {
+    type Driver = HashDriver;
 
-    fn as_queues(&self) -> Option<&dyn Queues> {
-        Some(self)
-    }
-});
-
-// An item is handed over in the step that takes it, so these need none of a driver's care for one in flight.
-#[async_trait]
-impl Queues for HashStore {
-    async fn queue_push(&self, queue: &str, item: &[u8]) -> Result<()> {
-        self.on_queue(self.driver.push(queue, item)).await
-    }
-
-    async fn queue_pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
-        let name = queue_name(queue);
-        let deadline = Deadline::after(timeout);
-        let popping = async {
-            loop {
-                if let Some(item) = self.driver.pop_now(&name)? {
-                    return Ok(item);
-                }
-                let woken = self
-                    .driver
-                    .0
-                    .wait(Command::Wait(std::iter::once(&name[..])), Some(&name));
-                if deadline.run(woken).await.is_none() {
-                    return Err(Error::timeout(deadline.elapsed()).with_missing_keys(&[queue]));
-                }
-            }
-        };
-        self.on_queue(popping).await
-    }
-
-    async fn queue_try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        self.on_queue(async {
-            tokio::task::coop::consume_budget().await;
-            self.driver.pop_now(&queue_name(queue))
-        })
-        .await
-    }
-
-    async fn queue_len(&self, queue: &str) -> Result<u64> {
-        self.on_queue(self.driver.queue_len(queue)).await
+    fn as_driven(&self) -> &Driven<HashDriver> {
+        &self.0
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use futures_util::{FutureExt, poll};
+    use store_core::Queues;
 
     use super::*;
 
@@ -136,11 +82,11 @@ mod tests {
         let mut wait = store.wait_for(&["a", "b"], Duration::MAX);
         let mut pop = store.queue_pop("q");
         assert!(poll!(&mut wait).is_pending() && poll!(&mut pop).is_pending());
-        assert_eq!(store.driver.0.waiter_count(), 2);
+        assert_eq!(store.0.driver().0.waiter_count(), 2);
         drop((wait, pop));
         let timeout = Duration::from_millis(1);
         store.wait_for(&["c"], timeout).await.unwrap_err();
-        assert_eq!(store.driver.0.waiter_count(), 0);
+        assert_eq!(store.0.driver().0.waiter_count(), 0);
     }
 
     #[test]

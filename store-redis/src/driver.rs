@@ -8,7 +8,8 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use redis::FromRedisValue;
 use store_core::backend::{
-    self, Deadline, Driven, Driver, LeaseSource, QueueSource, TlsFiles, Wake, written_in_parts,
+    self, AppendSource, CountSource, Deadline, DeleteSource, Driven, Driver, LeaseSource,
+    ListSource, PrefixDeleteSource, QueueSource, TlsFiles, Wake, written_in_parts,
 };
 use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
@@ -65,7 +66,7 @@ pub(crate) async fn open(url: StoreUrl) -> Result<RedisStore> {
         subscriptions: Arc::new(subscriptions),
         renewer: Mutex::new(renewer),
     };
-    Ok(Driven::with_queues(driver, info))
+    Ok(Driven::new(driver, info))
 }
 
 impl Redis {
@@ -200,16 +201,53 @@ impl Driver for Redis {
         })
     }
 
-    fn offered(&self) -> &[&str] {
-        &[
-            "Appending",
-            "KeyDeletion",
-            "KeyCounting",
-            "KeyListing",
-            "PrefixDeletion",
-        ]
+    fn offer_appending(self: Arc<Self>) -> Option<Arc<dyn AppendSource>> {
+        Some(self)
     }
 
+    fn offer_deletion(self: Arc<Self>) -> Option<Arc<dyn DeleteSource>> {
+        Some(self)
+    }
+
+    fn offer_counting(self: Arc<Self>) -> Option<Arc<dyn CountSource>> {
+        Some(self)
+    }
+
+    fn offer_listing(self: Arc<Self>) -> Option<Arc<dyn ListSource>> {
+        Some(self)
+    }
+
+    fn offer_prefix_deletion(self: Arc<Self>) -> Option<Arc<dyn PrefixDeleteSource>> {
+        Some(self)
+    }
+
+    fn offer_queues(self: Arc<Self>) -> Option<Arc<dyn QueueSource>> {
+        Some(self)
+    }
+
+    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
+        Some(Arc::new(RedisLeases {
+            client: Arc::clone(&self.client),
+            subscriptions: Arc::clone(&self.subscriptions),
+        }))
+    }
+
+    async fn leave(&self) -> Result<()> {
+        self.renewer.lock().take();
+        // If this fails, another handle removes them.
+        Deadline::grace().run(self.client.remove_receipts()).await;
+        self.subscriptions.disconnect();
+        self.client.routes.disconnect();
+        Ok(())
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        (self.client.reconnection).explain(self.subscriptions.explain(error))
+    }
+}
+
+#[async_trait]
+impl AppendSource for Redis {
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let limit = MAX_VALUE_LEN.to_string();
         let outcome = (self.change("append", key, &[bytes, limit.as_bytes()])).await?;
@@ -218,15 +256,24 @@ impl Driver for Redis {
             false => LIMITS.check_value_len(number(&outcome.data)?),
         }
     }
+}
 
+#[async_trait]
+impl DeleteSource for Redis {
     async fn delete(&self, key: &str) -> Result<bool> {
         Ok(self.change("delete", key, &[]).await?.is_done)
     }
+}
 
+#[async_trait]
+impl CountSource for Redis {
     async fn count(&self) -> Result<u64> {
         Ok(self.client.scan(&[Kind::Key], "").await?.len() as u64)
     }
+}
 
+#[async_trait]
+impl ListSource for Redis {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let names = self.client.scan(&[Kind::Key], prefix).await?;
         let keys = names
@@ -236,7 +283,10 @@ impl Driver for Redis {
         keys.sort_unstable();
         Ok(keys)
     }
+}
 
+#[async_trait]
+impl PrefixDeleteSource for Redis {
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
         let layout = self.client.layout();
         let mut groups = BTreeMap::<(Shard, bool), Vec<String>>::new();
@@ -270,28 +320,9 @@ impl Driver for Redis {
         let deleted = counts.iter().flatten().sum();
         written_in_parts(requests, counts).map(|()| deleted)
     }
-
-    fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
-        Some(Arc::new(RedisLeases {
-            client: Arc::clone(&self.client),
-            subscriptions: Arc::clone(&self.subscriptions),
-        }))
-    }
-
-    async fn leave(&self) -> Result<()> {
-        self.renewer.lock().take();
-        // If this fails, another handle removes them.
-        Deadline::grace().run(self.client.remove_receipts()).await;
-        self.subscriptions.disconnect();
-        self.client.routes.disconnect();
-        Ok(())
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        (self.client.reconnection).explain(self.subscriptions.explain(error))
-    }
 }
 
+#[async_trait]
 impl QueueSource for Redis {
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         let (shard, names) = self.client.layout().queue(queue);
@@ -309,7 +340,7 @@ impl QueueSource for Redis {
         self.client.ask(shard, "length", vec![name], &[]).await
     }
 
-    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
+    async fn until_item(&self, queue: &str) -> Result<Wake> {
         takers::until_item(&self.client, &self.subscriptions, queue).await
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use store_core::backend::bad_url;
-use store_core::internal::shown_address;
+use store_core::text::shown_address;
 use store_core::{Error, ErrorKind, Result, StoreUrl};
 
 pub(crate) fn resolve(url: &StoreUrl, read: impl Fn(&str) -> Option<String>) -> Result<StoreUrl> {

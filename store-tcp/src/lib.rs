@@ -20,26 +20,24 @@
 mod client;
 mod env;
 mod host;
-#[doc(hidden)]
-pub mod internal;
 mod keepalive;
 mod open;
-mod protocol;
 mod scratch;
 mod server;
 mod shared_waits;
 #[cfg(test)]
 mod simulation;
 mod socket_hook;
-mod status;
+pub mod status;
+pub mod stock;
 mod store;
 mod tls;
 
 pub use client::Barrier;
+pub use env::{label_as_rank, lacks_rank, with_rank};
 pub use server::{Server, ServerBuilder};
+pub use socket_hook::watch_sockets;
 pub use store::TcpStore;
-#[cfg(fuzzing)]
-pub use {client::check_replies, protocol::c10d::properties, server::check_frames};
 
 /// Adds the `tcp` and `env` schemes.
 pub fn register(registry: &mut store_core::Registry) {

@@ -110,19 +110,14 @@ async fn start(mut url: StoreUrl, options: Options, tls: Option<Tls>) -> Result<
         true => env::explain_absent_host(&url, error),
         false => error,
     })?;
-    // The server is attached last, so that an open that fails stops it without lingering.
-    let mut store = TcpStore::new(Client::start(
-        connected,
-        options.protocol,
-        options.rank,
-        info,
-    )?);
+    let client = Client::start(connected, options.protocol, options.rank, info)?;
     if let Some(world_size) = options.world_size {
         let awaited = options.wait_for_workers.then_some(world_size);
-        join(&*store.server, awaited, deadline).await?;
+        join(&*client.server, awaited, deadline).await?;
     }
-    store.host = server.map(|server| Host::new(server, linger));
-    Ok(store)
+    // The server becomes a host last, so that an open that fails stops it without lingering.
+    let host = server.map(|server| Host::new(server, linger));
+    Ok(TcpStore::new(client, host))
 }
 
 async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {

@@ -1,14 +1,15 @@
 //! What a server says about itself. It has keys, but never a value. As JSON, its fields are part of
-//! the product's interface, and any may be missing from an older server's.
+//! the product's interface.
 
 #![allow(missing_docs)] // `docs/server.md` describes them.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+/// The status of a server.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Status {
     pub version: String,
     pub uptime_seconds: u64,
@@ -42,7 +43,6 @@ pub struct Status {
 
 /// A server in front of this one, with the ranks that have joined through it.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Relay {
     pub host: String,
     pub address: String,
@@ -50,7 +50,6 @@ pub struct Relay {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct UpstreamStatus {
     pub url: String,
     /// `up`, `away` or `lost`.
@@ -62,7 +61,6 @@ pub struct UpstreamStatus {
 
 /// In bytes.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Memory {
     pub data: u64,
     pub waits: u64,
@@ -73,37 +71,51 @@ pub struct Memory {
 
 /// The keys and queues that are alike up to their first slash.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Prefix {
     pub prefix: String,
     pub names: u64,
     pub bytes: u64,
 }
 
+/// The ranks of those clients that gave one.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+pub struct Ranks {
+    /// For people, as in `0-4,7`.
+    #[serde(rename = "ranks")]
+    pub text: Option<String>,
+    /// The first and the last rank of each run.
+    pub rank_ranges: Vec<(u64, u64)>,
+}
+
+impl Ranks {
+    /// The runs of consecutive ranks, in order.
+    pub fn runs(&self) -> Vec<RangeInclusive<u64>> {
+        (self.rank_ranges.iter().map(|&(first, last)| first..=last)).collect()
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Clients {
     pub clients: u64,
-    /// As in `0-4,7`, of those that gave one.
-    pub ranks: Option<String>,
+    #[serde(flatten)]
+    pub ranks: Ranks,
     pub host_count: u64,
     pub hosts: Vec<Host>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Host {
     pub address: String,
     pub name: Option<String>,
     pub clients: u64,
-    pub ranks: Option<String>,
+    #[serde(flatten)]
+    pub ranks: Ranks,
     /// If there is one client.
     pub pid: Option<u32>,
 }
 
 /// Clients that wait for the same thing.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Waiters {
     #[serde(flatten)]
     pub who: Clients,
@@ -112,7 +124,6 @@ pub struct Waiters {
 
 /// Awaited keys that differ only in their numbers.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct AwaitedGroup {
     pub pattern: String,
     pub key_count: u64,
@@ -122,14 +133,12 @@ pub struct AwaitedGroup {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct AwaitedKey {
     pub key: String,
     pub clients: u64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Barrier {
     pub key: String,
     pub arrived: i64,

@@ -1,31 +1,30 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use store_core::{Bytes, Queues, Result, Store, StoreExt};
+use store_core::backend::{AsDriven, Driven, Driver};
+use store_core::{Error, ErrorKind, Result, Store, async_trait};
 
-use crate::client::{Barrier, Client, FullStore, ServerCalls};
+use crate::client::{Client, ServerCalls};
 use crate::host::Host;
+use crate::status::Status;
 
 /// A handle on a TCPStore server, ours or PyTorch's, which `tcp://` and `env://` open.
 ///
 /// Its capabilities and limits are those of the server that it reached. Its connections live on the
 /// runtime that opened it, and a server that it hosts has a thread of its own.
 pub struct TcpStore {
-    driven: Box<dyn FullStore>,
-    pub(crate) server: Arc<dyn ServerCalls>,
-    pub(crate) speaks_c10d: bool,
-    pub(crate) host: Option<Host>,
+    driven: Driven<dyn Driver>,
+    server: Arc<dyn ServerCalls>,
+    host: Option<Host>,
 }
 
 impl TcpStore {
-    pub(crate) fn new(client: Client) -> Self {
+    pub(crate) fn new(client: Client, host: Option<Host>) -> Self {
         Self {
-            driven: client.store,
+            driven: client.driven,
             server: client.server,
-            speaks_c10d: client.speaks_c10d,
-            host: None,
+            host,
         }
     }
 
@@ -34,12 +33,60 @@ impl TcpStore {
         self.host.as_ref().map(Host::local_addr)
     }
 
-    /// As [`Barrier::barrier`], outside any prefix. A server that has none gives
-    /// [`Unsupported`](store_core::ErrorKind::Unsupported).
-    pub async fn barrier(&self, key: &str, world_size: u32, timeout: Duration) -> Result<()> {
-        self.extension::<dyn Barrier>()?
-            .barrier(key, world_size, timeout)
-            .await
+    /// Whether the handle speaks PyTorch's protocol, and not the native one.
+    pub fn speaks_c10d(&self) -> bool {
+        self.server.speaks_c10d()
+    }
+
+    /// What the server says about itself. PyTorch's protocol gives
+    /// [`Unsupported`](ErrorKind::Unsupported). The call has no deadline.
+    pub async fn status(&self) -> Result<Status> {
+        let asking = async {
+            serde_json::from_slice(&self.server.status().await?).map_err(|cause| {
+                let message = "cannot read the server's status; is the server of another release?";
+                Error::new(ErrorKind::CorruptData, message).with_source(cause)
+            })
+        };
+        (asking.await).map_err(|error: Error| error.with_store(self.info().url()))
+    }
+
+    /// Counts so many more ranks as joined, as opening with a `world_size` counts one, and gives the sum.
+    /// The call has no deadline.
+    pub async fn join_ranks(&self, ranks: i64) -> Result<i64> {
+        self.server.join(ranks).await
+    }
+
+    /// Makes a host's `close` wait only for the clients that are connected, and not for the rest of
+    /// `world_size`. It is for a job that has failed.
+    pub fn expect_no_more_ranks(&self) {
+        self.host.iter().for_each(Host::expect_no_more_ranks);
+    }
+
+    /// As [`expect_no_more_ranks`](Self::expect_no_more_ranks), and a host also refuses new connections,
+    /// which are meant for the next server on its port.
+    pub fn stop_accepting(&self) {
+        self.host.iter().for_each(Host::stop_accepting);
+    }
+
+    /// Stops the server that this handle hosts at once, whoever is connected.
+    pub fn stop_serving(&self) {
+        self.host.iter().for_each(Host::halt);
+    }
+}
+
+#[async_trait]
+impl AsDriven for TcpStore {
+    type Driver = dyn Driver;
+
+    fn as_driven(&self) -> &Driven<dyn Driver> {
+        &self.driven
+    }
+
+    async fn after_close(&self) {
+        if let Some(host) = &self.host {
+            host.begin_lingering();
+            host.stopped().await;
+        }
     }
 }
 
@@ -52,29 +99,5 @@ impl Drop for TcpStore {
 impl fmt::Debug for TcpStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "TcpStore({})", self.info().url())
-    }
-}
-
-store_core::forward_store!(TcpStore {
-    async fn close(&self) -> Result<()> {
-        self.host.iter().for_each(Host::begin_lingering);
-        let left = self.driven.close().await;
-        if let Some(host) = &self.host {
-            host.stopped().await;
-        }
-        left
-    }
-
-    fn as_queues(&self) -> Option<&dyn Queues> {
-        self.driven.as_queues().and(Some(self))
-    }
-});
-
-impl Queues for TcpStore {
-    store_core::forward_calls! {
-        fn queue_push<'a, 'b>(queue: &'a str, item: &'b [u8]) -> ();
-        fn queue_pop_for<'a>(queue: &'a str, timeout: Duration) -> Bytes;
-        fn queue_try_pop<'a>(queue: &'a str) -> Option<Bytes>;
-        fn queue_len<'a>(queue: &'a str) -> u64;
     }
 }

@@ -1,6 +1,6 @@
 use tokio::net::TcpSocket;
 
-pub use conformance_tests::internal::Proxy;
+pub use conformance_tests::Proxy;
 
 /// A loopback port that refuses connections, and that the system gives to nobody else while the
 /// socket is kept. A server that sets `SO_REUSEADDR`, as ours and PyTorch's do, can still bind it.

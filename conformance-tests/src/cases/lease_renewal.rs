@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use store_core::internal::renew_on_this_runtime;
 use tokio::runtime::{Builder, Runtime};
 
 use super::deadlines::{OVERRUN, times_out};
@@ -50,7 +49,6 @@ impl PausedRuntime {
         )))
     }
 
-    /// On a new thread, so that what `work` does to its thread reaches nothing else.
     fn run<T: Send>(&self, work: impl Future<Output = Verdict<T>> + Send) -> Verdict<T> {
         let running = || self.0.as_ref().map(|runtime| runtime.block_on(work));
         let joining = || std::thread::scope(|scope| scope.spawn(running).join());
@@ -70,14 +68,10 @@ impl Drop for PausedRuntime {
 }
 
 async fn a_frozen_holder_loses_its_lease_in_time_and_knows_it(cx: &Context) -> Verdict {
-    let (rival, runtime) = (cx.open().await?, PausedRuntime::new()?);
-    let ttl = ttl_of(&rival, SHORT_TTL)?;
-    let (store, asked, frozen) = runtime.run(async {
-        renew_on_this_runtime();
-        let (store, asked) = (cx.open_unshared().await?, Instant::now());
-        let lease = hold(&store, "l", ttl).await?;
-        Ok((store, asked, lease))
-    })?;
+    let (rival, store) = cx.pair().await?;
+    let (ttl, asked) = (ttl_of(&rival, SHORT_TTL)?, Instant::now());
+    let frozen = hold(&store, "l", ttl).await?;
+    frozen.stop_renewing();
     let granted = Instant::now();
     until_none_is_held(&rival).await?;
     let (at_most, at_least) = (asked.elapsed(), granted.elapsed());
@@ -90,11 +84,9 @@ async fn a_frozen_holder_loses_its_lease_in_time_and_knows_it(cx: &Context) -> V
 
     let successor = hold(&rival, "l", LONG_TTL).await?;
     ensure!(successor.token() > frozen.token(), "the token did not grow");
-    runtime.run(async {
-        // On a busy machine this may outlast the short ttl, which is all the time that it has.
-        let _ = frozen.release().await;
-        Ok(store.close().await?)
-    })?;
+    // On a busy machine this may outlast the short ttl, which is all the time that it has.
+    let _ = frozen.release().await;
+    store.close().await?;
     ensure_eq!(
         held_names(&rival, "").await?,
         ["l"],

@@ -215,10 +215,6 @@ impl Driver for Connection {
         unreachable!()
     }
 
-    fn offered(&self) -> &[&str] {
-        &[]
-    }
-
     fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
         Some(self)
     }

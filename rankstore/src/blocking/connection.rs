@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use store_core::internal::OwnedRuntime;
+use super::runtime::OwnedRuntime;
 
 use crate::{Error, ErrorKind, Result, Store};
 

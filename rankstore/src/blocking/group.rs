@@ -7,7 +7,7 @@ use crate::{Bytes, Member, Registry, Result, Store, StoreUrl};
 /// Makes rank 0 host `env://` where `RANK` does not, unless a server is there already.
 #[cfg(feature = "tcp")]
 async fn with_host(registry: &Registry, url: StoreUrl, member: &Member) -> StoreUrl {
-    if !store_tcp::internal::lacks_rank(&url) {
+    if !store_tcp::lacks_rank(&url) {
         return url;
     }
     if member.rank() == 0 {
@@ -17,7 +17,7 @@ async fn with_host(registry: &Registry, url: StoreUrl, member: &Member) -> Store
             return url;
         }
     }
-    store_tcp::internal::with_rank(url, member.rank(), Some(member.world_size()))
+    store_tcp::with_rank(url, member.rank(), Some(member.world_size()))
 }
 
 #[cfg(not(feature = "tcp"))]

@@ -3,6 +3,7 @@
 mod connection;
 mod group;
 mod membership;
+mod runtime;
 
 pub use group::Group;
 pub use membership::{Generation, Membership};

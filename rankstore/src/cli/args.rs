@@ -6,7 +6,7 @@ use super::serve::Serve;
 use super::tls::Tls;
 use crate::{Result, StoreUrl};
 use clap::{Parser, Subcommand};
-use store_core::internal::{escaped, shown_address};
+use store_core::text::{escaped, shown_address};
 
 /// The key-value store through which the processes of a distributed job find each other.
 #[derive(Parser)]

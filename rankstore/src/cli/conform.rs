@@ -44,7 +44,7 @@ fn suite(registry: Registry, scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
         return suite;
     }
     let suite = (suite.deviating(Deviation::LenientIntegers)).deviating(Deviation::WrappingAdd);
-    match store_tcp::internal::speaks_c10d(&**scratch) {
+    match scratch.backend().is_some_and(TcpStore::speaks_c10d) {
         true => suite.deviating(Deviation::PrefixDeletionKeepsQueues),
         false => suite,
     }

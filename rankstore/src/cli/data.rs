@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-use store_core::internal::{borrowed, off_runtime};
+use store_core::backend::{borrowed, off_runtime};
 
 use crate::{
     Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Leasing, PrefixDeletion, Registry,

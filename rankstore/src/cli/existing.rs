@@ -4,14 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::internal::{DEFAULT_TIMEOUT, without_aliases};
-
 use crate::backend::{Backoff, Deadline};
 use crate::{Error, ErrorKind, Registry, Result, Store, StoreUrl};
 
 /// Fails if the store is a file that does not exist.
 pub async fn open(registry: &Registry, url: StoreUrl) -> Result<Arc<dyn Store>> {
-    match missing_file(&without_aliases(registry, url.clone())?)? {
+    match missing_file(&registry.resolve(url.clone())?)? {
         Some(path) => Err(Error::new(
             ErrorKind::Io,
             format!("{path:?} does not exist"),
@@ -22,12 +20,8 @@ pub async fn open(registry: &Registry, url: StoreUrl) -> Result<Arc<dyn Store>> 
 
 /// Waits for another process to create the file, as a client waits for its server.
 pub async fn open_once_created(registry: &Registry, url: StoreUrl) -> Result<Arc<dyn Store>> {
-    let target = without_aliases(registry, url.clone())?;
-    let deadline = Deadline::after(
-        target
-            .duration_option("timeout")?
-            .unwrap_or(DEFAULT_TIMEOUT),
-    );
+    let target = registry.resolve(url.clone())?;
+    let deadline = Deadline::after(target.timeout()?);
     let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
     while let Some(path) = missing_file(&target)? {
         if deadline.run(pauses.pause()).await.is_none() || deadline.has_passed() {

@@ -80,12 +80,10 @@ fn resolve(place: &Place, timeout: Option<Duration>) -> Result<(StoreUrl, Member
             let message = "hash:// lives in one process, so ranks cannot meet there";
             return Err(Error::new(ErrorKind::BadUrl, message));
         }
-        "env" => {
-            url = store_tcp::internal::with_rank(url, member.rank(), Some(member.world_size()))
-        }
+        "env" => url = store_tcp::with_rank(url, member.rank(), Some(member.world_size())),
         _ => {}
     }
-    store_tcp::internal::label_as_rank(member.rank());
+    store_tcp::label_as_rank(member.rank());
     Ok((url, member))
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use store_coord::internal::{job_states, remove_job};
-use store_core::internal::escaped;
+use store_core::text::escaped;
 
 use super::exit::{Answer, Failure};
 use super::{existing, output};

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
-use store_core::internal::{escaped, escaped_json};
+use store_core::text::{escaped, escaped_json};
 
 use super::exit::Failure;
 

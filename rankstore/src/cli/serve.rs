@@ -3,7 +3,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use store_core::internal::{off_runtime, shown_address};
+use store_core::backend::off_runtime;
+use store_core::text::shown_address;
 
 use super::exit::{Answer, Failure};
 use super::output;

@@ -6,12 +6,12 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use store_core::internal::borrowed;
+use store_core::backend::borrowed;
 use store_core::{ErrorKind, Result, Store, StoreExt};
 
 use super::rank::Rank;
 use crate::encoding::{from_json, to_json};
-use crate::keys::{absent, first_wins, read_json, remove};
+use crate::keys::{first_wins, read_json, remove};
 use crate::long::{part_key, remove_long};
 use crate::ranges::Ranges;
 
@@ -69,7 +69,7 @@ impl Rendezvous<'_> {
     async fn blocks_in_use(&self) -> Result<Vec<Range<u32>>> {
         let mut blocks = self.blocks();
         let marks = Vec::from_iter(blocks.iter().filter_map(|block| self.mark(block.start)));
-        let unmarked = absent(self.store(), &marks).await?;
+        let unmarked = self.store().absent(&marks).await?;
         blocks.retain(|block| {
             self.mark(block.start)
                 .is_none_or(|mark| !unmarked.contains(&mark))
@@ -137,7 +137,7 @@ impl Rendezvous<'_> {
         let mut missing = Ranges::from(vec![(0, self.world_size.into())]);
         for block in self.blocks_in_use().await? {
             let slots = self.slots(block.clone());
-            let empty = absent(self.store(), &slots).await?;
+            let empty = self.store().absent(&slots).await?;
             for (rank, slot) in block.map(u64::from).zip(slots) {
                 if !empty.contains(&slot) {
                     missing.0.remove(rank..rank + 1);

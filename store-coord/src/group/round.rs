@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use store_core::internal::borrowed;
+use store_core::backend::borrowed;
 use store_core::{Bytes, Error, ErrorKind, Result};
 
 use super::rendezvous::Rendezvous;

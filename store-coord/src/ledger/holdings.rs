@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rangemap::RangeSet;
+use store_core::backend::borrowed;
 use store_core::backend::nonce;
-use store_core::internal::borrowed;
-use store_core::{Bytes, Result, Store};
+use store_core::{Bytes, Result, Store, StoreExt};
 
 use super::journal::{Journal, replay};
-use crate::keys::{KEYS_PER_LOOKUP, read_json, read_present, remove, run_all};
-use crate::liveness::Liveness;
+use crate::keys::{KEYS_PER_LOOKUP, read_json, remove, run_all};
 use crate::long::{part_key, part_len, remove_long, write_long};
+use crate::parts::Liveness;
 
 pub(super) const COUNTER: &str = "workers";
 /// So many workers are looked for at a time, whatever the counter says.
@@ -122,7 +122,7 @@ impl Holdings {
     /// Those of `workers` that have neither left nor been written off.
     pub(super) async fn read(&self, workers: Vec<String>) -> Result<Vec<(String, Holding)>> {
         let keys = Vec::from_iter(workers.iter().map(|worker| self.key(worker)));
-        let heads = read_present(self.store(), &keys).await?;
+        let heads = self.store().try_multi_get(&keys).await?;
         let reads = workers.into_iter().zip(heads).filter_map(|(worker, head)| {
             let head = head.filter(|head| !head.is_empty())?;
             Some(async move {
@@ -153,7 +153,7 @@ impl Holdings {
                     .take(KEYS_PER_LOOKUP)
                     .map(|part| part_key(key, part)),
             );
-            for part in read_present(self.store(), &keys).await? {
+            for part in self.store().try_multi_get(&keys).await? {
                 let Some(bytes) = part else { return Ok(None) };
                 text.extend(bytes);
             }

@@ -15,8 +15,8 @@ use crate::deadlines::{within, writing_within};
 use crate::encoding::{from_json, to_json};
 use crate::errors::{corrupt, invalid};
 use crate::keys::{key_prefix, log_cleanup_error};
-use crate::liveness::check_ttl;
 use crate::long::{Written, read_long, write_long};
+use crate::parts::check_ttl;
 
 /// Keeps the cursor far from overflow.
 const MOST_ITEMS: u64 = 1 << 62;

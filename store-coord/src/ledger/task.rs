@@ -11,7 +11,7 @@ use super::holdings::Holding;
 use super::recovery::{self, Recovery};
 use super::state::Shared;
 use super::watcher::Watcher;
-use crate::liveness::{Heartbeat, look_interval};
+use crate::parts::{Heartbeat, look_interval};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 

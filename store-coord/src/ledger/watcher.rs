@@ -5,14 +5,13 @@
 use std::time::Duration;
 
 use store_core::Result;
-use store_core::internal::borrowed;
 use tokio::time::{Instant, sleep_until};
 
 use super::holdings::{Holding, Holdings};
 use super::recovery::{self, Recovery};
 use super::run::Run;
 use crate::keys::read_json;
-use crate::liveness::{Observer, look_interval};
+use crate::parts::{Observer, look_interval};
 use crate::ranges::Ranges;
 
 pub(super) struct Watcher<'a> {
@@ -35,7 +34,7 @@ impl<'a> Watcher<'a> {
     }
 
     pub(super) fn next_step(&self, pause: Duration) -> Instant {
-        self.observer.next_look(pause)
+        (self.observer.next_look(pause, Instant::now().into_std())).into()
     }
 
     /// Gives the latest record.
@@ -57,8 +56,10 @@ impl<'a> Watcher<'a> {
     }
 
     async fn look(&mut self) -> Result<()> {
-        let ids = borrowed(&self.watched);
-        self.observer.look(&self.holdings.liveness, &ids).await
+        let liveness = &self.holdings.liveness;
+        let look = liveness.look(self.watched.clone()).await?;
+        self.observer.observe(look, liveness.ttl);
+        Ok(())
     }
 
     /// Or the observer would take calls that are slow for an outage, and never judge.
@@ -66,7 +67,7 @@ impl<'a> Watcher<'a> {
         let interval = look_interval(self.holdings.liveness.ttl);
         let looking = async {
             loop {
-                sleep_until(self.observer.next_look(interval)).await;
+                sleep_until(self.next_step(interval)).await;
                 if let Err(error) = self.look().await {
                     return error;
                 }

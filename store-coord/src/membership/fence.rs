@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use store_core::internal::Fence;
+use store_core::backend::Fence;
 use store_core::{Error, Result, Store, async_trait};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};

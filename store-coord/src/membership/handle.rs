@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::backend::Deadline;
-use store_core::internal::host_name;
 use store_core::{Error, ErrorKind, Result, Store};
 
 use super::generation::Generation;
@@ -71,7 +70,11 @@ impl Membership {
             max,
             ttl: DEFAULT_TTL.max(store.info().limits().min_lease_ttl.unwrap_or_default()),
             has_leases: store.as_leasing().is_some(),
-            label: format!("{}:{}", host_name(), std::process::id()),
+            label: format!(
+                "{}:{}",
+                gethostname::gethostname().display(),
+                std::process::id()
+            ),
             settle: Duration::from_secs(5),
             rejoin: Duration::from_secs(90),
             fixed_rank: None,

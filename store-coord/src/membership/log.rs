@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
-use store_core::{Result, Store};
+use store_core::{Result, Store, StoreExt};
 
 use crate::encoding::{from_json, to_json};
-use crate::keys::{read_json, read_present};
+use crate::keys::read_json;
 
 /// So many entries are read at a time, whatever the counter says.
 const MOST_READ: u64 = 1 << 20;
@@ -90,7 +90,7 @@ impl Log {
                 .iter()
                 .map(|number| entry_key(&self.prefix, *number)),
         );
-        for (number, bytes) in numbers.into_iter().zip(read_present(store, &keys).await?) {
+        for (number, bytes) in numbers.into_iter().zip(store.try_multi_get(&keys).await?) {
             let Some(bytes) = bytes else { continue };
             let Entry { member, says } = from_json(&bytes)?;
             self.gaps.remove(&number);

@@ -4,12 +4,12 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 use store_core::backend::nonce;
-use store_core::{Bytes, Error, ErrorKind, Result, Store};
+use store_core::{Bytes, Error, ErrorKind, Result, Store, StoreExt};
 
 use super::keys::{Keys, ListKeys};
 use crate::encoding::{from_json, to_json};
 use crate::errors::corrupt;
-use crate::keys::{log_cleanup_error, read_present};
+use crate::keys::log_cleanup_error;
 use crate::ranges::Ranges;
 
 /// A cause names so many lost members.
@@ -112,11 +112,9 @@ pub(super) async fn read_seats(
     list: &ListKeys,
     size: u32,
 ) -> Result<Vec<Option<Seat>>> {
-    let seats = read_present(
-        store,
-        &Vec::from_iter((0..size).map(|rank| list.seat(rank))),
-    )
-    .await?;
+    let seats = store
+        .try_multi_get(&Vec::from_iter((0..size).map(|rank| list.seat(rank))))
+        .await?;
     seats
         .iter()
         .map(|seat| seat.as_deref().map(from_json).transpose())

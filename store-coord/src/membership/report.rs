@@ -16,8 +16,8 @@ use super::record::{Ending, Outcome, Record, read_seats};
 use super::tidying::delete_under;
 use crate::encoding::from_json;
 use crate::errors::invalid;
-use crate::keys::{read_json, read_present};
-use crate::liveness::Liveness;
+use crate::keys::read_json;
+use crate::parts::Liveness;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -137,7 +137,7 @@ pub async fn job_states(store: &Arc<dyn Store>) -> Result<Vec<(String, JobState)
         .capability::<dyn KeyListing>()?
         .list_keys(&prefix)
         .await?;
-    let records = keys.iter().zip(read_present(&**store, &keys).await?);
+    let records = keys.iter().zip(store.try_multi_get(&keys).await?);
     let states = records
         .filter_map(|(key, bytes)| Some((key.strip_prefix(&prefix)?, bytes?)))
         .map(|(id, bytes)| async move {

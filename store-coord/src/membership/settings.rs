@@ -6,7 +6,7 @@ use store_core::{Result, Store};
 
 use super::record::Terms;
 use crate::errors::invalid;
-use crate::liveness::check_ttl;
+use crate::parts::check_ttl;
 
 const LONGEST_LABEL: usize = 256;
 

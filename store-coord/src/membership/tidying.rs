@@ -8,7 +8,7 @@ use super::keys::Keys;
 use super::record::{Ending, Record};
 use crate::encoding::to_json;
 use crate::keys::{log_cleanup_error, read_json};
-use crate::liveness::Liveness;
+use crate::parts::Liveness;
 
 const ENDINGS_KEPT: usize = 8;
 
@@ -27,7 +27,7 @@ pub(super) async fn tidy(liveness: Liveness, keys: Keys, before: Record, dead: V
                 .await?;
         }
         liveness
-            .forget(&store_core::internal::borrowed(&dead))
+            .forget(&store_core::backend::borrowed(&dead))
             .await?;
         // The one before it too, for what was written there late, or left by a watcher that died.
         for number in before.number().saturating_sub(1).max(1)..=before.number() {

@@ -13,7 +13,7 @@ use super::record::{Formed, Outcome, Record, Seat, Stored, named, new_id, read_s
 use super::settings::Settings;
 use super::tidying::tidy;
 use crate::encoding::to_json;
-use crate::liveness::{Liveness, Observer, look_interval};
+use crate::parts::{Liveness, Observer, look_interval};
 
 /// It keeps the record small.
 const MOST_DEPARTED_RANGES: usize = 256;
@@ -158,7 +158,9 @@ impl Watcher {
             log.read_on(store).await?;
             (self.log, self.read_afresh) = (log, now + ttl);
         }
-        let is_look_due = duty.observer.is_look_due(Self::look_interval(ttl));
+        let is_look_due = duty
+            .observer
+            .is_look_due(Self::look_interval(ttl), Instant::now().into_std());
         let seats_of = record
             .formed
             .as_ref()
@@ -180,7 +182,11 @@ impl Watcher {
             );
             members.sort_unstable();
             members.dedup();
-            duty.observer.look(duty.liveness, &members).await?;
+            let look = duty
+                .liveness
+                .look((&members).iter().map(|id| id.to_string()).collect())
+                .await?;
+            duty.observer.observe(look, duty.liveness.ttl);
         }
         // After the look, since one who leaves says so before it falls silent.
         self.log.read_on(store).await

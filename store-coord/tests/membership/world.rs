@@ -7,7 +7,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use parking_lot::Mutex;
 use store_core::backend::{
-    Driven, Driver, LeaseClaim, LeaseSource, add_to_counter, compare_matches,
+    DeleteSource, Driven, Driver, LeaseClaim, LeaseSource, PrefixDeleteSource, add_to_counter,
+    compare_matches,
 };
 use store_core::{Bytes, Error, ErrorKind, Leases, Result, Store, StoreInfo, async_trait};
 use tokio::sync::{Notify, watch};
@@ -53,7 +54,6 @@ struct Client(Arc<Link>);
 
 impl World {
     pub fn new(seed: u64, has_leases: bool) -> Arc<Self> {
-        store_core::internal::renew_on_this_runtime();
         Arc::new(Self {
             data: Mutex::default(),
             health: watch::Sender::new(Health::Up),
@@ -207,21 +207,12 @@ impl Driver for Client {
         .await
     }
 
-    fn offered(&self) -> &[&str] {
-        &["KeyDeletion", "PrefixDeletion"]
+    fn offer_deletion(self: Arc<Self>) -> Option<Arc<dyn DeleteSource>> {
+        Some(self)
     }
 
-    async fn delete(&self, key: &str) -> Result<bool> {
-        self.change(1, |data| data.keys.remove(key).is_some()).await
-    }
-
-    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
-        self.change(1, |data| {
-            data.keys
-                .extract_if(.., |key, _| key.starts_with(prefix))
-                .count() as u64
-        })
-        .await
+    fn offer_prefix_deletion(self: Arc<Self>) -> Option<Arc<dyn PrefixDeleteSource>> {
+        Some(self)
     }
 
     fn offer_leases(self: Arc<Self>) -> Option<Arc<dyn LeaseSource>> {
@@ -234,7 +225,30 @@ impl Driver for Client {
 }
 
 #[async_trait]
+impl DeleteSource for Client {
+    async fn delete(&self, key: &str) -> Result<bool> {
+        self.change(1, |data| data.keys.remove(key).is_some()).await
+    }
+}
+
+#[async_trait]
+impl PrefixDeleteSource for Client {
+    async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
+        self.change(1, |data| {
+            data.keys
+                .extract_if(.., |key, _| key.starts_with(prefix))
+                .count() as u64
+        })
+        .await
+    }
+}
+
+#[async_trait]
 impl LeaseSource for Client {
+    fn runtime(&self) -> Result<tokio::runtime::Handle> {
+        Ok(tokio::runtime::Handle::current())
+    }
+
     async fn with_own_connections(self: Arc<Self>) -> Result<Arc<dyn LeaseSource>> {
         Ok(self)
     }

@@ -32,7 +32,6 @@ struct World {
 impl World {
     /// Odd seeds have leases.
     async fn new(seed: u64, probe: Arc<Probe>, items: u64) -> Self {
-        store_core::internal::renew_on_this_runtime();
         let url = format!("hash://{}", unique_name());
         let leases = (seed % 2 == 1).then_some((url.clone(), open(&url).await));
         let options = Ledger::options().with_ttl(TTL);

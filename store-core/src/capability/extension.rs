@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use crate::handle::fence::{Fence, fenced};
-use crate::handle::{Deadline, Effect, Lifecycle, overdue};
+use crate::call::fence::{Fence, fenced};
+use crate::call::{Deadline, Effect, Lifecycle, overdue};
 use crate::{Error, Result, StoreInfo};
 
 /// A call of [`StoreExt::extension`](crate::StoreExt::extension), on its way down through wrappers to the

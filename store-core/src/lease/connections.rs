@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use super::source::LeaseSource;
 use crate::Result;
-use crate::handle::{Deadline, Effect, overdue};
+use crate::call::{Deadline, Effect, overdue};
 use crate::remote::Cached;
 
-pub(super) struct Connections {
+pub(super) struct RenewalConnections {
     origin: Arc<dyn LeaseSource>,
     own: Cached<Arc<dyn LeaseSource>>,
 }
 
-impl Connections {
+impl RenewalConnections {
     pub(super) fn new(origin: Arc<dyn LeaseSource>) -> Self {
         Self {
             origin,
@@ -150,8 +150,8 @@ mod tests {
         }
     }
 
-    fn connections(dials: &'static [u64]) -> Connections {
-        Connections::new(Arc::new(Dials(dials, AtomicUsize::new(0))))
+    fn connections(dials: &'static [u64]) -> RenewalConnections {
+        RenewalConnections::new(Arc::new(Dials(dials, AtomicUsize::new(0))))
     }
 
     #[tokio::test(start_paused = true)]

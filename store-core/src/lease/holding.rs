@@ -1,16 +1,17 @@
 //! The holder's side of a lease.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::thread::renewal_runtime;
 use crate::Result;
-use crate::handle::Deadline;
+use crate::call::Deadline;
 
 #[derive(Clone, Debug)]
 pub(super) enum Status {
@@ -23,11 +24,28 @@ pub(super) enum Status {
 
 /// What a lease shares with the task that renews it.
 #[derive(Debug)]
-pub(super) struct Holding(pub(super) watch::Sender<Status>);
+pub(super) struct Holding {
+    pub(super) status: watch::Sender<Status>,
+    is_renewed: AtomicBool,
+    /// Where that task runs.
+    runtime: Handle,
+}
 
 impl Holding {
+    pub(super) fn new(runtime: Handle) -> Self {
+        Self {
+            status: watch::Sender::new(Status::Acquiring),
+            is_renewed: AtomicBool::new(true),
+            runtime,
+        }
+    }
+
+    pub(super) fn is_renewed(&self) -> bool {
+        self.is_renewed.load(Ordering::Relaxed)
+    }
+
     pub(super) fn begin_release(&self) {
-        self.0.send_if_modified(|status| {
+        self.status.send_if_modified(|status| {
             let is_live = matches!(status, Status::Acquiring | Status::HeldUntil(_));
             if is_live {
                 *status = Status::Releasing;
@@ -37,7 +55,7 @@ impl Holding {
     }
 
     pub(super) async fn until(&self, is_reached: impl Fn(&Status) -> bool) -> Status {
-        let mut statuses = self.0.subscribe();
+        let mut statuses = self.status.subscribe();
         let reached = statuses.wait_for(is_reached).await;
         reached.map_or(Status::Ended(Ok(())), |status| status.clone())
     }
@@ -87,6 +105,11 @@ impl Lease {
         self.holding.until(Status::is_lost).await;
     }
 
+    /// Lets the lease run out, as that of a frozen process does. It can still be released.
+    pub fn stop_renewing(&self) {
+        self.holding.is_renewed.store(false, Ordering::Relaxed);
+    }
+
     /// Frees the name at once. If that fails, it is free after the `ttl`.
     pub async fn release(&self) -> Result<()> {
         self.holding.release().await
@@ -125,24 +148,22 @@ impl HeldLeases {
         }
     }
 
-    /// It begins at once. One that cannot be released soon runs out, which is no failure of closing.
+    /// The releases begin at once. A lease that cannot be released soon runs out, which is no failure of closing.
     pub(crate) fn release_all(&self) -> impl Future<Output = ()> + use<> {
         let mut listed = self.0.lock();
         listed.is_closed = true;
         let holdings = Vec::from_iter(listed.holdings.iter().filter_map(Weak::upgrade));
         holdings.iter().for_each(|holding| holding.begin_release());
         async move {
-            if holdings.is_empty() {
+            let Some(runtime) = holdings.first().map(|holding| holding.runtime.clone()) else {
                 return;
-            }
+            };
             let releasing = async move {
                 let releases = join_all(holdings.iter().map(|holding| holding.release()));
                 Deadline::for_closing(Duration::MAX).run(releases).await;
             };
             // The deadline needs a timer, and the caller of a store in memory may have no runtime.
-            if let Ok(runtime) = renewal_runtime() {
-                let _ = runtime.spawn(releasing).await;
-            }
+            let _ = runtime.spawn(releasing).await;
         }
     }
 }

@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 
-use super::connections::Connections;
-use super::holding::{HeldLeases, Holding, Lease, Status};
-use super::renewal::Renewal;
+use super::connections::RenewalConnections;
+use super::holding::{HeldLeases, Holding, Lease};
+use super::renewal::{OpenHandle, Renewal};
 use super::snapshot::Leases;
 use super::source::{LeaseClaim, LeaseSource};
-use super::thread::renewal_runtime;
-use crate::handle::{Deadline, OpenHandle};
+use crate::call::{Deadline, Lifecycle};
 use crate::remote::unique_number;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,15 +19,17 @@ use crate::{Error, ErrorKind, Result};
 const LONGEST_TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 pub(crate) struct Leaser {
-    pub(crate) source: Arc<dyn LeaseSource>,
-    connections: Arc<Connections>,
+    source: Arc<dyn LeaseSource>,
+    handle: Arc<OpenHandle>,
+    connections: Arc<RenewalConnections>,
     held: HeldLeases,
 }
 
 impl Leaser {
-    pub(crate) fn new(source: Arc<dyn LeaseSource>) -> Self {
+    pub(crate) fn new(source: Arc<dyn LeaseSource>, life: &Lifecycle) -> Self {
         Self {
-            connections: Arc::new(Connections::new(Arc::clone(&source))),
+            handle: Arc::new(OpenHandle(life.share())),
+            connections: Arc::new(RenewalConnections::new(Arc::clone(&source))),
             source,
             held: HeldLeases::default(),
         }
@@ -40,7 +41,6 @@ impl Leaser {
         name: &str,
         value: &[u8],
         ttl: Duration,
-        handle: &Arc<OpenHandle>,
     ) -> Result<Option<Lease>> {
         let shortest = self.source.min_ttl();
         if !(shortest..=LONGEST_TTL).contains(&ttl) {
@@ -49,10 +49,10 @@ impl Leaser {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let runtime = renewal_runtime()?;
-        // It is there from the start, so that dropping this call releases what is granted.
+        let runtime = self.source.runtime()?;
+        // The lease is there from the start, so that dropping this call releases what is granted.
         let mut lease = Lease {
-            holding: Arc::new(Holding(watch::Sender::new(Status::Acquiring))),
+            holding: Arc::new(Holding::new(runtime.clone())),
             token: 0,
         };
         self.held.add(&lease);
@@ -65,7 +65,7 @@ impl Leaser {
                 holder: (unique_number() >> 1).max(1),
             },
             holding: Arc::clone(&lease.holding),
-            handle: Arc::clone(handle),
+            handle: Arc::clone(&self.handle),
         };
         let (report, granted) = oneshot::channel();
         runtime.spawn(renewal.run(report));
@@ -76,28 +76,25 @@ impl Leaser {
         }))
     }
 
+    pub(crate) async fn list(&self, prefix: &str) -> Result<Leases> {
+        self.source.list(prefix).await
+    }
+
     pub(crate) async fn changed(&self, seen: &Leases, timeout: Duration) -> Result<Leases> {
-        let look =
-            async || Ok(Some(self.source.list(seen.prefix()).await?).filter(|now| now != seen));
-        let (deadline, watching) = (Deadline::after(timeout), async {
+        let look = async || Ok(Some(self.list(seen.prefix()).await?).filter(|now| now != seen));
+        let watching = async {
             loop {
                 if let Some(now) = look().await? {
                     return Ok(now);
                 }
                 self.source.until_change(seen).await?;
             }
-        });
-        if !timeout.is_zero()
-            && let Some(outcome) = deadline.run(watching).await
-        {
-            return outcome;
-        }
-        let last_look: Option<Result<_>> = Deadline::grace().run(look()).await;
-        let timeout = Error::timeout(deadline.elapsed());
-        match last_look {
-            Some(now) => now?.ok_or_else(|| timeout.with_source("no lease changed")),
-            None => Err(timeout.unanswered()),
-        }
+        };
+        let describe = |timeout: Error| match timeout.is_unanswered() {
+            true => timeout,
+            false => timeout.with_source("no lease changed"),
+        };
+        (Deadline::after(timeout).wait(watching, look(), describe)).await
     }
 
     pub(crate) async fn close(&self) {

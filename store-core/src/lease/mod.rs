@@ -13,4 +13,3 @@ pub use holding::Lease;
 pub(crate) use leaser::Leaser;
 pub use snapshot::Leases;
 pub use source::{LeaseClaim, LeaseSource};
-pub use thread::renew_on_this_runtime;

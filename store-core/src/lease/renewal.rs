@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::connections::Connections;
+use super::connections::RenewalConnections;
 use super::holding::{Holding, Status};
 use super::source::{LeaseClaim, LeaseSource};
-use crate::handle::{Deadline, Effect, OpenHandle, overdue};
+use crate::call::{Deadline, Effect, Lifecycle, overdue};
 use crate::{ErrorKind, Result};
 
 /// A lease is renewed so many times in its `ttl`, and each renewal has that long to be answered.
@@ -19,8 +19,17 @@ const RENEWALS: u32 = 4;
 const MARGIN: u32 = 20;
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
+/// Closes a handle once that and all its leases are dropped.
+pub(super) struct OpenHandle(pub(super) Lifecycle);
+
+impl Drop for OpenHandle {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
 pub(super) struct Renewal {
-    pub(super) connections: Arc<Connections>,
+    pub(super) connections: Arc<RenewalConnections>,
     pub(super) claim: LeaseClaim,
     pub(super) holding: Arc<Holding>,
     pub(super) handle: Arc<OpenHandle>,
@@ -51,7 +60,7 @@ impl Renewal {
         } else {
             self.release().await
         };
-        self.holding.0.send_replace(Status::Ended(released));
+        self.holding.status.send_replace(Status::Ended(released));
     }
 
     fn interval(&self) -> Duration {
@@ -60,7 +69,7 @@ impl Renewal {
 
     /// Counts from when the request was `sent`. A lease that its holder may have seen lost stays so.
     fn extend(&self, sent: Instant) {
-        self.holding.0.send_if_modified(|status| {
+        self.holding.status.send_if_modified(|status| {
             if !status.is_lost() {
                 *status = Status::HeldUntil(sent + self.claim.ttl - self.claim.ttl / MARGIN);
             }
@@ -86,10 +95,16 @@ impl Renewal {
     /// Ends when the lease is lost.
     async fn keep(&self) {
         loop {
-            let Status::HeldUntil(end) = self.holding.0.borrow().clone() else {
+            let Status::HeldUntil(end) = self.holding.status.borrow().clone() else {
                 return;
             };
             sleep_until(end - (self.claim.ttl - self.interval() - self.claim.ttl / MARGIN)).await;
+            if !self.holding.is_renewed() {
+                sleep_until(end).await;
+                // The holder learns of the loss, and the name is left to run out.
+                self.holding.status.send_modify(|_| {});
+                return std::future::pending().await;
+            }
             let renewing = Deadline::after(end.saturating_duration_since(Instant::now()));
             match renewing.run(self.renew()).await.flatten() {
                 Some(sent) if Instant::now() < end => self.extend(sent),
@@ -118,7 +133,7 @@ impl Renewal {
 
     async fn release(&self) -> Result<()> {
         // After its `ttl`, there is nothing left to release.
-        let deadline = Deadline::for_call(self.handle.info().timeout().min(self.claim.ttl));
+        let deadline = Deadline::for_call(self.handle.0.info().timeout().min(self.claim.ttl));
         let send = |source: Arc<dyn LeaseSource>| async move { source.release(&self.claim).await };
         let releasing = self.connections.until_answered(self.interval(), send);
         (deadline.run(releasing).await).unwrap_or_else(|| Err(overdue(&deadline, Effect::Write)))

@@ -58,6 +58,12 @@ pub trait LeaseSource: Send + Sync + 'static {
     /// is closed. Write it if dropping does not close the connections at once.
     async fn disconnect(&self) {}
 
+    /// The runtime on which leases are acquired, renewed and released. The default is a thread that all
+    /// leases of the process share. A source whose time is that of a simulation gives the simulation's runtime.
+    fn runtime(&self) -> Result<tokio::runtime::Handle> {
+        super::thread::renewal_runtime()
+    }
+
     /// For [`Limits::min_lease_ttl`](crate::Limits::min_lease_ttl).
     fn min_ttl(&self) -> Duration {
         Duration::from_millis(100)

@@ -1,7 +1,5 @@
 //! The one thread on which a process renews its leases.
 
-use std::cell::Cell;
-
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 
@@ -10,19 +8,7 @@ use crate::{Error, ErrorKind, Result};
 /// With the id of its process, since a forked child has no such thread.
 static RUNTIME: Mutex<Option<(u32, Handle)>> = Mutex::new(None);
 
-thread_local! {
-    static IS_SIMULATED: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Makes the leases that this thread acquires follow its own runtime's clock. It is for simulations.
-pub fn renew_on_this_runtime() {
-    IS_SIMULATED.set(true);
-}
-
 pub(super) fn renewal_runtime() -> Result<Handle> {
-    if IS_SIMULATED.get() {
-        return Ok(Handle::current());
-    }
     let (process, mut current) = (std::process::id(), RUNTIME.lock());
     if let Some((_, handle)) = current.as_ref().filter(|(owner, _)| *owner == process) {
         return Ok(handle.clone());
@@ -41,7 +27,7 @@ pub(super) fn renewal_runtime() -> Result<Handle> {
     thread
         .spawn(move || runtime.block_on(std::future::pending::<()>()))
         .map_err(failed)?;
-    // The parent's must not be dropped here: its poller is shared with the parent.
+    // The parent's runtime must not be dropped here: its poller is shared with the parent.
     std::mem::forget(current.replace((process, handle.clone())));
     Ok(handle)
 }

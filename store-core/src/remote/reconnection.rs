@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Backoff;
-use crate::handle::Deadline;
+use crate::call::{Backoff, Deadline};
 use crate::{Error, ErrorKind, Result, StoreInfo, StoreUrl};
 
 /// How long opening goes on in silence.
@@ -68,8 +67,7 @@ impl Reconnection {
         ))
     }
 
-    /// For how long a request is repeated. It is no part of the API.
-    #[doc(hidden)]
+    /// For how long a request is repeated.
     pub fn window(&self) -> Duration {
         self.window
     }

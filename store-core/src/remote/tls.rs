@@ -1,7 +1,7 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::off_runtime;
 use crate::error::bad_url;
-use crate::internal::off_runtime;
 use crate::{Error, Result, StoreUrl};
 
 /// What the URL options `tls`, `ca`, `cert` and `key` ask of a client.
@@ -44,29 +44,45 @@ impl TlsFiles {
         }
     }
 
+    /// For mutual TLS with files that no URL names.
+    pub fn mutual(ca: PathBuf, cert: PathBuf, key: PathBuf) -> Self {
+        Self {
+            ca: Some(ca),
+            identity: Some((cert, key)),
+        }
+    }
+
+    /// The files that are named, in the order `ca`, `cert`, `key`.
+    pub fn paths(&self) -> [Option<&Path>; 3] {
+        let (cert, key) = (self.identity.as_ref().map(|(cert, key)| (&**cert, &**key))).unzip();
+        [self.ca.as_deref(), cert, key]
+    }
+
     /// Reads the files, if there are any, off the runtime.
     pub async fn read(files: Option<Self>) -> Result<Option<TlsPems>> {
-        let Some(Self { ca, identity }) = files else {
-            return Ok(None);
-        };
-        off_runtime(move || {
-            let ca = ca.map(|ca| read_pem("ca", ca, "CERTIFICATE"));
-            let identity = identity.map(|(cert, key)| {
-                let cert = read_pem("cert", cert, "CERTIFICATE")?;
-                Ok::<_, Error>((cert, read_pem("key", key, "PRIVATE KEY")?))
-            });
-            Ok(Some(TlsPems {
-                ca: ca.transpose()?,
-                identity: identity.transpose()?,
-            }))
+        match files {
+            Some(files) => off_runtime(move || files.read_blocking().map(Some)).await,
+            None => Ok(None),
+        }
+    }
+
+    /// Reads the files on this thread.
+    pub fn read_blocking(&self) -> Result<TlsPems> {
+        let ca = (self.ca.as_ref()).map(|ca| read_pem("ca", ca, "CERTIFICATE"));
+        let identity = self.identity.as_ref().map(|(cert, key)| {
+            let cert = read_pem("cert", cert, "CERTIFICATE")?;
+            Ok::<_, Error>((cert, read_pem("key", key, "PRIVATE KEY")?))
+        });
+        Ok(TlsPems {
+            ca: ca.transpose()?,
+            identity: identity.transpose()?,
         })
-        .await
     }
 }
 
-fn read_pem(option: &str, path: PathBuf, label: &str) -> Result<Vec<u8>> {
+fn read_pem(option: &str, path: &Path, label: &str) -> Result<Vec<u8>> {
     let unusable = || bad_url(format!("cannot use {option}={}", path.display()));
-    let pem = std::fs::read(&path).map_err(|cause| unusable().with_source(cause))?;
+    let pem = std::fs::read(path).map_err(|cause| unusable().with_source(cause))?;
     match String::from_utf8_lossy(&pem).contains(&format!("{label}-----")) {
         true => Ok(pem),
         false => Err(unusable().with_source(format!("it has no {label} in PEM form"))),

@@ -1,9 +1,9 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use super::secrets::shown_address;
 use crate::Result;
 use crate::error::bad_url;
+use crate::text::shown_address;
 
 /// One host and port of a URL. It displays as `host:port`, with an IPv6 address in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -13,8 +13,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// For a host that a server names, and so is in no URL. It is no part of the API.
-    #[doc(hidden)]
+    /// For a host that a server names, and so is in no URL.
     pub fn new(host: impl Into<String>, port: u16) -> Self {
         let host = host.into();
         Self { host, port }

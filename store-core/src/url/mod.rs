@@ -12,5 +12,4 @@ mod store_url;
 
 pub use duration::parse_duration;
 pub use endpoint::Endpoint;
-pub use secrets::shown_address;
-pub use store_url::{StoreUrl, with_secrets};
+pub use store_url::StoreUrl;

@@ -1,12 +1,10 @@
 //! Splits a URL into its parts. The `url` crate is no help here: it refuses a list of hosts, and
 //! rewrites paths.
 
-use std::net::Ipv6Addr;
-
 use super::endpoint::Endpoint;
 use super::options::Options;
 use super::percent::decode;
-use super::secrets::{HIDDEN, has_secret_option, is_secret, shown_address};
+use super::secrets::{has_secret_option, is_secret};
 use super::store_url::StoreUrl;
 use crate::error::bad_url;
 use crate::{Error, Result};
@@ -108,36 +106,23 @@ fn ends_inside_password(authority: &str, hosts: &str, path: &str, query: &str) -
     path.contains('@') || at_in_name || at_in_value
 }
 
+/// Any part of the text may be a password, so it is repeated only if it is a plain address or path.
 fn no_scheme(text: &str) -> Error {
     if text.is_empty() {
         return bad_url("the URL is empty; write one such as tcp://HOST:PORT");
     }
-    // Options may hold a secret, and the fix does not need them.
-    let location = text.split('?').next().unwrap_or_default();
-    let is_file = ["/", "file:", "sqlite:"]
-        .iter()
-        .any(|start| text.starts_with(start));
-    let shown = match text.rsplit_once('@') {
-        // Either side of it may be part of a secret.
-        Some((head, _)) if head.contains('?') => HIDDEN.to_owned(),
-        Some((_, tail)) => {
-            let hosts = tail.split('?').next().unwrap_or_default();
-            format!("{HIDDEN}@{}", shown_address(hosts))
-        }
-        None if is_file => location.to_owned(),
-        None => shown_address(location).to_owned(),
-    };
-    let fix = match shown.split_once(':') {
-        _ if shown.starts_with('/') => format!("file://{shown}"),
-        _ if shown.parse::<Ipv6Addr>().is_ok() => format!("tcp://[{shown}]:PORT"),
-        Some((scheme @ ("file" | "sqlite"), rest)) => format!("{scheme}:///path/to/{rest}"),
-        Some((scheme, rest)) if is_scheme(scheme) && rest.parse::<u16>().is_err() => {
+    let is_endpoint = |text| Endpoint::parse(text, None, "").is_ok();
+    let fix = match text.split_once(':') {
+        _ if is_endpoint(text) => format!("tcp://{text}"),
+        Some((scheme, rest)) if is_scheme(scheme) && is_endpoint(rest) => {
             format!("{scheme}://{rest}")
         }
-        Some(_) => format!("tcp://{shown}"),
-        None => "tcp://HOST:PORT or file:///PATH".to_owned(),
+        None if text.starts_with('/') && !text.contains(['?', '=', '@']) => {
+            format!("file://{text}")
+        }
+        _ => "tcp://HOST:PORT or file:///PATH".to_owned(),
     };
     bad_url(format!(
-        "{shown:?} does not start with SCHEME://; write {fix}"
+        "the URL does not start with SCHEME://; write {fix}"
     ))
 }

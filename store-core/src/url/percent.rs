@@ -4,7 +4,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 
 use crate::Result;
 use crate::error::bad_url;
-use crate::internal::is_unsafe_to_show;
+use crate::text::is_unsafe_to_show;
 
 /// Escapes the characters in `set`, and leaves accents readable.
 pub(super) fn escape(text: &str, set: &'static AsciiSet) -> String {

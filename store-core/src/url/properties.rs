@@ -2,7 +2,7 @@
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{StoreUrl, with_secrets};
+use super::StoreUrl;
 
 /// Any use of a URL, and all that it shows.
 fn exercise(text: &str) -> (Option<StoreUrl>, String) {
@@ -33,7 +33,7 @@ pub fn check(text: &str) {
             "{shown:?}"
         );
         assert_eq!(again.to_string(), shown);
-        let whole: StoreUrl = with_secrets(&url).parse().unwrap();
+        let whole: StoreUrl = url.with_secrets().parse().unwrap();
         assert_eq!(
             (whole.username(), whole.password(), whole.option("pass")),
             (url.username(), url.password(), url.option("pass"))

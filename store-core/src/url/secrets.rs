@@ -1,7 +1,6 @@
 //! Keeps passwords out of what is shown, also when a URL is mistyped.
 
-/// What stands for a secret wherever a URL is shown.
-pub(super) const HIDDEN: &str = "***";
+use crate::text::HIDDEN;
 
 #[derive(Clone, Copy)]
 pub(super) enum Secrets {
@@ -25,18 +24,4 @@ pub(super) fn has_secret_option(text: &str, separators: &[char]) -> bool {
     let options = text.split(separators).skip(1);
     (options.filter_map(|pair| pair.split_once('=')))
         .any(|(name, _)| is_secret(&name.to_ascii_lowercase()))
-}
-
-/// For quoting what should have been an address. Text that is not even shaped like one is hidden,
-/// because it may be a URL or a connection string, or a piece of one, with a password in it.
-pub fn shown_address(text: &str) -> &str {
-    let is_plain = !text.contains(['@', '=', '?', '&', ';', '%', ',']);
-    let is_numeric = |c: char| c.is_ascii_hexdigit() || "./] ".contains(c);
-    let ends_in_number =
-        (text.rsplit_once(':')).is_none_or(|(_, port)| port.chars().all(is_numeric));
-    if is_plain && ends_in_number {
-        text
-    } else {
-        HIDDEN
-    }
 }

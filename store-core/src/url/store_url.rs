@@ -9,9 +9,10 @@ use super::duration::parse_duration;
 use super::endpoint::Endpoint;
 use super::options::Options;
 use super::percent::escape;
-use super::secrets::{HIDDEN, Secrets, shown_value};
+use super::secrets::{Secrets, shown_value};
 use crate::error::bad_url;
 use crate::info::DEFAULT_TIMEOUT;
+use crate::text::HIDDEN;
 use crate::{Result, StoreInfo};
 
 /// A store's address and options: `scheme://[user:password@]hosts[/path][?name=value&...]`.
@@ -197,6 +198,19 @@ impl StoreUrl {
         }
     }
 
+    /// The `timeout` option, or 300 s.
+    pub fn timeout(&self) -> Result<Duration> {
+        Ok(self.duration_option("timeout")?.unwrap_or(DEFAULT_TIMEOUT))
+    }
+
+    /// The URL as text that opens the same store. It has the password, so it is not for showing.
+    pub fn with_secrets(&self) -> String {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = self.write(&mut text, Secrets::Shown);
+        text
+    }
+
     /// The `prefix` option. The registry applies it, so a backend needs it only to tell jobs apart.
     pub fn prefix(&self) -> Option<&str> {
         (self.options.peek("prefix")).or(self.taken_prefix.as_deref())
@@ -252,10 +266,10 @@ impl StoreUrl {
     /// the store. Call it after reading your own options and before any I/O, so that a typing
     /// mistake fails at once.
     pub fn finish(&self) -> Result<StoreInfo> {
-        let timeout = self.duration_option("timeout")?;
+        let timeout = self.timeout()?;
         self.place_in_job()?;
         self.options.reject_unread(&self.scheme)?;
-        Ok(StoreInfo::new(self.to_string()).with_timeout(timeout.unwrap_or(DEFAULT_TIMEOUT)))
+        Ok(StoreInfo::new(self.to_string()).with_timeout(timeout))
     }
 
     /// The same URL, with no option asked for yet.
@@ -307,14 +321,6 @@ impl StoreUrl {
         f.write_str(&escape(&self.path, IN_PATH))?;
         self.options.write(f, secrets)
     }
-}
-
-/// The URL as text that opens the same store, and so is not for showing.
-pub fn with_secrets(url: &StoreUrl) -> String {
-    let mut text = String::new();
-    // Writing to a string cannot fail.
-    let _ = url.write(&mut text, Secrets::Shown);
-    text
 }
 
 impl fmt::Display for StoreUrl {

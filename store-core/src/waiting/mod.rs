@@ -2,6 +2,7 @@
 
 mod pops;
 mod queue_source;
+mod takers;
 mod wakeups;
 
 pub(crate) use pops::Pops;

@@ -11,28 +11,27 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, WeakShared, join_all};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
+use super::takers::{Takers, runtime_gone};
 use super::{QueueSource, Wake};
-use crate::handle::Deadline;
-use crate::remote::Backoff;
+use crate::call::{Backoff, Deadline};
 use crate::{Error, ErrorKind, Result, StoreInfo};
 
 /// How long the item of a dropped pop waits for the handle's next pop, which would keep the queue's order.
 const HOLD: Duration = Duration::from_millis(300);
 
-/// A wait at the store, which the tasks of a handle share. The first to see it end takes the wake-up.
-type Waiting = BoxFuture<'static, Result<Arc<Mutex<Option<Wake>>>>>;
-
 /// What a handle keeps for one queue.
+#[derive(Default)]
 struct QueueState {
     buffer: Mutex<Buffer>,
     on_change: Notify,
-    waiting: Mutex<Option<WeakShared<Waiting>>>,
+    /// The tasks that pop hold it in turn, so that each answer wakes only the next of them.
+    fetching: tokio::sync::Mutex<()>,
+    takers: Takers,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,14 +73,14 @@ impl Buffer {
 }
 
 /// A caller's claim on the item that is popped for it. Dropping it early leaves that to the others.
-struct Claim<'a, S: QueueSource> {
+struct Claim<'a> {
     /// `None` once the pop has been answered.
     token: Option<Arc<()>>,
-    pops: &'a Pops<S>,
+    pops: &'a Pops,
     used: &'a QueueRef,
 }
 
-impl<S: QueueSource> Drop for Claim<'_, S> {
+impl Drop for Claim<'_> {
     fn drop(&mut self) {
         if let Some(claimant) = self.token.take().map(|token| Arc::downgrade(&token)) {
             self.used.state.on_change.notify_waiters();
@@ -132,53 +131,33 @@ impl Drop for QueueRef {
 }
 
 /// The pops of one handle, made cancel safe for a store where a pop cannot be called back.
-pub(crate) struct Pops<S> {
-    source: Arc<S>,
+#[derive(Clone)]
+pub(crate) struct Pops {
+    source: Arc<dyn QueueSource>,
     states: QueueStates,
     /// Set before the items are pushed back, since nobody would return one that came later.
     is_closed: Arc<AtomicBool>,
-    /// A store in memory may be made without one.
+    /// A store in memory has none. It hands an item over in the step that takes it, so nothing is buffered.
     runtime: Option<Handle>,
 }
 
-impl<S> std::fmt::Debug for Pops<S> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Pops").finish_non_exhaustive()
-    }
-}
-
-impl<S> Clone for Pops<S> {
-    fn clone(&self) -> Self {
-        Self {
-            source: Arc::clone(&self.source),
-            states: Arc::clone(&self.states),
-            is_closed: Arc::clone(&self.is_closed),
-            runtime: self.runtime.clone(),
-        }
-    }
-}
-
-impl<S> Pops<S> {
-    /// Pops run on the current runtime.
-    pub(crate) fn new(source: Arc<S>) -> Self {
+impl Pops {
+    pub(crate) fn new(source: Arc<dyn QueueSource>, runtime: Option<Handle>) -> Self {
         Self {
             source,
             states: QueueStates::default(),
             is_closed: Arc::default(),
-            runtime: Handle::try_current().ok(),
+            runtime,
         }
+    }
+
+    pub(crate) fn source(&self) -> &dyn QueueSource {
+        &*self.source
     }
 
     fn state(&self, queue: &str) -> QueueRef {
         let mut states = self.states.lock();
-        let (users, state) = states.entry(queue.to_owned()).or_insert_with(|| {
-            let state = QueueState {
-                buffer: Mutex::default(),
-                on_change: Notify::new(),
-                waiting: Mutex::default(),
-            };
-            (0, Arc::new(state))
-        });
+        let (users, state) = states.entry(queue.to_owned()).or_default();
         *users += 1;
         QueueRef {
             states: Arc::clone(&self.states),
@@ -197,133 +176,113 @@ impl<S> Pops<S> {
             self.state(queue).state.once_settled(keep_claimed).await;
         }
     }
-}
 
-impl<S: QueueSource> Pops<S> {
     /// For [`Queues::queue_try_pop`](crate::Queues::queue_try_pop). It has no deadline.
     pub(crate) async fn try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
-        let used = self.state(queue);
-        let closed = || Error::new(ErrorKind::Closed, "the handle is closed");
-        let unclaimed_or_turn = used.state.once_settled(|buffer| {
-            if self.is_closed.load(Ordering::SeqCst) {
-                return Err(closed());
-            }
-            let unclaimed = buffer.take(Fetched::is_unclaimed);
-            buffer.in_flight = unclaimed.is_none().then_some(Request::Pop);
-            Ok(unclaimed)
-        });
-        if let Some(unclaimed) = unclaimed_or_turn.await? {
-            return unclaimed.item.map(Some);
-        }
-        let token = Arc::new(());
+        let Some(runtime) = &self.runtime else {
+            // Nothing here ever blocks, so a caller's loop would otherwise starve its runtime.
+            tokio::task::coop::consume_budget().await;
+            return self.source.pop(queue).await;
+        };
+        let (used, token) = (self.state(queue), Arc::new(()));
         let claimant = Arc::downgrade(&token);
         let mut claim = Claim {
             token: Some(token),
             pops: self,
             used: &used,
         };
-        let has_item = self.fetch(queue, claimant.clone()).await;
+        let (mut caller, fetched) = oneshot::channel();
+        let (pops, fetching, fetched_for) = (self.clone(), self.state(queue), claimant.clone());
+        runtime.spawn(async move {
+            let _turn = tokio::select! {
+                turn = fetching.state.fetching.lock() => turn,
+                () = caller.closed() => return,
+            };
+            drop(caller.send(pops.fetch(&fetching, fetched_for).await));
+        });
+        let has_item = fetched.await.unwrap_or_else(|_| Err(runtime_gone()));
         let own = (used.state.buffer.lock()).take(|fetched| fetched.caller.ptr_eq(&claimant));
         claim.token = None;
         if !has_item? {
             return Ok(None);
         }
-        // Otherwise closing has pushed it back.
+        // If the item is gone, closing has pushed it back.
         own.ok_or_else(closed)?.item.map(Some)
     }
 
-    /// Pops into the buffer, and says whether that has left anything there.
-    async fn fetch(&self, queue: &str, claimant: Weak<()>) -> Result<bool> {
-        let (caller, popped) = oneshot::channel();
-        let (source, used) = (Arc::clone(&self.source), self.state(queue));
-        let is_closed = Arc::clone(&self.is_closed);
-        let runtime = self.runtime.clone().unwrap_or_else(Handle::current);
-        runtime.spawn(async move {
-            let is_wanted = || !caller.is_closed() && !is_closed.load(Ordering::SeqCst);
-            let gave_up =
-                |error: &Error| error.kind() == ErrorKind::Timeout && !error.outcome_unknown();
-            let mut popped = source.pop(&used.queue).await;
-            while popped.as_ref().is_err_and(gave_up) && is_wanted() {
-                popped = source.pop(&used.queue).await;
+    /// Puts an item for `caller` into the buffer, and says whether there was one.
+    async fn fetch(&self, used: &QueueRef, caller: Weak<()>) -> Result<bool> {
+        let is_wanted = || caller.strong_count() > 0 && !self.is_closed.load(Ordering::SeqCst);
+        let without_a_request = used.state.once_settled(|buffer| {
+            if !is_wanted() {
+                return Some(Err(closed()));
             }
-            let mut buffer = used.state.buffer.lock();
-            buffer.in_flight = None;
-            let outcome = match popped.transpose() {
-                None => Ok(false),
-                Some(Err(error)) if !may_have_lost_an_item(&error) => Err(error),
-                Some(item) => {
-                    if let (Err(error), true) = (&item, caller.is_closed()) {
-                        warn_of_loss(&used.queue, error);
-                    }
-                    let caller = claimant;
-                    buffer.fetched.push_back(Fetched { caller, item });
-                    Ok(true)
-                }
-            };
-            drop(buffer);
-            used.state.on_change.notify_waiters();
-            drop(caller.send(outcome));
+            if let Some(unclaimed) = buffer.fetched.iter_mut().find(|item| item.is_unclaimed()) {
+                unclaimed.caller = caller.clone();
+                return Some(Ok(true));
+            }
+            buffer.in_flight = Some(Request::Pop);
+            None
         });
-        let gone = "the runtime that opened the handle has shut down";
-        (popped.await).map_err(|_| Error::new(ErrorKind::Closed, gone))?
+        if let Some(outcome) = without_a_request.await {
+            return outcome;
+        }
+        let gave_up =
+            |error: &Error| error.kind() == ErrorKind::Timeout && !error.outcome_unknown();
+        let mut popped = self.source.pop(&used.queue).await;
+        while popped.as_ref().is_err_and(gave_up) && is_wanted() {
+            popped = self.source.pop(&used.queue).await;
+        }
+        let mut buffer = used.state.buffer.lock();
+        buffer.in_flight = None;
+        used.state.on_change.notify_waiters();
+        match popped.transpose() {
+            None => Ok(false),
+            Some(Err(error)) if !may_have_lost_an_item(&error) => Err(error),
+            Some(item) => {
+                if let (Err(error), 0) = (&item, caller.strong_count()) {
+                    warn_of_loss(&used.queue, error);
+                }
+                buffer.fetched.push_back(Fetched { caller, item });
+                Ok(true)
+            }
+        }
     }
 
     /// For [`Queues::queue_pop_for`](crate::Queues::queue_pop_for).
     pub(crate) async fn pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
-        let deadline = Deadline::after(timeout);
-        if !timeout.is_zero()
-            && let Some(outcome) = deadline.run(self.pop_when_ready(queue)).await
-        {
-            return outcome;
-        }
-        let last_try = Deadline::grace().run(self.try_pop(queue)).await;
-        let timeout = Error::timeout(deadline.elapsed()).with_missing_keys(&[queue]);
-        match last_try {
-            Some(item) => item?.ok_or(timeout),
-            None => Err(timeout.unanswered()),
-        }
+        let name_queue = |timeout: Error| timeout.with_missing_keys(&[queue]);
+        let (waiting, last_try) = (self.pop_when_ready(queue), self.try_pop(queue));
+        (Deadline::after(timeout).wait(waiting, last_try, name_queue)).await
     }
 
     async fn pop_when_ready(&self, queue: &str) -> Result<Bytes> {
+        let Some(runtime) = &self.runtime else {
+            loop {
+                if let Some(item) = self.source.pop(queue).await? {
+                    return Ok(item);
+                }
+                self.source.until_item(queue).await?.used();
+            }
+        };
+        let used = Arc::new(self.state(queue));
+        let place = used.state.takers.join();
         if let Some(item) = self.try_pop(queue).await? {
             return Ok(item);
         }
-        let used = self.state(queue);
-        let has_unclaimed =
-            |buffer: &mut Buffer| (buffer.fetched.iter().any(Fetched::is_unclaimed)).then_some(());
         let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
         loop {
-            let wake = tokio::select! {
-                biased;
-                () = used.state.until(has_unclaimed) => None,
-                woken = self.shared_wait(&used) => match woken?.lock().take() {
-                    Some(wake) => Some(wake),
-                    None => continue,
-                },
-            };
+            let (source, awaited) = (Arc::clone(&self.source), Arc::clone(&used));
+            let until_item = move || until_item(Arc::clone(&source), Arc::clone(&awaited));
+            let turn = place.turn(runtime, until_item).await?;
             let item = self.try_pop(queue).await?;
-            wake.into_iter().for_each(Wake::used);
+            turn.used();
             match item {
                 Some(item) => return Ok(item),
                 // Another taker was quicker, or a key has this name and ends every wait at once.
                 None => pauses.pause().await,
             }
         }
-    }
-
-    fn shared_wait(&self, used: &QueueRef) -> Shared<Waiting> {
-        let mut waiting = used.state.waiting.lock();
-        let ongoing = waiting.as_ref().and_then(WeakShared::upgrade);
-        ongoing
-            .filter(|wait| wait.peek().is_none())
-            .unwrap_or_else(|| {
-                let (source, queue) = (Arc::clone(&self.source), used.queue.clone());
-                let wait =
-                    async move { Ok(Arc::new(Mutex::new(Some(source.until_item(&queue).await?)))) };
-                let wait = wait.boxed().shared();
-                *waiting = wait.downgrade();
-                wait
-            })
     }
 
     /// For [`Queues::queue_len`](crate::Queues::queue_len). It includes the items of dropped pops,
@@ -373,7 +332,7 @@ impl<S: QueueSource> Pops<S> {
 
     /// Returns whatever is popped for a caller that has left, unless another pop takes it within [`HOLD`].
     fn push_back_soon(&self, queue: &str, claimant: Weak<()>) {
-        let Some(runtime) = (self.runtime.clone()).or_else(|| Handle::try_current().ok()) else {
+        let Some(runtime) = &self.runtime else {
             return;
         };
         let (pops, used) = (self.clone(), self.state(queue));
@@ -442,6 +401,21 @@ impl<S: QueueSource> Pops<S> {
         }
         awaited
     }
+}
+
+/// Ends when the store probably has an item, or a dropped pop has left one in the buffer.
+async fn until_item(source: Arc<dyn QueueSource>, used: Arc<QueueRef>) -> Result<Wake> {
+    let has_unclaimed =
+        |buffer: &mut Buffer| (buffer.fetched.iter().any(Fetched::is_unclaimed)).then_some(());
+    tokio::select! {
+        biased;
+        () = used.state.until(has_unclaimed) => Ok(Wake::default()),
+        woken = source.until_item(&used.queue) => woken,
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the handle is closed")
 }
 
 fn timed_out(deadline: &Deadline) -> Error {

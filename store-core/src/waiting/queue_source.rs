@@ -1,23 +1,27 @@
-use std::sync::Arc;
-
+use async_trait::async_trait;
 use bytes::Bytes;
 
 use crate::Result;
 
-/// The plain queue operations of a [`Driver`](crate::backend::Driver) that has queues. None needs a deadline.
+/// What a [`Driver`](crate::backend::Driver) writes to have [`Queues`](crate::Queues). No operation needs a
+/// deadline.
+#[async_trait]
 pub trait QueueSource: Send + Sync + 'static {
     /// Adds an item at the back.
-    fn push(&self, queue: &str, item: &[u8]) -> impl Future<Output = Result<()>> + Send;
+    async fn push(&self, queue: &str, item: &[u8]) -> Result<()>;
 
     /// Takes the front item. The future is never dropped early, so one that may be held up for
     /// long should give up with a timeout of known outcome. It is then repeated if a caller is left.
-    fn pop(&self, queue: &str) -> impl Future<Output = Result<Option<Bytes>>> + Send;
+    ///
+    /// A store [in memory](crate::backend::Driven::in_memory) is the exception: its future may be dropped,
+    /// and so must be ready in the step that takes the item.
+    async fn pop(&self, queue: &str) -> Result<Option<Bytes>>;
 
     /// The number of items in the store.
-    fn len(&self, queue: &str) -> impl Future<Output = Result<u64>> + Send;
+    async fn len(&self, queue: &str) -> Result<u64>;
 
     /// Ends when the queue probably has an item, at once if it has one now. It takes nothing.
-    fn until_item(self: &Arc<Self>, queue: &str) -> impl Future<Output = Result<Wake>> + Send;
+    async fn until_item(&self, queue: &str) -> Result<Wake>;
 }
 
 /// What ends [`QueueSource::until_item`]. The default suits a store that wakes all of a queue's takers.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::backend::{Driven, Effect, QueueSource, Wake};
-use store_core::{Bytes, Result, StoreUrl};
+use store_core::{Bytes, Result, StoreUrl, async_trait};
 
 use crate::disk::LIMITS;
 use crate::handle::Handle;
@@ -49,7 +49,8 @@ pub(crate) async fn open(url: StoreUrl) -> Result<SqliteStore> {
     let open = move |wakeups, _| Database::open(&to_open, wakeups);
     let mut handle = Handle::open(&path, &info, open).await?;
     handle.leases = SqliteLeases::offer(Arc::clone(&handle.worker), settings);
-    Ok(Driven::with_queues(handle, info))
+    handle.queues = |handle| Some(handle);
+    Ok(Driven::new(handle, info))
 }
 
 impl Handle<Database> {
@@ -59,6 +60,7 @@ impl Handle<Database> {
     }
 }
 
+#[async_trait]
 impl QueueSource for Handle<Database> {
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         self.on_key(Effect::Write, queue, [item], |db, queue, [item]| {
@@ -85,7 +87,7 @@ impl QueueSource for Handle<Database> {
             .await
     }
 
-    async fn until_item(self: &Arc<Self>, queue: &str) -> Result<Wake> {
+    async fn until_item(&self, queue: &str) -> Result<Wake> {
         let listener = self.wakeups.listen(&queue_signal(queue.as_bytes()));
         if !self.has_item(queue).await? {
             listener.woken().await;

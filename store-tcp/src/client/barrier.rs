@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::{Deadline, Effect, Scope};
+use store_core::backend::{Deadline, Effect, Extension, ExtensionRequest, Scope};
 use store_core::{Error, Result, async_trait};
 
 use super::server_calls::ServerCalls;
@@ -35,9 +35,27 @@ pub trait Barrier: Send + Sync {
     async fn barrier(&self, key: &str, world_size: u32, timeout: Duration) -> Result<()>;
 }
 
-pub(super) struct ScopedBarrier {
-    pub(super) server: Arc<dyn ServerCalls>,
-    pub(super) scope: Scope,
+/// The extensions of both drivers.
+pub(super) fn offer_extensions(
+    server: Arc<dyn ServerCalls>,
+    has_barrier: bool,
+    request: &ExtensionRequest,
+) -> Option<Extension> {
+    let barrier = |scope| {
+        Arc::new(ScopedBarrier {
+            server: Arc::clone(&server),
+            scope,
+        }) as _
+    };
+    (request
+        .offer::<dyn Barrier>(barrier)
+        .filter(|_| has_barrier))
+    .or_else(|| request.offer::<dyn ServerCalls>(|_| server))
+}
+
+struct ScopedBarrier {
+    server: Arc<dyn ServerCalls>,
+    scope: Scope,
 }
 
 #[async_trait]

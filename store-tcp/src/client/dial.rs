@@ -10,8 +10,8 @@ use store_core::{Error, ErrorKind, Result, StoreInfo};
 
 use super::c10d::{handshake, probe};
 use super::socket::Socket;
-use crate::protocol::Hello;
 use crate::tls::{self, Tls};
+use store_proto::Hello;
 
 /// The head start of each address of a name over the next.
 const STAGGER: Duration = Duration::from_millis(50);

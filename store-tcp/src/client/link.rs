@@ -19,9 +19,9 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 use super::calls::Calls;
-use super::connection::Connection;
 use super::dial::Target;
 use super::socket::{Socket, name_hang_up};
+use super::transport::Transport;
 
 const LOOK_FOR_SILENCE: Duration = Duration::from_secs(1);
 /// The time for a second connection to show that the server answers.
@@ -44,7 +44,7 @@ impl Wake for Wakers {
 #[derive(Default)]
 struct State<C> {
     calls: C,
-    connection: Option<Connection>,
+    connection: Option<Transport>,
     /// Whether the last connection answered any call.
     was_answered: bool,
     is_stopped: bool,
@@ -52,7 +52,7 @@ struct State<C> {
 
 impl<C: Calls> State<C> {
     fn connect(&mut self, socket: Socket) {
-        self.connection = Some(Connection::new(socket));
+        self.connection = Some(Transport::new(socket));
         self.calls.connected();
     }
 
@@ -65,13 +65,13 @@ impl<C: Calls> State<C> {
     }
 }
 
-struct Shared<C> {
+struct LinkState<C> {
     state: Mutex<State<C>>,
     wakers: Arc<Wakers>,
     wakes_both: Waker,
 }
 
-impl<C: Calls> Shared<C> {
+impl<C: Calls> LinkState<C> {
     fn advance(&self, state: &mut State<C>, is_eager: bool) {
         let cx = &mut Context::from_waker(&self.wakes_both);
         if let Some(connection) = &mut state.connection
@@ -93,7 +93,7 @@ impl<C: Calls> Shared<C> {
 }
 
 pub(super) struct Link<C> {
-    shared: Arc<Shared<C>>,
+    shared: Arc<LinkState<C>>,
     io_task: AbortHandle,
 }
 
@@ -111,7 +111,7 @@ impl<C: Calls> Link<C> {
         };
         state.connect(socket);
         let wakers = Arc::<Wakers>::default();
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(LinkState {
             state: Mutex::new(state),
             wakes_both: Arc::clone(&wakers).into(),
             wakers,
@@ -183,7 +183,7 @@ impl<C> Drop for Link<C> {
 }
 
 /// When it goes, as it does with its runtime, all calls fail.
-struct IoTask<C: Calls>(Arc<Shared<C>>);
+struct IoTask<C: Calls>(Arc<LinkState<C>>);
 
 impl<C: Calls> Drop for IoTask<C> {
     fn drop(&mut self) {

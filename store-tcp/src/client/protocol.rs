@@ -2,20 +2,17 @@
 
 use std::sync::Arc;
 
-use store_core::backend::{Driven, Driver, QueueSource, bad_url};
-use store_core::{
-    Appending, Error, ErrorKind, KeyCounting, KeyDeletion, KeyListing, Leasing, Limits,
-    PrefixDeletion, Queues, Result, Store, StoreInfo, StoreUrl,
-};
+use store_core::backend::{Driven, Driver, bad_url};
+use store_core::{Error, ErrorKind, Limits, Result, StoreInfo, StoreUrl};
+use store_proto::WireLimits;
+use store_proto::names::KEY_PREFIX;
+use store_proto::native::Op;
 
 use super::c10d::C10dDriver;
 use super::dial::Target;
-use super::native::NativeDriver;
+use super::native::Session;
 use super::server_calls::ServerCalls;
 use super::socket::Socket;
-use crate::protocol::c10d::Opcode;
-use crate::protocol::native::Op;
-use crate::protocol::{KEY_PREFIX, WireLimits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protocol {
@@ -42,19 +39,10 @@ impl Protocol {
     }
 }
 
-/// A [`Driven`] of either driver. Its accessors say which of the capabilities it really has.
-pub(crate) trait FullStore:
-    Store + Appending + KeyCounting + KeyDeletion + KeyListing + Leasing + PrefixDeletion + Queues
-{
-}
-
-impl FullStore for Driven<C10dDriver> {}
-impl FullStore for Driven<NativeDriver> {}
-
+/// A handle's two faces, in the protocol that was chosen.
 pub(crate) struct Client {
-    pub(crate) store: Box<dyn FullStore>,
+    pub(crate) driven: Driven<dyn Driver>,
     pub(crate) server: Arc<dyn ServerCalls>,
-    pub(crate) speaks_c10d: bool,
 }
 
 impl Client {
@@ -66,33 +54,25 @@ impl Client {
         info: StoreInfo,
     ) -> Result<Self> {
         let info = info.with_limits(callers_limits(&target.hello.limits));
-        if protocol != Protocol::C10d && target.hello.knows_native(Op::Attach) {
-            let has_queues = target.hello.knows_native(Op::Pop);
-            let driver = NativeDriver::start(socket, target, rank);
-            return Ok(Self {
-                server: driver.server_calls(),
-                speaks_c10d: false,
-                store: Box::new(driven(driver, has_queues, info)),
-            });
+        let target = Arc::new(target);
+        match (protocol, target.hello.knows_native(Op::Attach)) {
+            (Protocol::Best | Protocol::Native, true) => {
+                Ok(Self::on(Session::start(socket, target, rank), info))
+            }
+            (Protocol::Native, false) => {
+                let message = "protocol=native, but the server is PyTorch's, and has only c10d";
+                Err(Error::new(ErrorKind::Unsupported, message))
+            }
+            _ => Ok(Self::on(C10dDriver::start(socket, target), info)),
         }
-        if protocol == Protocol::Native {
-            let message = "protocol=native, but the server is PyTorch's or an older rankstore's, and has only c10d";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        let driver = C10dDriver::start(socket, target);
-        let has_queues = driver.knows(Opcode::QueuePop);
-        Ok(Self {
-            server: driver.server_calls(),
-            speaks_c10d: true,
-            store: Box::new(driven(driver, has_queues, info)),
-        })
     }
-}
 
-fn driven<D: Driver + QueueSource>(driver: D, has_queues: bool, info: StoreInfo) -> Driven<D> {
-    match has_queues {
-        true => Driven::with_queues(driver, info),
-        false => Driven::new(driver, info),
+    fn on(driver: impl Driver + ServerCalls, info: StoreInfo) -> Self {
+        let driver = Arc::new(driver);
+        Self {
+            server: Arc::clone(&driver) as _,
+            driven: Driven::from_arc(driver, info),
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 use store_core::{Bytes, Result, async_trait};
 
 /// What a client has in either protocol, beyond the operations of a driver. None has a deadline.
+///
+/// Drivers also offer it as an extension, which is how a server finds that its upstream is a server too.
 #[async_trait]
 pub(crate) trait ServerCalls: Send + Sync {
     /// Arrives at the server's barrier, once, and ends when released.
@@ -11,6 +13,8 @@ pub(crate) trait ServerCalls: Send + Sync {
 
     /// It differs from one life of the server's data to the next.
     fn epoch(&self) -> u64;
+
+    fn speaks_c10d(&self) -> bool;
 
     async fn ranks_joined(&self) -> Result<i64>;
 

@@ -3,13 +3,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use store_core::internal::shown_address;
+use store_core::backend::TlsFiles;
+use store_core::text::shown_address;
 use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
 
 use super::handle::{Server, start};
 use super::net::listen;
 use super::settings::Settings;
-use crate::tls::{Tls, TlsChoice, TlsPaths};
+use crate::tls::{Tls, TlsChoice};
 
 /// The handshake of our client needs this much of a key, a value and a request.
 const LEAST_LEN: usize = 64;
@@ -116,11 +117,7 @@ impl ServerBuilder {
         cert: impl Into<PathBuf>,
         key: impl Into<PathBuf>,
     ) -> Self {
-        self.tls = TlsChoice::On(TlsPaths {
-            ca: ca.into(),
-            cert: cert.into(),
-            key: key.into(),
-        });
+        self.tls = TlsChoice::of_files(TlsFiles::mutual(ca.into(), cert.into(), key.into()));
         self
     }
 

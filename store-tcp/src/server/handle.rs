@@ -3,125 +3,122 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use store_core::backend::Deadline;
-use store_core::internal::OwnedRuntime;
 use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
-use store_hash::machine::token_floor;
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::oneshot;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use super::linger::{Linger, until_told_to_end};
 use super::settings::Settings;
-use super::shared::Shared;
-use super::upstream::connect;
+use super::state::ServerState;
+use super::upstream::Source;
 use super::{admin, net};
 
+/// How a server's handle and its thread tell each other of its end.
+#[derive(Clone, Debug, Default)]
+struct Signals {
+    halt: CancellationToken,
+    refuse: CancellationToken,
+    stopped: CancellationToken,
+}
+
+/// It returns once the thread serves, or has failed to.
 pub(super) fn start(
-    mut settings: Settings,
+    settings: Settings,
     tls: Option<TlsAcceptor>,
     listener: TcpListener,
     admin: Option<TcpListener>,
     upstream: Option<(Registry, StoreUrl)>,
 ) -> Result<Server> {
-    let failed =
-        |cause: io::Error| Error::new(ErrorKind::Io, "cannot start the server").with_source(cause);
     if let Err(cause) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("cannot raise the limit on open files: {cause}");
     }
-    settings.token_floor = token_floor(SystemTime::now());
-    let address = listener.local_addr().map_err(failed)?;
-    let admin_address = admin
-        .as_ref()
-        .map(TcpListener::local_addr)
-        .transpose()
-        .map_err(failed)?;
+    let address = listener.local_addr().map_err(cannot_start)?;
+    let admin_address = admin.as_ref().map(TcpListener::local_addr).transpose();
+    let admin_address = admin_address.map_err(cannot_start)?;
     // Accepted sockets inherit it.
-    crate::keepalive::enable(&listener, settings.keepalive).map_err(failed)?;
-    let runtime =
-        OwnedRuntime::build(&mut tokio::runtime::Builder::new_current_thread()).map_err(failed)?;
-    let register = |listener: TcpListener| {
-        let _context = runtime.handle().enter();
-        listener.set_nonblocking(true)?;
-        tokio::net::TcpListener::from_std(listener)
-    };
-    let (listener, admin) = (
-        register(listener).map_err(failed)?,
-        admin.map(register).transpose().map_err(failed)?,
+    crate::keepalive::enable(&listener, settings.keepalive).map_err(cannot_start)?;
+    let ((report_start, started), (ending, ended)) =
+        (std::sync::mpsc::channel(), oneshot::channel());
+    let (signals, report_failure) = (Signals::default(), report_start.clone());
+    let (halt, refuse, stopping) = (
+        signals.halt.clone(),
+        signals.refuse.clone(),
+        signals.stopped.clone().drop_guard(),
     );
-    let (report_start, started) = std::sync::mpsc::channel();
-    let must_wait = upstream.is_some();
-    let (ending, ended) = oneshot::channel();
-    let halt = Arc::new(Notify::new());
-    let halted = Arc::clone(&halt);
-    let refuse = Arc::new(Notify::new());
-    let refusing = Arc::clone(&refuse);
-    let (running, stopped) = watch::channel(());
+    let serving = async move {
+        let (listener, admin) = (register(listener)?, admin.map(register).transpose()?);
+        // The upstream's connections must live on this thread.
+        let source = match upstream {
+            Some((registry, url)) => Some(Source::connect(&registry, url, address).await?),
+            None => None,
+        };
+        let server = match &source {
+            Some(source) => ServerState::in_front_of(Arc::clone(source), settings, tls),
+            None => ServerState::local(settings, tls),
+        };
+        let _ = report_start.send(Ok(()));
+        if let Some(admin) = admin {
+            tokio::spawn(admin::serve(admin, Arc::clone(&server)));
+        }
+        tokio::spawn(Arc::clone(&server).keep_time());
+        // Closing would not free the port while a forked child has a copy.
+        let free_port = || socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
+        let accepting = async {
+            let accepting = net::accept_all(&listener, &server, admin_address.is_some());
+            refuse.run_until_cancelled(accepting).await;
+            let _ = free_port();
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = accepting => {}
+            () = halt.cancelled() => {}
+            () = until_told_to_end(ended, &server, address) => {}
+        }
+        let _ = free_port();
+        drop(listener);
+        if let Some(source) = source {
+            server.drain().await;
+            Deadline::grace().run(source.store().close()).await;
+        }
+        Ok(())
+    };
     let thread = std::thread::Builder::new().name("rankstore-server".into());
-    thread
-        .spawn(move || {
-            #[cfg(unix)]
-            block_sigpipe();
-            runtime.run_last(async {
-                // Its connections must live on this thread.
-                let (shared, upstream) = match upstream {
-                    None => (Arc::new(Shared::new(settings, tls)), None),
-                    Some((registry, url)) => {
-                        match connect(&registry, url, &settings, address).await {
-                            Ok(upstream) => {
-                                let store = upstream.handle();
-                                (Shared::in_front_of(upstream, settings, tls), Some(store))
-                            }
-                            Err(error) => return drop(report_start.send(Err(error))),
-                        }
-                    }
-                };
-                let _ = report_start.send(Ok(()));
-                if let Some(admin) = admin {
-                    tokio::spawn(admin::serve(admin, Arc::clone(&shared)));
-                }
-                tokio::spawn(Arc::clone(&shared).keep_time());
-                // Closing would not free the port while a forked child has a copy.
-                let free_port =
-                    || socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
-                let accepting = async {
-                    tokio::select! {
-                        () = net::accept_all(&listener, &shared, admin_address.is_some()) => {}
-                        () = refusing.notified() => {}
-                    }
-                    let _ = free_port();
-                    std::future::pending().await
-                };
-                tokio::select! {
-                    () = accepting => {}
-                    () = halted.notified() => {}
-                    () = until_told_to_end(ended, &shared, address) => {}
-                }
-                let _ = free_port();
-                drop(listener);
-                if let Some(store) = upstream {
-                    shared.drain().await;
-                    Deadline::grace().run(store.close()).await;
-                }
-            });
-            drop(running);
-        })
-        .map_err(failed)?;
-    if must_wait {
-        started
-            .recv()
-            .map_err(|cause| failed(io::Error::other(cause)))??;
-    }
+    let spawned = thread.spawn(move || {
+        #[cfg(unix)]
+        block_sigpipe();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        if let Err(error) = runtime
+            .map_err(cannot_start)
+            .and_then(|runtime| runtime.block_on(serving))
+        {
+            let _ = report_failure.send(Err(error));
+        }
+        drop(stopping);
+    });
+    spawned.map_err(cannot_start)?;
+    (started.recv()).map_err(|cause| cannot_start(io::Error::other(cause)))??;
     Ok(Server {
         address,
         admin_address,
         ending: Mutex::new(Some(ending)),
-        halt,
-        refuse,
-        stopped,
+        signals,
     })
+}
+
+fn cannot_start(cause: io::Error) -> Error {
+    Error::new(ErrorKind::Io, "cannot start the server").with_source(cause)
+}
+
+fn register(listener: TcpListener) -> Result<tokio::net::TcpListener> {
+    let registered =
+        (listener.set_nonblocking(true)).and_then(|()| tokio::net::TcpListener::from_std(listener));
+    registered.map_err(cannot_start)
 }
 
 /// `writev` and `sendfile` raise it when a reader has hung up, and the host may not ignore it.
@@ -144,9 +141,7 @@ pub struct Server {
     admin_address: Option<SocketAddr>,
     /// Dropped unused, it stops the server at once.
     ending: Mutex<Option<oneshot::Sender<Linger>>>,
-    halt: Arc<Notify>,
-    refuse: Arc<Notify>,
-    stopped: watch::Receiver<()>,
+    signals: Signals,
 }
 
 impl Server {
@@ -173,18 +168,17 @@ impl Server {
 
     /// Stops it at once, even if it lingers.
     pub(crate) fn halt(&self) {
-        self.halt.notify_one();
+        self.signals.halt.cancel();
     }
 
     /// Frees the port, and goes on serving the connections that it has.
     pub(crate) fn stop_accepting(&self) {
-        self.refuse.notify_one();
+        self.signals.refuse.cancel();
     }
 
     /// Ends once the server has stopped.
     pub(crate) async fn stopped(&self) {
-        // Nothing is ever sent, so this returns when the server's thread lets go.
-        let _ = self.stopped.clone().changed().await;
+        self.signals.stopped.cancelled().await;
     }
 
     /// Lets the server go on, even if this is dropped, until its clients are done.

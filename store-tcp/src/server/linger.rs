@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use store_core::backend::Deadline;
+use store_proto::server::ClientCounts;
 use tokio::sync::oneshot;
 
-use super::service::ClientCounts;
-use super::shared::Shared;
+use super::state::ServerState;
 
 /// How long a client that was cut off is expected back. It is how long ours tries by default.
 const RETURN_WITHIN: Duration = Duration::from_secs(5);
@@ -22,19 +22,19 @@ pub(crate) struct Linger {
 /// Ends at once if `ended` is dropped, and else when the clients are done.
 pub(super) async fn until_told_to_end(
     ended: oneshot::Receiver<Linger>,
-    shared: &Shared,
+    server: &ServerState,
     address: SocketAddr,
 ) {
     let Ok(linger) = ended.await else { return };
     let counts = || {
-        let service = shared.service.lock();
-        (service.ranks_joined(), service.clients)
+        let service = server.service.lock();
+        (server.ranks_joined(&service), service.client_counts())
     };
     let expected = linger.world_size.map(i64::from);
     let all_done = async {
         let mut has_waited_for_returns = false;
         loop {
-            let disconnect = shared.on_disconnect.notified();
+            let disconnect = server.on_disconnect.notified();
             let (joined, clients) = counts();
             if clients.connected > 0 || expected.is_some_and(|expected| joined < expected) {
                 disconnect.await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::keepalive;
-use crate::protocol::WireLimits;
+use store_proto::WireLimits;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -15,8 +15,6 @@ pub(crate) struct Settings {
     pub(super) keepalive: Duration,
     /// If it is empty, all are admitted.
     pub(super) allowed: Vec<IpNet>,
-    /// It comes from the clock when the server starts.
-    pub(super) token_floor: u64,
 }
 
 impl Default for Settings {
@@ -32,7 +30,6 @@ impl Default for Settings {
             handshake_timeout: Duration::from_secs(10),
             keepalive: keepalive::DEFAULT_IDLE,
             allowed: Vec::new(),
-            token_floor: 0,
         }
     }
 }

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::server::{Connection, Settings, Shared};
+use crate::server::{ConnectionTask, ServerState, Settings};
 
 const SOCKET_BUFFER: usize = 4 << 10;
 
@@ -31,7 +31,7 @@ pub(super) struct Network(Arc<Mutex<State>>);
 struct State {
     rng: Rng,
     is_rough: bool,
-    server: Arc<Shared>,
+    server: Arc<ServerState>,
     /// The server's, and those that carry its bytes.
     tasks: JoinSet<()>,
     faults: Faults,
@@ -53,9 +53,9 @@ enum Fault {
     LateDelivery,
 }
 
-fn start_server() -> (Arc<Shared>, JoinSet<()>) {
+fn start_server() -> (Arc<ServerState>, JoinSet<()>) {
     let (server, mut tasks) = (
-        Arc::new(Shared::new(Settings::default(), None)),
+        ServerState::local(Settings::default(), None),
         JoinSet::new(),
     );
     tasks.spawn(Arc::clone(&server).keep_time());
@@ -101,7 +101,7 @@ impl Network {
         }
         let ((client, near), (far, server)) = (duplex(SOCKET_BUFFER), duplex(SOCKET_BUFFER));
         let mut connection =
-            Connection::new(server, ([10, 0, 0, 1], 1).into(), Arc::clone(&state.server));
+            ConnectionTask::new(server, ([10, 0, 0, 1], 1).into(), Arc::clone(&state.server));
         state.tasks.spawn(async move {
             connection
                 .serve(Deadline::after(Duration::MAX).into())

@@ -1,95 +1,89 @@
 use std::path::PathBuf;
 
-use store_core::backend::bad_url;
-use store_core::internal::off_runtime;
+use store_core::backend::{TlsFiles, bad_url, off_runtime};
 use store_core::{Error, ErrorKind, Result, StoreUrl};
 
-use super::config::{Tls, TlsPaths};
+use super::config::Tls;
 
 const VARIABLE_PREFIX: &str = "TORCH_TCPSTORE_TLS_";
 
-/// As in PyTorch, the environment applies only where nothing is given.
+/// What a URL or a server's builder asks for. As in PyTorch, the environment applies only where they name
+/// no file.
 #[derive(Clone, Debug, Default)]
-pub(crate) enum TlsChoice {
-    #[default]
-    AsInEnvironment,
-    OnAsInEnvironment,
-    Off,
-    On(TlsPaths),
+pub(crate) struct TlsChoice {
+    asked: Option<TlsFiles>,
+    is_off: bool,
 }
 
 impl TlsChoice {
-    pub(crate) fn from_url(url: &StoreUrl) -> Result<Self> {
-        let given = ["ca", "cert", "key"].map(|name| url.option(name).map(PathBuf::from));
-        let paths = all_or_none(given, "the options ca, cert and key")?;
-        Ok(match (url.bool_option("tls")?, paths) {
-            (Some(false), Some(_)) => {
-                return Err(bad_url("tls=false contradicts ca, cert and key"));
-            }
-            (_, Some(paths)) => Self::On(paths),
-            (Some(true), None) => Self::OnAsInEnvironment,
-            (Some(false), None) => Self::Off,
-            (None, None) => Self::AsInEnvironment,
-        })
-    }
-
-    fn resolve(self, read: impl Fn(&str) -> Option<PathBuf>) -> Result<Option<TlsPaths>> {
-        let variable = |name: &str| {
-            read(&format!("{VARIABLE_PREFIX}{name}")).filter(|value| *value != PathBuf::new())
-        };
-        let is_asked_for = matches!(self, Self::OnAsInEnvironment);
-        let paths = match self {
-            Self::On(paths) => Some(paths),
-            choice => {
-                if let Some(name) = ["PSK", "PSK_FILE"]
-                    .into_iter()
-                    .find(|name| variable(name).is_some())
-                {
-                    let message = format!(
-                        "{VARIABLE_PREFIX}{name} sets a pre-shared key, which rankstore cannot use; use \
-                         certificates, by {VARIABLE_PREFIX}CA, _CERT and _KEY"
-                    );
-                    return Err(Error::new(ErrorKind::Unsupported, message));
-                }
-                let names = format!("{VARIABLE_PREFIX}CA, _CERT and _KEY");
-                match choice {
-                    Self::Off => None,
-                    _ => all_or_none(["CA", "CERT", "KEY"].map(variable), &names)?,
-                }
-            }
-        };
-        let demand = match variable("REQUIRE").is_some_and(|value| value != *"0") {
-            true => Some(format!("{VARIABLE_PREFIX}REQUIRE")),
-            false => is_asked_for.then(|| "tls=true".into()),
-        };
-        match (paths, demand) {
-            (None, Some(demand)) => Err(bad_url(format!(
-                "{demand} asks for TLS, but no ca, cert and key are given"
-            ))),
-            (paths, _) => Ok(paths),
+    pub(crate) fn of_files(files: TlsFiles) -> Self {
+        Self {
+            asked: Some(files),
+            is_off: false,
         }
     }
 
-    fn paths(self) -> Result<Option<TlsPaths>> {
+    pub(crate) fn from_url(url: &StoreUrl) -> Result<Self> {
+        Ok(Self {
+            asked: TlsFiles::from_url(url, false)?,
+            is_off: url.bool_option("tls")? == Some(false),
+        })
+    }
+
+    fn resolve(self, read: impl Fn(&str) -> Option<PathBuf>) -> Result<Option<TlsFiles>> {
+        let named = self.asked.as_ref().map_or([None; 3], TlsFiles::paths);
+        let named = named.map(|path| path.map(PathBuf::from));
+        if let Some(files) = all_or_none(named, "the options ca, cert and key")? {
+            return Ok(Some(files));
+        }
+        let variable = |name: &str| {
+            read(&format!("{VARIABLE_PREFIX}{name}")).filter(|value| *value != PathBuf::new())
+        };
+        if let Some(name) = (["PSK", "PSK_FILE"].into_iter()).find(|name| variable(name).is_some())
+        {
+            let message = format!(
+                "{VARIABLE_PREFIX}{name} sets a pre-shared key, which rankstore cannot use; use \
+                 certificates, by {VARIABLE_PREFIX}CA, _CERT and _KEY"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let names = format!("{VARIABLE_PREFIX}CA, _CERT and _KEY");
+        let files = match self.is_off {
+            true => None,
+            false => all_or_none(["CA", "CERT", "KEY"].map(variable), &names)?,
+        };
+        let demand = match variable("REQUIRE").is_some_and(|value| value != *"0") {
+            true => Some(format!("{VARIABLE_PREFIX}REQUIRE")),
+            false => self.asked.map(|_| "tls=true".into()),
+        };
+        match (files, demand) {
+            (None, Some(demand)) => Err(bad_url(format!(
+                "{demand} asks for TLS, but no ca, cert and key are given"
+            ))),
+            (files, _) => Ok(files),
+        }
+    }
+
+    fn files(self) -> Result<Option<TlsFiles>> {
         self.resolve(|name| std::env::var_os(name).map(PathBuf::from))
     }
 
     /// `None` means plain text.
     pub(crate) fn load(self) -> Result<Option<Tls>> {
-        self.paths()?.as_ref().map(Tls::load).transpose()
+        self.files()?.as_ref().map(Tls::load).transpose()
     }
 
     pub(crate) async fn load_off_runtime(self) -> Result<Option<Tls>> {
-        let Some(paths) = self.paths()? else {
+        let Some(files) = self.files()? else {
             return Ok(None);
         };
-        off_runtime(move || Tls::load(&paths).map(Some)).await
+        off_runtime(move || Tls::load(&files).map(Some)).await
     }
 }
 
-fn all_or_none(paths: [Option<PathBuf>; 3], names: &str) -> Result<Option<TlsPaths>> {
+fn all_or_none(paths: [Option<PathBuf>; 3], names: &str) -> Result<Option<TlsFiles>> {
     match paths {
-        [Some(ca), Some(cert), Some(key)] => Ok(Some(TlsPaths { ca, cert, key })),
+        [Some(ca), Some(cert), Some(key)] => Ok(Some(TlsFiles::mutual(ca, cert, key))),
         [None, None, None] => Ok(None),
         _ => Err(bad_url(format!(
             "TLS is mutual here, so {names} go together; give all three"
@@ -107,8 +101,8 @@ mod tests {
             ("", "", "None"),
             ("", "CA= REQUIRE=0", "None"),
             ("tls=false", "CA=a CERT=b KEY=c", "None"),
-            ("", "CA=a CERT=b KEY=c REQUIRE=1", r#"key: "c""#),
-            ("ca=x&cert=y&key=z", "CA=a CERT=b KEY=c", r#"key: "z""#),
+            ("", "CA=a CERT=b KEY=c REQUIRE=1", r#"("b", "c")"#),
+            ("ca=x&cert=y&key=z", "CA=a CERT=b KEY=c", r#"("y", "z")"#),
             (
                 "",
                 "CA=a CERT=b KEY=c PSK=hunter2",

@@ -1,24 +1,17 @@
 //! Loads the certificates and the key.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ServerConfig};
-use store_core::backend::bad_url;
-use store_core::{Error, Result};
+use store_core::Result;
+use store_core::backend::{TlsFiles, bad_url};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::errors::describe;
 use super::verifier::Verifier;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct TlsPaths {
-    pub(crate) ca: PathBuf,
-    pub(crate) cert: PathBuf,
-    pub(crate) key: PathBuf,
-}
 
 /// One certificate serves for both ends, since a host is its own client.
 pub(crate) struct Tls {
@@ -33,19 +26,26 @@ impl std::fmt::Debug for Tls {
 }
 
 impl Tls {
-    pub(super) fn load(paths: &TlsPaths) -> Result<Self> {
-        let (authorities, chain) = (
-            certificates("authority", &paths.ca)?,
-            certificates("certificate", &paths.cert)?,
-        );
-        let key = PrivateKeyDer::from_pem_file(&paths.key);
-        let key = key.map_err(|cause| unusable("key", &paths.key).with_source(cause))?;
+    pub(super) fn load(files: &TlsFiles) -> Result<Self> {
+        let pems = files.read_blocking()?;
+        let [ca_path, cert_path, key_path] = files.paths();
+        let unusable = |option: &str, path: Option<&Path>| {
+            let path = path.unwrap_or(Path::new("")).display();
+            bad_url(format!("cannot use {option}={path}"))
+        };
+        let (cert, key) = pems.identity.unwrap_or_default();
+        let authorities = certificates(&pems.ca.unwrap_or_default());
+        let authorities =
+            authorities.map_err(|cause| unusable("ca", ca_path).with_source(cause))?;
+        let chain =
+            certificates(&cert).map_err(|cause| unusable("cert", cert_path).with_source(cause))?;
+        let key = PrivateKeyDer::from_pem_slice(&key);
+        let key = key.map_err(|cause| unusable("key", key_path).with_source(cause))?;
         #[allow(deprecated)] // Only for lacking post-quantum key exchange. It needs no CMake.
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = Verifier::new(authorities, &provider);
-        let verifier = Arc::new(
-            verifier.map_err(|cause| unusable("authority", &paths.ca).with_source(cause))?,
-        );
+        let verifier =
+            Arc::new(verifier.map_err(|cause| unusable("ca", ca_path).with_source(cause))?);
         let configure = || {
             let mut client = ClientConfig::builder_with_provider(Arc::clone(&provider))
                 .with_safe_default_protocol_versions()?
@@ -63,20 +63,10 @@ impl Tls {
                 acceptor: Arc::new(server).into(),
             })
         };
-        configure()
-            .map_err(|cause| unusable("certificate", &paths.cert).with_source(describe(&cause)))
+        configure().map_err(|cause| unusable("cert", cert_path).with_source(describe(&cause)))
     }
 }
 
-fn unusable(what: &str, path: &Path) -> Error {
-    bad_url(format!("cannot use the TLS {what} {}", path.display()))
-}
-
-fn certificates(what: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-        Ok(found) if found.is_empty() => {
-            Err(unusable(what, path).with_source("it has no certificate in PEM form"))
-        }
-        found => found.map_err(|cause| unusable(what, path).with_source(cause)),
-    }
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, rustls::pki_types::pem::Error> {
+    CertificateDer::pem_slice_iter(pem).collect()
 }

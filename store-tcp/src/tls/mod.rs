@@ -6,5 +6,5 @@ mod errors;
 mod verifier;
 
 pub(crate) use choice::TlsChoice;
-pub(crate) use config::{Tls, TlsPaths};
+pub(crate) use config::Tls;
 pub(crate) use errors::explain;

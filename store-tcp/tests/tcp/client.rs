@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, try_join_all};
 use store_core::{ErrorKind, KeyCounting, KeyDeletion, Store, StoreExt};
-use store_tcp::{Server, TcpStore};
+use store_tcp::{Barrier, Server};
 use test_support::{Proxy, patiently, reserve_port};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
@@ -96,8 +96,8 @@ fn more_waits_than_the_pool_has_connections_all_end() {
         let writes = async {
             proxy.until_connections(1 + 256).await;
             // A barrier cannot poll, so it gets a connection all the same.
-            let tcp = store.backend::<TcpStore>().unwrap();
-            tcp.barrier("b", 1, Duration::MAX).await.unwrap();
+            let barrier = store.extension::<dyn Barrier>().unwrap();
+            barrier.barrier("b", 1, Duration::MAX).await.unwrap();
             try_join_all(keys.iter().map(|key| store.set(key, key.as_bytes()))).await
         };
         assert_eq!(tokio::try_join!(reads, writes).unwrap().0, keys);
@@ -216,15 +216,15 @@ fn the_servers_barrier_holds_until_all_arrive() {
     patiently(async {
         let server = server();
         let store = open(server.url()).await;
-        let tcp = store.backend::<TcpStore>().unwrap();
-        let alone = tcp.barrier("b", 3, Duration::ZERO).await.unwrap_err();
+        let barrier = store.extension::<dyn Barrier>().unwrap();
+        let alone = barrier.barrier("b", 3, Duration::ZERO).await.unwrap_err();
         assert_eq!(alone.kind(), ErrorKind::Timeout);
         store.wait(&["b"]).await.unwrap();
-        try_join_all([(); 2].map(|()| tcp.barrier("b", 3, Duration::MAX)))
+        try_join_all([(); 2].map(|()| barrier.barrier("b", 3, Duration::MAX)))
             .await
             .unwrap();
         store.set("text", b"abc").await.unwrap();
-        let on_text = tcp.barrier("text", 1, Duration::MAX).await.unwrap_err();
+        let on_text = barrier.barrier("text", 1, Duration::MAX).await.unwrap_err();
         assert_eq!(on_text.kind(), ErrorKind::NotAnInteger);
     });
 }
@@ -235,7 +235,7 @@ fn a_barrier_is_passed_although_its_connection_went_silent() {
         let server = server();
         let (proxy, store) = watched(&server, protocol).await;
         let peer = open(server.url()).await;
-        let [first, last] = [&store, &peer].map(|store| store.backend::<TcpStore>().unwrap());
+        let [first, last] = [&store, &peer].map(|store| store.extension::<dyn Barrier>().unwrap());
         let releasing = async {
             peer.wait(&["b"]).await?;
             proxy.silence();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use store_core::backend::{Driven, Driver, QueueSource, Wake};
+use store_core::backend::{Driven, Driver, ListSource, QueueSource, Wake};
 use store_core::{Bytes, Queues, Registry, Result, Store, async_trait};
 use store_hash::HashStore;
 use store_tcp::{Server, ServerBuilder};
@@ -51,7 +51,7 @@ impl Gated {
         let (mut registry, gated) = (Registry::new(), self.clone());
         registry.register("gated", move |url| {
             let gated = gated.clone();
-            async move { Ok(Driven::with_queues(gated, url.finish()?)) }
+            async move { Ok(Driven::new(gated, url.finish()?)) }
         });
         let builder = builder.upstream(registry, "gated://".parse().unwrap());
         builder.bind("127.0.0.1:0").unwrap()
@@ -124,10 +124,21 @@ impl Driver for Gated {
         self.data.compare_set(key, expected, desired).await
     }
 
-    fn offered(&self) -> &[&str] {
-        &["KeyListing"]
+    fn offer_listing(self: Arc<Self>) -> Option<Arc<dyn ListSource>> {
+        Some(self)
     }
 
+    fn offer_queues(self: Arc<Self>) -> Option<Arc<dyn QueueSource>> {
+        Some(self)
+    }
+
+    async fn leave(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl ListSource for Gated {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let keys = self
             .data
@@ -143,12 +154,9 @@ impl Driver for Gated {
     async fn count_prefix(&self, prefix: &str) -> Result<u64> {
         self.data.as_key_listing().unwrap().count_keys(prefix).await
     }
-
-    async fn leave(&self) -> Result<()> {
-        Ok(())
-    }
 }
 
+#[async_trait]
 impl QueueSource for Gated {
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         self.data.queue_push(queue, item).await
@@ -166,7 +174,7 @@ impl QueueSource for Gated {
         self.data.queue_len(queue).await
     }
 
-    async fn until_item(self: &Arc<Self>, _: &str) -> Result<Wake> {
+    async fn until_item(&self, _: &str) -> Result<Wake> {
         Ok(Wake::default())
     }
 }

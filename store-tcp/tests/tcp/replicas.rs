@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_core::{Queues, Store, StoreExt};
-use store_tcp::internal::status::Status;
+use store_tcp::status::Status;
 use store_tcp::{Barrier, Server};
 use test_support::{Proxy, patiently};
 

@@ -142,7 +142,7 @@ fn a_stalled_upstream_pushes_back_and_nothing_is_lost() {
         assert!(
             open(root.url())
                 .await
-                .check(&store_core::internal::borrowed(&keys))
+                .check(&store_core::backend::borrowed(&keys))
                 .await
                 .unwrap()
         );
@@ -273,7 +273,7 @@ fn a_server_that_is_told_to_stop_first_passes_on_the_sets_of_a_client_that_has_g
         assert!(
             open(root.url())
                 .await
-                .check(&store_core::internal::borrowed(&keys))
+                .check(&store_core::backend::borrowed(&keys))
                 .await
                 .unwrap()
         );

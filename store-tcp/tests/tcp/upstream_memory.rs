@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::future::try_join_all;
-use store_core::internal::borrowed;
+use store_core::backend::borrowed;
 use store_core::{ErrorKind, Store, StoreExt};
 use store_tcp::Server;
 use test_support::{assert_fails, eventually, patiently};

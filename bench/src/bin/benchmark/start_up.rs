@@ -9,8 +9,8 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use rankstore::{Server, Store, StoreExt};
 use store_tcp::Barrier;
-use store_tcp::internal::status::Status;
-use store_tcp::internal::{join_ranks, server_status};
+use store_tcp::TcpStore;
+use store_tcp::status::Status;
 use tokio::io::AsyncReadExt;
 
 use crate::load::{Usage, measure, open_many, together, value_of};
@@ -72,7 +72,7 @@ async fn share_ids(clients: Vec<Client>) -> Vec<Client> {
 }
 
 async fn status(store: &dyn Store) -> Status {
-    serde_json::from_slice(&server_status(store).await.unwrap()).unwrap()
+    store.backend::<TcpStore>().unwrap().status().await.unwrap()
 }
 
 /// The connections that the root gets, and the requests on them.
@@ -127,8 +127,9 @@ pub async fn as_relays(root: SocketAddr, process: Watched, ranks: usize) -> Usag
 
 /// Gives the count of ranks that had joined with this relay's.
 async fn start_ranks(store: &dyn Store, relay: usize, relays: usize) -> i64 {
-    join_ranks(store, 0).await.unwrap();
-    let joined = join_ranks(store, RANKS_PER_RELAY as i64).await.unwrap();
+    let root = store.backend::<TcpStore>().unwrap();
+    root.join_ranks(0).await.unwrap();
+    let joined = root.join_ranks(RANKS_PER_RELAY as i64).await.unwrap();
     for id in ids_of(relay, relays) {
         store.set(&IDS[id], &VALUES[id]).await.unwrap();
     }

@@ -6,7 +6,8 @@ pub mod expiry;
 use std::sync::Arc;
 
 use rankstore::backend::{
-    Driven, Driver, Extension, ExtensionRequest, Reconnection, bad_url, not_an_integer,
+    DeleteSource, Driven, Driver, Extension, ExtensionRequest, Reconnection, bad_url,
+    not_an_integer,
 };
 use rankstore::{Bytes, Error, Limits, Registry, Result, StoreUrl, async_trait};
 
@@ -86,12 +87,8 @@ impl Driver for Demo {
         Ok(after.map(Bytes::from))
     }
 
-    fn offered(&self) -> &[&str] {
-        &["KeyDeletion"]
-    }
-
-    async fn delete(&self, key: &str) -> Result<bool> {
-        self.0.write(Request::Delete(key.into())).await
+    fn offer_deletion(self: Arc<Self>) -> Option<Arc<dyn DeleteSource>> {
+        Some(self)
     }
 
     fn offer_extension(self: Arc<Self>, request: &ExtensionRequest) -> Option<Extension> {
@@ -105,5 +102,12 @@ impl Driver for Demo {
 
     fn explain(&self, error: Error) -> Error {
         self.0.reconnection.explain(error)
+    }
+}
+
+#[async_trait]
+impl DeleteSource for Demo {
+    async fn delete(&self, key: &str) -> Result<bool> {
+        self.0.write(Request::Delete(key.into())).await
     }
 }

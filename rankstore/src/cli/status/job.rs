@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use store_coord::internal::{JobReport, JobState, job_states};
-use store_tcp::internal::status::Status;
+use store_tcp::status::Status;
 
 use crate::backend::Deadline;
 use crate::{Error, ErrorKind, KeyListing, Registry, Result, Store, StoreExt, StoreUrl};
@@ -28,12 +28,14 @@ pub fn unreadable(cause: serde_json::Error) -> Error {
 }
 
 pub async fn server_status(store: &dyn Store) -> Result<Value> {
+    let Some(server) = store.backend::<store_tcp::TcpStore>() else {
+        let error = Error::new(ErrorKind::Unsupported, "only a tcp:// server has a status");
+        return Err(error.with_store(store.info().url()));
+    };
     let deadline = Deadline::for_call(store.info().timeout());
-    let status = deadline
-        .run(store_tcp::internal::server_status(store))
-        .await;
     let timed_out = || Err(Error::timeout(deadline.elapsed()).with_store(store.info().url()));
-    serde_json::from_slice(&status.unwrap_or_else(timed_out)?).map_err(unreadable)
+    let status = deadline.run(server.status()).await;
+    Ok(json!(status.unwrap_or_else(timed_out)?))
 }
 
 /// The store's only job, or its only living one. If there is `no_status` of a server to show instead, it
@@ -69,16 +71,6 @@ pub async fn only_one(store: &Arc<dyn Store>, no_status: Option<&Error>) -> Resu
         }
         (None, _, None) => Ok(None),
     }
-}
-
-/// The numbers in a text such as `0-4,7`, unless that was cut short.
-fn numbers(ranges: &str) -> Option<Vec<std::ops::RangeInclusive<u32>>> {
-    let ranges = ranges
-        .split(',')
-        .map(|range| range.split_once('-').unwrap_or((range, range)));
-    ranges
-        .map(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?))
-        .collect()
 }
 
 impl Job {
@@ -130,13 +122,10 @@ impl Job {
             .awaited
             .iter()
             .filter(|group| group.pattern.contains(part));
-        let waiting: Option<Vec<_>> = groups
-            .filter_map(|group| group.waiters.who.ranks.as_deref())
-            .map(numbers)
-            .collect();
-        let waiting = waiting.unwrap_or_default().concat();
+        let waiting = Vec::from_iter(groups.flat_map(|group| group.waiters.who.ranks.runs()));
         if !waiting.is_empty() {
-            let is_absent = |rank: &u32| !waiting.iter().any(|ranks| ranks.contains(rank));
+            let is_absent =
+                |rank: &u32| !waiting.iter().any(|ranks| ranks.contains(&(*rank).into()));
             self.awaited
                 .extend((0..self.world_size()).filter(is_absent));
         }

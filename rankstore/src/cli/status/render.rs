@@ -3,8 +3,8 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use store_core::internal::escaped;
-use store_tcp::internal::status::{AwaitedGroup, Barrier, Clients, Host, Prefix, Status, Waiters};
+use store_core::text::{escaped, format_ranks};
+use store_tcp::status::{AwaitedGroup, Barrier, Clients, Host, Prefix, Status, Waiters};
 
 const GROUPS_SHOWN: usize = 15;
 const KEYS_SHOWN: usize = 3;
@@ -202,8 +202,8 @@ fn crowd(waiters: &Waiters) -> String {
     if let more @ 1.. = host_count.saturating_sub(hosts.len() as u64) {
         let _ = write!(text, " and {more} more");
     }
-    if let Some(ranks) = ranks {
-        let _ = write!(text, "\n    {}", named_ranks(ranks));
+    if !ranks.rank_ranges.is_empty() {
+        let _ = write!(text, "\n    {}", format_ranks(&ranks.runs()));
     }
     text
 }
@@ -216,7 +216,7 @@ fn ranks_of_host(host: &Host) -> String {
     format!(
         "{}: {}{pid}",
         host_name(host),
-        named_ranks(host.ranks.as_deref().unwrap_or_default())
+        format_ranks(&host.ranks.runs())
     )
 }
 
@@ -225,15 +225,6 @@ fn host_name(host: &Host) -> String {
         Some(name) => format!("{} at {}", string(name), string(&host.address)),
         None => string(&host.address),
     }
-}
-
-fn named_ranks(ranks: &str) -> String {
-    let noun = if ranks.parse::<u32>().is_ok() {
-        "rank"
-    } else {
-        "ranks"
-    };
-    format!("{noun} {}", escaped(ranks))
 }
 
 fn string(text: &str) -> String {

@@ -1,7 +1,7 @@
 //! A torchrun job, as one screen of text however large it is.
 
 use store_coord::internal::{JobReport, JobState, NodeReport};
-use store_core::internal::escaped;
+use store_core::text::escaped;
 
 use super::job::Job;
 use super::render::{counted, section, waits};

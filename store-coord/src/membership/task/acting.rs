@@ -4,12 +4,12 @@ use store_core::Result;
 
 use crate::encoding::to_json;
 use crate::keys::{log_cleanup_error, read_json};
-use crate::liveness::look_interval;
 use crate::membership::log::{self, Answer, Entry, Says};
 use crate::membership::record::{Record, Stored, named};
 use crate::membership::settings::Settings;
 use crate::membership::state::{Place, Requests};
 use crate::membership::watcher::{Duty, Watcher};
+use crate::parts::look_interval;
 
 use super::state::Task;
 
@@ -136,8 +136,15 @@ impl Task {
         }
         self.watcher = None;
         if let Some(watcher) = watcher {
-            if self.observer.is_look_due(look_interval(self.settings.ttl)) {
-                self.observer.look(&self.liveness, &[watcher]).await?;
+            if self.observer.is_look_due(
+                look_interval(self.settings.ttl),
+                tokio::time::Instant::now().into_std(),
+            ) {
+                let look = self
+                    .liveness
+                    .look((&[watcher]).iter().map(|id| id.to_string()).collect())
+                    .await?;
+                self.observer.observe(look, self.liveness.ttl);
             }
             if !self.observer.is_silent(watcher) {
                 return Ok(None);

@@ -3,11 +3,11 @@
 use store_core::Result;
 use tokio::time::sleep;
 
-use crate::liveness::look_interval;
 use crate::membership::log::Says;
 use crate::membership::record::Outcome;
 use crate::membership::state::{Departure, has_left};
 use crate::membership::tidying::delete_under;
+use crate::parts::look_interval;
 
 use super::state::{Task, may_pass};
 

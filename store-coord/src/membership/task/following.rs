@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::internal::escaped;
+use store_core::text::escaped;
 use store_core::{Error, ErrorKind, PrefixStore, Result};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -80,7 +80,10 @@ impl Task {
                     let watcher = Vec::from_iter(record.watcher.as_deref());
                     let mut liveness = self.liveness.clone();
                     liveness.ttl = ttl;
-                    self.observer.look(&liveness, &watcher).await?;
+                    let look = liveness
+                        .look((&watcher).iter().map(|id| id.to_string()).collect())
+                        .await?;
+                    self.observer.observe(look, liveness.ttl);
                     // By then a living member would have replaced a dead watcher.
                     if !self.observer.was_in_touch(ttl / 2) {
                         return Ok(None);

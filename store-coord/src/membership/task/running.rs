@@ -12,11 +12,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::keys::log_cleanup_error;
-use crate::liveness::{Observer, look_interval};
 use crate::membership::record::Stored;
 use crate::membership::state::{Departure, has_left};
 use crate::membership::tidying::delete_under;
 use crate::membership::watcher::Watcher;
+use crate::parts::{Observer, look_interval};
 
 use super::state::{Task, may_pass};
 
@@ -168,13 +168,18 @@ impl Task {
                     .iter()
                     .map(|known| known.record.round_over_key(&self.keys)),
             );
-            let mut due = self.observer.next_look(interval);
+            let mut due =
+                Instant::from_std(self.observer.next_look(interval, Instant::now().into_std()));
             if let Some(watcher) = &self.watcher {
                 keys.extend(watcher.log.awaited_keys());
                 keys.dedup();
                 due = self
                     .observer
-                    .next_look(Watcher::look_interval(self.settings.ttl));
+                    .next_look(
+                        Watcher::look_interval(self.settings.ttl),
+                        Instant::now().into_std(),
+                    )
+                    .into();
                 due = watcher
                     .next_decision
                     .map_or(due, |decision| decision.min(due));

@@ -3,13 +3,13 @@ use std::sync::Arc;
 use store_core::{Error, ErrorKind, Store};
 use tokio::time::Instant;
 
-use crate::liveness::{Liveness, Observer};
 use crate::membership::keys::Keys;
 use crate::membership::log::Entry;
 use crate::membership::record::{Seat, Stored, new_id};
 use crate::membership::settings::Settings;
 use crate::membership::state::{Place, Shared};
 use crate::membership::watcher::Watcher;
+use crate::parts::{Liveness, Observer};
 
 pub(in crate::membership) struct Task {
     pub(super) id: String,

@@ -6,9 +6,9 @@ use std::io;
 use store_core::{Bytes, Error, ErrorKind, Result};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::batch::Batch;
-use super::replies::{Replies, ReplyReader};
 use crate::client::calls::{Calls, WRITE_LEN};
+use store_proto::c10d::Batch;
+use store_proto::c10d::{Replies, ReplyReader};
 
 /// A read is given up when this many connections in a row were lost while it was next to be answered.
 const MOST_HANG_UPS: u8 = 8;

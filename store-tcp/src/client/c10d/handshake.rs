@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 
 use tokio::io::AsyncReadExt;
 
-use super::batch::Batch;
-use super::replies::{Replies, ReplyReader};
 use crate::client::socket::{Socket, name_hang_up};
-use crate::protocol::c10d::TLS_REQUIRED;
-use crate::protocol::{HELLO_KEY, Hello};
 use crate::tls::Tls;
+use store_proto::c10d::Batch;
+use store_proto::c10d::TLS_REQUIRED;
+use store_proto::c10d::{Replies, ReplyReader};
+use store_proto::{HELLO_KEY, Hello};
 
 const NO_HELLO: &[u8] = b"none";
 const MAX_HELLO_LEN: u32 = 4096;

@@ -1,15 +1,23 @@
 //! The connections on which waits block.
+//!
+//! A task owns each while it does, so that it is cancelled, drained and reused whenever the caller's future
+//! is dropped.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_core::backend::Deadline;
+use store_proto::c10d::{Batch, CANCELLED, Opcode, READY};
+use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
+use super::handshake::exchange;
 use crate::client::dial::Target;
 use crate::client::socket::Socket;
 
@@ -19,16 +27,35 @@ const KEEP_IDLE: Duration = Duration::from_secs(5);
 /// After this, a wait polls once before it tries to connect again.
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
-pub(super) struct Pooled {
-    pub(super) socket: Socket,
+/// A connection that takes longer to become reusable is closed instead.
+const SETTLE_WITHIN: Duration = Duration::from_secs(5);
+
+#[derive(PartialEq)]
+pub(super) enum Parked {
+    Woken,
+    /// There was no connection to send the request on.
+    NotSent,
+    /// The connection broke, perhaps after the server had the request.
+    Lost,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Awaited {
+    Keys,
+    Barrier,
+    Queue,
+}
+
+struct Pooled {
+    socket: Socket,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) struct Pool {
-    pub(super) target: Arc<Target>,
+    target: Arc<Target>,
     /// The runtime that opened the handle. Every socket lives there, whoever calls.
     runtime: Handle,
-    is_closed: watch::Sender<bool>,
+    closing: CancellationToken,
     permits: Arc<Semaphore>,
     idle: Mutex<Idle>,
     on_return: Notify,
@@ -46,7 +73,7 @@ impl Pool {
         Arc::new(Self {
             target,
             runtime: Handle::current(),
-            is_closed: watch::Sender::new(false),
+            closing: CancellationToken::new(),
             permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             idle: Mutex::default(),
             on_return: Notify::new(),
@@ -54,15 +81,62 @@ impl Pool {
     }
 
     /// Runs background work, for no longer than the pool is open.
-    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let mut is_closed = self.is_closed.subscribe();
-        self.runtime.spawn(async move {
-            tokio::select! {
-                biased;
-                _ = is_closed.wait_for(|is_closed| *is_closed) => {}
-                () = work => {}
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        (self.runtime).spawn(self.closing.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Sends a request that blocks, and waits for its reply.
+    pub(super) async fn park(self: &Arc<Self>, request: Batch, awaited: Awaited) -> Parked {
+        let (caller, outcome) = oneshot::channel();
+        self.spawn(Arc::clone(self).block_for(request, awaited, caller));
+        outcome.await.unwrap_or(Parked::Lost)
+    }
+
+    async fn block_for(
+        self: Arc<Self>,
+        request: Batch,
+        awaited: Awaited,
+        mut caller: oneshot::Sender<Parked>,
+    ) {
+        let Some(mut pooled) = self.take_connection(awaited != Awaited::Barrier).await else {
+            let _ = caller.send(Parked::NotSent);
+            return;
+        };
+        if caller.is_closed() {
+            return self.return_connection(pooled);
+        }
+        if pooled.socket.send(&request.bytes).await.is_err() {
+            return;
+        }
+        drop(request);
+        let reply = tokio::select! {
+            reply = pooled.socket.read_u8() => Some(reply),
+            () = caller.closed() => None,
+        };
+        match (reply, awaited) {
+            (Some(Ok(READY)), Awaited::Keys | Awaited::Barrier) => {
+                // The connection is returned first, so that the caller's next wait finds it.
+                self.return_connection(pooled);
+                let _ = caller.send(Parked::Woken);
             }
-        });
+            // The connection is closed, since PyTorch's server goes on waking one for every queue that it ever
+            // waited on. A last request shows that the wake-up is used, so that no server passes it on.
+            (Some(Ok(READY)), Awaited::Queue) => {
+                if caller.send(Parked::Woken).is_ok() {
+                    let mut batch = Batch::for_server(&self.target.hello);
+                    batch.fence();
+                    let fencing = exchange(&mut pooled.socket, &batch);
+                    Deadline::after(SETTLE_WITHIN).run(fencing).await;
+                }
+            }
+            (None, Awaited::Keys | Awaited::Barrier) => {
+                let cancelling = cancel_wait(&mut pooled.socket);
+                if let Some(Ok(())) = Deadline::after(SETTLE_WITHIN).run(cancelling).await {
+                    self.return_connection(pooled);
+                }
+            }
+            (Some(_), _) | (None, Awaited::Queue) => {}
+        }
     }
 
     pub(super) fn has_idle(&self) -> bool {
@@ -75,7 +149,7 @@ impl Pool {
     }
 
     pub(super) fn close(&self) {
-        self.is_closed.send_replace(true);
+        self.closing.cancel();
         self.idle.lock().connections.clear();
     }
 
@@ -95,7 +169,7 @@ impl Pool {
 
     /// `None` if no connection is to be had now. Whether the store is gone is for the shared link to
     /// say: a process that is out of descriptors can still poll.
-    pub(super) async fn take_connection(&self, can_poll: bool) -> Option<Pooled> {
+    async fn take_connection(&self, can_poll: bool) -> Option<Pooled> {
         if let Some(pooled) = self.take_idle() {
             return Some(pooled);
         }
@@ -109,9 +183,9 @@ impl Pool {
     }
 
     /// Takes back a connection on which nothing is pending.
-    pub(super) fn return_connection(self: &Arc<Self>, pooled: Pooled) {
+    fn return_connection(self: &Arc<Self>, pooled: Pooled) {
         let mut idle = self.idle.lock();
-        if *self.is_closed.borrow() {
+        if self.closing.is_cancelled() {
             return;
         }
         idle.connections.push_back((Instant::now(), pooled));
@@ -124,5 +198,18 @@ impl Pool {
                 }
             });
         }
+    }
+}
+
+async fn cancel_wait(stream: &mut Socket) -> io::Result<()> {
+    stream.send(&[Opcode::CancelWait as u8]).await?;
+    let mut reply = stream.read_u8().await?;
+    if reply == READY {
+        // The wait ended before the server saw the cancel.
+        reply = stream.read_u8().await?;
+    }
+    match reply {
+        CANCELLED => Ok(()),
+        _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }

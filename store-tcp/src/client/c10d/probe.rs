@@ -3,12 +3,12 @@
 use std::io;
 use std::net::SocketAddr;
 
-use super::batch::Batch;
 use super::handshake::{connect, exchange, parse_hello};
 use crate::client::socket::Socket;
-use crate::protocol::c10d::Opcode;
-use crate::protocol::{Dialect, HELLO_KEY, Hello, OpcodeSet, WireLimits};
 use crate::tls::Tls;
+use store_proto::c10d::Batch;
+use store_proto::c10d::Opcode;
+use store_proto::{Dialect, HELLO_KEY, Hello, OpcodeSet, WireLimits};
 
 const ABSENT_KEY: &[u8] = b"rankstore/absent";
 const BARRIER_KEY: &[u8] = b"rankstore/probe";
@@ -43,10 +43,16 @@ pub(in crate::client) async fn describe(
             opcodes.insert(opcode);
         }
     }
-    let hello = if prober.answers(|batch| batch.get(ABSENT_KEY)).await? {
-        Hello::with_new_epoch(Dialect::Libuv, opcodes, WireLimits::PYTORCH)
-    } else {
-        Hello::with_new_epoch(Dialect::Legacy, opcodes, WireLimits::NONE)
+    let (dialect, limits) = match prober.answers(|batch| batch.get(ABSENT_KEY)).await? {
+        true => (Dialect::Libuv, WireLimits::PYTORCH),
+        false => (Dialect::Legacy, WireLimits::NONE),
+    };
+    let hello = Hello {
+        epoch: store_core::backend::unique_number(),
+        dialect,
+        opcodes,
+        limits,
+        native: 0,
     };
 
     // This goes over the connection that was open all along, so a server that was down or replaced

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use store_core::{Bytes, Error, Result};
+use store_core::{Bytes, Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 
-use super::replies::{Reply, ReplyReader};
 use crate::client::calls::{Calls, WRITE_LEN};
-use crate::protocol::c10d::SWITCH;
-use crate::protocol::native::{self, Attach, Op, RequestHeader};
+use store_proto::c10d::SWITCH;
+use store_proto::native::{self, Attach, Op, ReplyFrame, ReplyReader, RequestHeader};
+use store_proto::{RefusalKind, Refused};
 
 /// The id of requests that are the session's own, and no caller's.
 const OWN: u64 = 0;
@@ -23,7 +23,7 @@ pub(super) struct Call {
     pub(super) op: Op,
     pub(super) number: i64,
     pub(super) body: Bytes,
-    pub(super) reply: oneshot::Sender<Result<Reply>>,
+    pub(super) reply: oneshot::Sender<Result<ReplyFrame>>,
 }
 
 #[derive(Default)]
@@ -107,7 +107,7 @@ impl SessionCalls {
     }
 
     /// Says whether it was a caller's.
-    fn deliver(&mut self, mut reply: Reply) -> io::Result<bool> {
+    fn deliver(&mut self, mut reply: ReplyFrame) -> io::Result<bool> {
         let (id, refused) = (reply.header.id, reply.header.refused.take());
         if id == OWN {
             if refused.is_none() {
@@ -124,9 +124,23 @@ impl SessionCalls {
         self.wire.owed_replies = self.wire.owed_replies.saturating_sub(was_owed.into());
         self.wire.ping_after = FIRST_PING;
         self.done.extend(call.op.writes().then_some(id));
-        let _ = (call.reply).send(refused.map_or(Ok(reply), |refused| Err(refused.into_error())));
+        let _ = (call.reply).send(refused.map_or(Ok(reply), |refused| Err(error_for(*refused))));
         Ok(true)
     }
+}
+
+fn error_for(refused: Refused) -> Error {
+    let kind = match refused.kind() {
+        RefusalKind::Other | RefusalKind::Full => ErrorKind::Io,
+        RefusalKind::NotAnInteger => ErrorKind::NotAnInteger,
+        RefusalKind::TooLarge => ErrorKind::TooLarge,
+        RefusalKind::Unsupported => ErrorKind::Unsupported,
+        RefusalKind::Invalid => ErrorKind::InvalidArgument,
+        RefusalKind::Forgotten => {
+            return Error::new(ErrorKind::ConnectionLost, refused.cause).with_unknown_outcome();
+        }
+    };
+    Error::new(kind, refused.cause)
 }
 
 fn header(id: u64, op: Op, done: &mut Vec<u64>) -> RequestHeader {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use store_core::backend::{LeaseClaim, LeaseSource};
 use store_core::{Bytes, Leases, Result, async_trait};
-use store_hash::machine::LeaseDigest;
+use store_proto::LeaseDigest;
 
 use super::session::Field::{Key, Raw};
 use super::session::Session;
-use crate::protocol::KEY_PREFIX;
-use crate::protocol::native::Op;
+use store_proto::names::KEY_PREFIX;
+use store_proto::native::Op;
 
 impl Session {
     async fn on_lease(&self, op: Op, claim: &LeaseClaim, value: Option<&[u8]>) -> Result<u64> {

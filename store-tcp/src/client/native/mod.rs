@@ -4,9 +4,6 @@
 mod calls;
 mod driver;
 mod leases;
-mod replies;
 mod session;
 
-pub(super) use driver::NativeDriver;
-#[cfg(any(test, fuzzing))]
-pub(super) use replies::check_replies;
+pub(super) use session::Session;

@@ -4,22 +4,19 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::internal::{host_name, unique_number};
-use store_core::{Bytes, Result};
+use store_core::{Bytes, Error, ErrorKind, Result};
+use store_proto::SIZE_LEN;
 
 use super::calls::{Call, SessionCalls};
-use super::replies::{Reply, misshapen};
 use crate::client::dial::Target;
 use crate::client::link::Link;
 use crate::client::socket::Socket;
-use crate::protocol::KEY_PREFIX;
-use crate::protocol::names::behind_slash;
-use crate::protocol::native::{Attach, Label, Op};
+use store_proto::names::KEY_PREFIX;
+use store_proto::names::behind_slash;
+use store_proto::native::{Attach, Label, Op, ReplyFrame};
 
 /// The server may see a connection end this much sooner than the client does.
 const TIME_TO_NOTICE: Duration = Duration::from_secs(10);
-/// Of the length before each string.
-const SIZE_LEN: usize = size_of::<u64>();
 
 /// A string in a request's body.
 #[derive(Clone, Copy)]
@@ -43,9 +40,21 @@ impl<'a> Field<'a> {
     }
 }
 
-pub(super) struct Session {
+pub(in crate::client) struct Session {
     pub(super) target: Arc<Target>,
     link: Link<SessionCalls>,
+}
+
+pub(super) fn misshapen() -> Error {
+    Error::new(ErrorKind::Io, "the server's reply does not fit the request")
+}
+
+fn session_key() -> u64 {
+    // The key orders the arrivals at a barrier, so a simulation's seed must decide it.
+    #[cfg(test)]
+    return fastrand::u64(..);
+    #[cfg(not(test))]
+    store_core::backend::unique_number()
 }
 
 /// Takes a call back if its future is dropped.
@@ -64,18 +73,13 @@ impl Drop for Session {
 }
 
 impl Session {
-    pub(super) fn start(socket: Socket, target: Arc<Target>, rank: Option<u32>) -> Self {
+    pub(in crate::client) fn start(socket: Socket, target: Arc<Target>, rank: Option<u32>) -> Self {
         let lifetime = target.reconnection.window().saturating_add(TIME_TO_NOTICE);
         let attach = Attach {
-            // It orders the arrivals at a barrier, so a simulation's seed must decide it.
-            session: if cfg!(test) {
-                fastrand::u64(..)
-            } else {
-                unique_number()
-            },
+            session: session_key(),
             lifetime_ms: lifetime.as_millis().try_into().unwrap_or(u64::MAX),
             label: Some(Label {
-                host: host_name(),
+                host: gethostname::gethostname().to_string_lossy().into(),
                 pid: std::process::id(),
                 rank,
             }),
@@ -98,7 +102,7 @@ impl Session {
         &self,
         op: Op,
         prefix: &str,
-        mut each: impl FnMut(Reply),
+        mut each: impl FnMut(ReplyFrame),
     ) -> Result<()> {
         let mut first = Some(Bytes::from([KEY_PREFIX, prefix].concat()));
         while let Some(from) = first {
@@ -121,7 +125,7 @@ impl Session {
         op: Op,
         number: i64,
         fields: Fields,
-    ) -> impl Future<Output = Result<Reply>> + Send + use<'_, Fields>
+    ) -> impl Future<Output = Result<ReplyFrame>> + Send + use<'_, Fields>
     where
         Fields: IntoIterator<Item = Field<'a>> + Clone,
     {
@@ -134,7 +138,7 @@ impl Session {
         self.send(op, number, body)
     }
 
-    async fn send(&self, op: Op, number: i64, body: Vec<u8>) -> Result<Reply> {
+    async fn send(&self, op: Op, number: i64, body: Vec<u8>) -> Result<ReplyFrame> {
         let (body, mut id) = (body.into(), 0);
         let submitted = self.link.submit(|calls, reply| {
             id = calls.push(Call {

@@ -15,12 +15,12 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use store_core::Bytes;
-use store_core::internal::escaped_json;
+use store_core::text::escaped_json;
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use super::drops::Dropped;
-use super::shared::Shared;
+use super::state::ServerState;
+use store_proto::server::Dropped;
 
 /// Together these keep idle clients from using up the store's descriptors. The oldest connection makes
 /// room for a new one, so they cannot shut out a health check either.
@@ -29,7 +29,7 @@ const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
-pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+pub(super) async fn serve(listener: TcpListener, server: Arc<ServerState>) {
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let accepted = listener.accept().await;
@@ -41,17 +41,17 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             close_oldest(&mut connections).await;
             continue;
         };
-        if !shared.settings.admits(peer.ip()) {
-            shared.drops.note(peer, &Dropped::NotAllowed);
+        if !server.settings.admits(peer.ip()) {
+            server.drops.note(peer, &Dropped::NotAllowed);
             continue;
         }
         if connections.len() >= MOST_CONNECTIONS {
             close_oldest(&mut connections).await;
         }
-        let shared = Arc::clone(&shared);
+        let server = Arc::clone(&server);
         connections.push_back(tokio::spawn(async move {
             let service = service_fn(|request| {
-                std::future::ready(Ok::<_, Infallible>(respond(&request, &shared)))
+                std::future::ready(Ok::<_, Infallible>(respond(&request, &server)))
             });
             let serving = http1::Builder::new()
                 .keep_alive(false)
@@ -69,7 +69,7 @@ async fn close_oldest(connections: &mut VecDeque<JoinHandle<()>>) {
     }
 }
 
-fn respond(request: &Request<Incoming>, shared: &Shared) -> Response<Full<Bytes>> {
+fn respond(request: &Request<Incoming>, server: &ServerState) -> Response<Full<Bytes>> {
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     let (code, kind, body) = match request.uri().path() {
         _ if !is_read => (
@@ -77,7 +77,7 @@ fn respond(request: &Request<Incoming>, shared: &Shared) -> Response<Full<Bytes>
             TEXT,
             "this port is read-only\n".into(),
         ),
-        "/healthz" => match shared.service.lock().upstream_loss() {
+        "/healthz" => match server.service.lock().loss() {
             None => (StatusCode::OK, TEXT, "ok\n".into()),
             Some(cause) => (
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -88,10 +88,10 @@ fn respond(request: &Request<Incoming>, shared: &Shared) -> Response<Full<Bytes>
         "/metrics" => (
             StatusCode::OK,
             "text/plain; version=0.0.4",
-            metrics::render(&shared.figures(&mut shared.service.lock())),
+            metrics::render(&server.figures(&mut server.service.lock())),
         ),
         "/status" => {
-            let json = escaped_json(&shared.status(&mut shared.service.lock()));
+            let json = escaped_json(&server.status(&mut server.service.lock()));
             (StatusCode::OK, "application/json", json + "\n")
         }
         _ => (

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpListener;
 
 use super::admission::admit;
-use crate::server::shared::Shared;
+use crate::server::state::ServerState;
 
 /// Descriptors may be freed by other parts of the process, which tells us nothing.
 const RETRY_AFTER: Duration = Duration::from_millis(200);
@@ -19,7 +19,7 @@ const KEPT_FOR_ADMIN: u64 = 32;
 /// Gives each new connection a task. It never returns.
 pub(in crate::server) async fn accept_all(
     listener: &TcpListener,
-    shared: &Arc<Shared>,
+    server: &Arc<ServerState>,
     has_admin: bool,
 ) {
     let room = open_file_limit()
@@ -28,18 +28,18 @@ pub(in crate::server) async fn accept_all(
     let mut last_warning = None::<Instant>;
     loop {
         let accepted = match room {
-            Some(room) if shared.connections.load(Ordering::Relaxed) as u64 >= room => Err(
+            Some(room) if server.connections.load(Ordering::Relaxed) as u64 >= room => Err(
                 io::Error::other("the last descriptors are kept for the admin port"),
             ),
             _ => listener.accept().await,
         };
         match accepted {
-            Ok((stream, peer)) => admit(stream, peer, shared),
+            Ok((stream, peer)) => admit(stream, peer, server),
             Err(cause) if peer_gave_up(&cause) => {}
             Err(cause) => {
                 if last_warning.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
                     last_warning = Some(Instant::now());
-                    let connections = shared.connections.load(Ordering::Relaxed);
+                    let connections = server.connections.load(Ordering::Relaxed);
                     tracing::warn!(
                         "cannot accept more than {connections} connections: {cause}{}; new clients \
                          wait until others leave",
@@ -48,7 +48,7 @@ pub(in crate::server) async fn accept_all(
                         ))
                     );
                 }
-                let _ = tokio::time::timeout(RETRY_AFTER, shared.on_disconnect.notified()).await;
+                let _ = tokio::time::timeout(RETRY_AFTER, server.on_disconnect.notified()).await;
             }
         }
     }

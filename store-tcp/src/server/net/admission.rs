@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering;
 use store_core::backend::Deadline;
 use tokio::net::TcpStream;
 
-use super::connection::Connection;
+use super::connection::ConnectionTask;
 use super::tls_handshake::accept_tls;
-use crate::server::drops::Dropped;
-use crate::server::shared::Shared;
+use crate::server::state::ServerState;
+use store_proto::server::Dropped;
 
 /// Counts a connection until it is dropped.
-struct Counted(Arc<Shared>);
+struct Counted(Arc<ServerState>);
 
 impl Drop for Counted {
     fn drop(&mut self) {
@@ -21,24 +21,24 @@ impl Drop for Counted {
     }
 }
 
-pub(super) fn admit(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) {
+pub(super) fn admit(stream: TcpStream, peer: SocketAddr, server: &Arc<ServerState>) {
     crate::socket_hook::note_socket(&stream);
-    let limit = shared.settings.max_connections;
-    if !shared.settings.admits(peer.ip()) {
-        return shared.drops.note(peer, &Dropped::NotAllowed);
+    let limit = server.settings.max_connections;
+    if !server.settings.admits(peer.ip()) {
+        return server.drops.note(peer, &Dropped::NotAllowed);
     }
-    if shared.connections.load(Ordering::Relaxed) >= limit {
-        return shared.drops.note(peer, &Dropped::TooMany(limit));
+    if server.connections.load(Ordering::Relaxed) >= limit {
+        return server.drops.note(peer, &Dropped::TooMany(limit));
     }
-    shared.connections.fetch_add(1, Ordering::Relaxed);
-    shared.accepted.fetch_add(1, Ordering::Relaxed);
-    let counted = Counted(Arc::clone(shared));
-    let handshake = Box::new(Deadline::after(shared.settings.handshake_timeout));
+    server.connections.fetch_add(1, Ordering::Relaxed);
+    server.accepted.fetch_add(1, Ordering::Relaxed);
+    let counted = Counted(Arc::clone(server));
+    let handshake = Box::new(Deadline::after(server.settings.handshake_timeout));
     // This fails only if the peer is already gone, which the first read finds too.
     let _ = stream.set_nodelay(true);
     // Two kinds of task, so that a plain connection has no room set aside for TLS.
-    let Some(acceptor) = shared.tls.clone() else {
-        let mut connection = Connection::new(stream, peer, Arc::clone(shared));
+    let Some(acceptor) = server.tls.clone() else {
+        let mut connection = ConnectionTask::new(stream, peer, Arc::clone(server));
         tokio::spawn(async move {
             connection.serve(handshake).await;
             drop(counted);
@@ -46,16 +46,16 @@ pub(super) fn admit(stream: TcpStream, peer: SocketAddr, shared: &Arc<Shared>) {
         return;
     };
     tokio::spawn(async move {
-        let shared = &counted.0;
-        let note = |reason| shared.drops.note(peer, &reason);
+        let server = &counted.0;
+        let note = |reason| server.drops.note(peer, &reason);
         match Box::pin(handshake.run(accept_tls(stream, acceptor, note))).await {
             Some(Some(stream)) => {
-                Connection::new(stream, peer, Arc::clone(shared))
+                ConnectionTask::new(stream, peer, Arc::clone(server))
                     .serve(handshake)
                     .await
             }
             Some(None) => {}
-            None => note(Dropped::SlowHandshake(shared.settings.handshake_timeout)),
+            None => note(Dropped::SlowHandshake(server.settings.handshake_timeout)),
         }
     });
 }

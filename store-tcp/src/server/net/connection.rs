@@ -1,53 +1,71 @@
+//! Moves bytes between a socket and its [`Connection`].
+
+use std::fs::File;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use store_core::backend::Deadline;
-use tokio::io::{AsyncRead, ReadBuf};
+use store_proto::server::{Connection, Dropped, Unsent};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
 
-use crate::protocol::c10d::DecodeError;
+use super::sendfile;
 use crate::scratch::with_scratch;
-use crate::server::drops::Dropped;
-use crate::server::frontend::Frontend;
-use crate::server::output::{Output, ReplyStream};
-use crate::server::service::{BufferUsage, PeerId};
-use crate::server::shared::Shared;
-
-/// A fatal `protocol_version` alert, from which PyTorch's TLS client learns that the server is plain.
-const TLS_ALERT: &[u8] = &[0x15, 0x03, 0x03, 0x00, 0x02, 0x02, 0x46];
+use crate::server::state::ServerState;
 
 /// How long a connection that is ending may take to accept the replies that it is still owed.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Connection<S: ReplyStream> {
+/// A client's socket.
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin {
+    /// Only a server without TLS makes such files, so only its plain sockets are asked.
+    fn poll_send_file(
+        &self,
+        _: &File,
+        _: Range<usize>,
+        _: &mut Context<'_>,
+    ) -> Poll<io::Result<usize>> {
+        Poll::Ready(Err(io::ErrorKind::Unsupported.into()))
+    }
+}
+
+impl Stream for TcpStream {
+    fn poll_send_file(
+        &self,
+        file: &File,
+        part: Range<usize>,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<usize>> {
+        sendfile::poll_send(file, part, self, cx)
+    }
+}
+
+impl Stream for Box<TlsStream<TcpStream>> {}
+
+#[cfg(test)]
+impl Stream for tokio::io::DuplexStream {}
+
+pub(crate) struct ConnectionTask<S: Stream> {
     stream: S,
-    shared: Arc<Shared>,
-    peer: PeerId,
-    frontend: Frontend,
-    /// The start of a request that is still arriving, and any requests deferred by a full output or an upstream.
-    unanswered: Vec<u8>,
-    has_deferred: bool,
-    output: Output,
-    was_cut_off: bool,
+    server: Arc<ServerState>,
+    connection: Connection,
     has_left: bool,
 }
 
-impl<S: AsyncRead + ReplyStream> Connection<S> {
-    pub(crate) fn new(stream: S, address: SocketAddr, shared: Arc<Shared>) -> Self {
-        let peer = shared.service.lock().connect(address);
+impl<S: Stream> ConnectionTask<S> {
+    pub(crate) fn new(stream: S, address: SocketAddr, server: Arc<ServerState>) -> Self {
+        let connection = Connection::new(&mut server.service.lock(), address);
         Self {
             stream,
-            shared,
-            peer,
-            frontend: Frontend::default(),
-            unanswered: Vec::new(),
-            has_deferred: false,
-            output: Output::default(),
-            was_cut_off: false,
+            server,
+            connection,
             has_left: false,
         }
     }
@@ -61,58 +79,48 @@ impl<S: AsyncRead + ReplyStream> Connection<S> {
             None => poll_fn(|cx| self.poll_serve(cx).map(|ended| self.end(ended))).await,
         };
         if is_owed_replies {
-            let flush = poll_fn(|cx| self.output.poll_flush(&mut self.stream, cx));
+            let flush = poll_fn(|cx| self.poll_flush(cx));
             let _ = Box::pin(tokio::time::timeout(FLUSH_TIMEOUT, flush)).await;
         }
     }
 
     /// Says whether there are replies still to send.
     fn end(&mut self, ended: Result<(), Dropped>) -> bool {
-        (self.unanswered, self.has_left) = (Vec::new(), ended.is_ok());
-        let address = (self.shared.service.lock()).stop_serving(self.peer, self.shared.now());
-        if let Err(reason) = ended {
-            if let Dropped::Unneeded = reason {
-                return false;
-            }
-            self.was_cut_off = true;
-            self.shared.drops.note(address, &reason);
-            match reason {
-                Dropped::Broken(_) | Dropped::Evicted { .. } => return false,
-                Dropped::Undecodable(DecodeError::Tls) => self.output.put(TLS_ALERT),
-                _ => {}
-            }
+        self.has_left = ended.is_ok();
+        let (reason, service) = (ended.err(), &mut self.server.service.lock());
+        let (address, is_owed_replies) =
+            (self.connection).end(service, reason.as_ref(), self.server.now());
+        if let Some(reason) = reason.filter(|reason| !matches!(reason, Dropped::Unneeded)) {
+            self.server.drops.note(address, &reason);
         }
-        !self.output.is_empty()
+        is_owed_replies
     }
 
     /// If the connection ends first, it gives what [`end`](Self::end) does.
     #[allow(clippy::boxed_local)] // The box is what keeps the deadline out of the task.
     async fn until_handshake_done(&mut self, deadline: Box<Deadline>) -> Option<bool> {
         let handshake = deadline.run(poll_fn(|cx| match self.poll_serve(cx) {
-            Poll::Pending if self.frontend.is_handshake_done() => Poll::Ready(None),
+            Poll::Pending if self.connection.is_handshake_done() => Poll::Ready(None),
             polled => polled.map(Some),
         }));
         let ended = handshake.await;
-        let too_slow = Dropped::SlowHandshake(self.shared.settings.handshake_timeout);
+        let too_slow = Dropped::SlowHandshake(self.server.settings.handshake_timeout);
         ended
             .unwrap_or(Some(Err(too_slow)))
             .map(|ended| self.end(ended))
     }
 
     fn poll_serve(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Dropped>> {
-        let mut service = self.shared.service.lock();
-        service.set_waker(self.peer, cx.waker())?;
-        (self.frontend).report_released(&mut service, self.peer, &mut self.output)?;
-        drop(service);
+        (self.connection).take_news(&mut self.server.service.lock(), cx.waker())?;
         loop {
-            let is_blocked = self.output.poll_flush(&mut self.stream, cx)?.is_pending();
-            self.report_usage()?;
-            if is_blocked && self.output.is_full() {
+            let is_blocked = self.poll_flush(cx)?.is_pending();
+            (self.connection).report_usage(&mut self.server.service.lock())?;
+            if is_blocked && self.connection.is_output_full() {
                 // The client does not read, so neither do we.
                 return Poll::Pending;
             }
-            if self.has_deferred {
-                if (self.shared.service.lock()).holds_back(self.peer, self.unanswered.len()) {
+            if self.connection.has_deferred() {
+                if (self.connection).is_held_back(&mut self.server.service.lock()) {
                     return Poll::Pending;
                 }
                 self.receive(&[])?;
@@ -122,14 +130,15 @@ impl<S: AsyncRead + ReplyStream> Connection<S> {
         }
     }
 
-    fn report_usage(&mut self) -> Result<(), Dropped> {
-        let usage = BufferUsage {
-            own: self.unanswered.len().max(self.frontend.reserved()) + self.output.own_bytes(),
-            shared: self.output.shared_bytes(),
-            is_full: self.output.is_full(),
-            pins_made: self.output.pins_made(),
-        };
-        (self.shared.service.lock()).set_usage(self.peer, usage, self.output.pins())
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let stream = &mut self.stream;
+        ready!(self.connection.poll_flush(|unsent| match unsent {
+            Unsent::Bytes(bytes) => Pin::new(&mut *stream).poll_write(cx, bytes),
+            Unsent::Slices(slices) => Pin::new(&mut *stream).poll_write_vectored(cx, slices),
+            Unsent::File(file, part) => stream.poll_send_file(file, part, cx),
+        }))?;
+        // TLS buffers what it has taken.
+        Pin::new(stream).poll_flush(cx)
     }
 
     /// Reads once and answers what came. It gives false at the end of the stream.
@@ -149,38 +158,22 @@ impl<S: AsyncRead + ReplyStream> Connection<S> {
     }
 
     fn receive(&mut self, bytes: &[u8]) -> Result<(), Dropped> {
-        if self.unanswered.is_empty() {
-            let used = self.answer(bytes)?;
-            self.unanswered = bytes[used..].to_vec();
-        } else {
-            let mut input = std::mem::take(&mut self.unanswered);
-            input.extend_from_slice(bytes);
-            self.unanswered = match self.answer(&input)? {
-                0 => input,
-                used => input[used..].to_vec(),
-            };
-        }
-        Ok(())
-    }
-
-    /// Answers whole requests until the output is full, and gives the bytes that they took.
-    fn answer(&mut self, input: &[u8]) -> Result<usize, Dropped> {
-        let used = (self.frontend).answer(&self.shared, self.peer, input, &mut self.output)?;
-        self.has_deferred = self.output.is_full()
-            || (self.shared.has_upstream
-                && (self.shared.service.lock()).holds_back(self.peer, input.len() - used));
-        Ok(used)
+        let server = &*self.server;
+        let service = &mut server.service.lock();
+        (self.connection).receive(service, bytes, server.now(), &|service| {
+            server.status(service).into()
+        })
     }
 }
 
-impl<S: ReplyStream> Drop for Connection<S> {
+impl<S: Stream> Drop for ConnectionTask<S> {
     fn drop(&mut self) {
         if !self.has_left {
             // Closing would not tell the client while a forked child has a copy.
             let _ =
                 Pin::new(&mut self.stream).poll_shutdown(&mut Context::from_waker(Waker::noop()));
         }
-        (self.shared.service.lock()).disconnect(self.peer, self.was_cut_off, self.shared.now());
-        self.shared.on_disconnect.notify_waiters();
+        (self.connection).close(&mut self.server.service.lock(), self.server.now());
+        self.server.on_disconnect.notify_waiters();
     }
 }

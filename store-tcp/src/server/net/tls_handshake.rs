@@ -7,8 +7,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::protocol::c10d::{TLS_HANDSHAKE, TLS_REQUIRED};
-use crate::server::drops::Dropped;
+use store_proto::c10d::{TLS_HANDSHAKE, TLS_REQUIRED};
+use store_proto::server::Dropped;
 
 /// How long a client that TLS refuses has to read why.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);

@@ -19,7 +19,7 @@ type Waiting<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
 struct State<Key, In, Out> {
     waiting: HashMap<Key, Waiting<In, Out>>,
     in_flight: usize,
-    last_crowd: Option<Instant>,
+    last_merged: Option<Instant>,
 }
 
 pub(super) struct Batcher<Key, In, Out> {
@@ -48,7 +48,7 @@ where
         let state = State {
             waiting: HashMap::new(),
             in_flight: 0,
-            last_crowd: None,
+            last_merged: None,
         };
         Self {
             state: Arc::new(Mutex::new(state)),
@@ -99,7 +99,7 @@ where
             match gathers
                 && state
                     .lock()
-                    .last_crowd
+                    .last_merged
                     .is_some_and(|last| last.elapsed() < LATELY)
             {
                 true => tokio::time::sleep(GATHERING).await,
@@ -120,7 +120,7 @@ where
             state.in_flight -= 1;
             let overlaps = order == Order::Overlapping && state.in_flight > 0;
             if sent + more > 1 || overlaps {
-                state.last_crowd = Some(Instant::now());
+                state.last_merged = Some(Instant::now());
             }
             if order == Order::Overlapping {
                 return;

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use store_core::internal::{KEYS_PER_LOOKUP, read_present};
-use store_core::{Bytes, Error, ErrorKind, KeyListing, Result, Store};
+use store_core::{Bytes, Error, ErrorKind, KeyListing, Result, Store, StoreExt};
+use store_proto::server::SHARE_FROM;
 use tokio::sync::Semaphore;
-
-use crate::server::output::SHARE_FROM;
 
 /// One client's values may take one part in so many of the memory, if each is as large as a value can be.
 const CLIENT_SHARE: usize = 4;
@@ -17,16 +15,17 @@ const GROWTH: usize = 4;
 /// A lookup would still fit the memory if its values all turned out to be this large.
 const LARGE_VALUE: usize = 4 << 20;
 const SHORTEST_LONG_LOOKUP: usize = 16;
+const LONGEST_LOOKUP: usize = 1024;
 /// Roughly what a listed name takes, beside two copies of its bytes.
 const NAME_OVERHEAD: usize = 128;
 
 #[derive(Debug, thiserror::Error)]
 #[error("its --max-memory has no room for a list of {0} keys")]
-pub(in crate::server) struct NoRoom(usize);
+pub(super) struct NoRoom(usize);
 
-pub(in crate::server) struct Fetches {
+pub(super) struct Fetches {
     memory: usize,
-    pub(in crate::server) turns_of_a_client: usize,
+    turns_of_a_client: usize,
     /// Twice that, so that no client has them all.
     turns: Semaphore,
     held: Arc<AtomicUsize>,
@@ -58,8 +57,12 @@ impl Fetches {
         }
     }
 
+    pub(super) fn turns_of_a_client(&self) -> usize {
+        self.turns_of_a_client
+    }
+
     /// The memory of the long values that have come, and have not left yet.
-    pub(in crate::server) fn held_bytes(&self) -> usize {
+    pub(super) fn held_bytes(&self) -> usize {
         self.held.load(Relaxed)
     }
 
@@ -80,14 +83,14 @@ impl Fetches {
     ) -> Result<Vec<Option<Bytes>>> {
         let _turn = self.turns.acquire().await;
         let page_bytes = self.memory / CLIENT_SHARE / (2 * self.turns_of_a_client);
-        let longest = (self.memory / LARGE_VALUE).clamp(SHORTEST_LONG_LOOKUP, KEYS_PER_LOOKUP);
+        let longest = (self.memory / LARGE_VALUE).clamp(SHORTEST_LONG_LOOKUP, LONGEST_LOOKUP);
         let (mut values, mut bytes, mut largest) = (Vec::new(), 0, 1);
         let mut lookup_len = self.turns_of_a_client;
         loop {
             let rest = &keys[values.len()..];
             let found = match &rest[..lookup_len.min(rest.len())] {
                 [key] => vec![store.try_get(key).await?],
-                keys => read_present(store, keys).await?,
+                keys => store.try_multi_get(keys).await?,
             };
             for len in found.iter().flatten().map(Bytes::len) {
                 (bytes, largest) = (bytes + len, largest.max(len));

@@ -1,18 +1,16 @@
 //! Answers commands from another store: the *upstream*. Requests that can be merged are.
 
+mod backend;
 mod batcher;
-mod connect;
 mod fetches;
-mod health;
+mod hello;
+mod merged;
 mod operations;
 mod prefixes;
-mod request;
-mod state;
+mod source;
 mod takers;
 mod tickets;
 mod waits;
 
-pub(super) use connect::connect;
-pub(super) use fetches::NoRoom;
-pub(super) use request::{Asker, Outcome, Request};
-pub(super) use state::Upstream;
+pub(super) use backend::Upstream;
+pub(super) use source::Source;

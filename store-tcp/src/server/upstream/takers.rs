@@ -7,21 +7,16 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use store_core::Result;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::request::{Asker, Outcome, Read};
-use super::state::Upstream;
-use crate::internal::unseen_queues;
-
 /// A client that was woken, and has not popped by then, only wanted to wait.
-const TIME_TO_POP: Duration = Duration::from_secs(2);
+pub(super) const TIME_TO_POP: Duration = Duration::from_secs(2);
 /// For a further item, while those that are there are promised.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The stock clients that wait for one name.
-struct Line {
+pub(super) struct Line {
     lines: Arc<Lines>,
     name: String,
     is_queue: AtomicBool,
@@ -32,7 +27,26 @@ struct Line {
 }
 
 impl Line {
-    fn yet_to_pop(&self) -> i64 {
+    pub(super) fn is_queue(&self) -> bool {
+        self.is_queue.load(Ordering::Relaxed)
+    }
+
+    /// Waits until the clients that came earlier have been woken.
+    pub(super) async fn turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.turn.lock().await
+    }
+
+    pub(super) fn note_woken(&self) {
+        self.woken.lock().push_back(Instant::now());
+    }
+
+    /// Ends when it is worth looking for a further item.
+    pub(super) async fn until_next_look(&self) {
+        let _ = tokio::time::timeout(LOOK_INTERVAL, self.popped.notified()).await;
+    }
+
+    /// How many clients were woken for an item that they have not taken yet.
+    pub(super) fn yet_to_pop(&self) -> i64 {
         let mut woken = self.woken.lock();
         while (woken.pop_front_if(|since| since.elapsed() > TIME_TO_POP)).is_some() {}
         woken.len() as i64
@@ -54,7 +68,7 @@ impl Lines {
         self.0.lock().get(name)?.upgrade()
     }
 
-    fn enter(self: &Arc<Self>, name: &str) -> Arc<Line> {
+    pub(super) fn enter(self: &Arc<Self>, name: &str) -> Arc<Line> {
         self.find(name).unwrap_or_else(|| {
             let line = Arc::new(Line {
                 lines: Arc::clone(self),
@@ -79,55 +93,6 @@ impl Lines {
         if let Some(line) = self.find(queue) {
             line.woken.lock().pop_front();
             line.popped.notify_one();
-        }
-    }
-}
-
-impl Upstream {
-    /// A stock client's wait for one name, which may be a key's or a queue's.
-    pub(super) async fn wait_in_line(self: &Arc<Self>, name: String) -> Result<()> {
-        let (line, names) = (self.lines.enter(&name), Arc::from([name]));
-        self.wait(&names, Asker::Stock).await?;
-        if Arc::strong_count(&line) > 1 && self.queue_len(&names).await? > 0 {
-            line.is_queue.store(true, Ordering::Relaxed);
-        }
-        if !line.is_queue.load(Ordering::Relaxed) {
-            return Ok(());
-        }
-        let _turn = line.turn.lock().await;
-        let leasing = unseen_queues(&*self.store).and(self.store.as_leasing());
-        // An upstream that grants none, as for a name that is too long, still serves this server's own line.
-        let ticket = match leasing {
-            Some(leasing) => self.tickets.draw(leasing, &line.name).await.ok().flatten(),
-            None => None,
-        };
-        loop {
-            self.wait(&names, Asker::Taker).await?;
-            // Counted first, so that a pop meanwhile can only leave it too high.
-            let mut promised = line.yet_to_pop();
-            if let Some((leasing, ticket)) = leasing.zip(ticket.as_ref()) {
-                promised += self
-                    .held(|| self.tickets.ahead_of(leasing, &line.name, ticket))
-                    .await?;
-            }
-            if self.queue_len(&names).await? > promised {
-                line.woken.lock().push_back(Instant::now());
-                if let Some(ticket) = ticket {
-                    self.tickets.keep(&line.name, ticket, TIME_TO_POP);
-                }
-                return Ok(());
-            }
-            let _ = tokio::time::timeout(LOOK_INTERVAL, line.popped.notified()).await;
-        }
-    }
-
-    async fn queue_len(self: &Arc<Self>, name: &Arc<[String]>) -> Result<i64> {
-        match self
-            .read(Read::QueueLen, Asker::Stock, Arc::clone(name))
-            .await?
-        {
-            Outcome::Number(len) => Ok(len),
-            _ => Ok(0),
         }
     }
 }

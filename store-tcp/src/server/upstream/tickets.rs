@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use store_core::backend::nonce;
 use store_core::{Lease, Leasing, Result};
 
-use crate::protocol::names::OWN;
+use store_proto::names::OWN;
 
 const TTL: Duration = Duration::from_secs(4);
 

@@ -1,0 +1,140 @@
+//! The backend that keeps the data in this process.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::backend::{Backend, Call, Execution, Origin};
+use super::output::SHARE_FROM;
+use crate::names::{JOIN_KEY, shown};
+use crate::{Command, Fields, Refused, Reply, Rules, Table, Waits, parse_counter};
+
+/// A shorter list of keys is as quick to look up as to compare with the last.
+const SHORTEST_REPEATED_LIST: usize = 2 << 10;
+/// A repeated list and its reply may each take one part in so many of the memory, up to `LARGEST_REPEATED`.
+const REPEATED_SHARE: usize = 64;
+const LARGEST_REPEATED: usize = 16 << 20;
+
+/// A [`Table`], which also keeps the reply to a long read that is repeated, as when all ranks ask for the
+/// same keys.
+#[derive(Debug)]
+pub struct Local {
+    table: Table,
+    last_keys: Vec<u8>,
+    /// It holds while the table has not seen one of those keys change.
+    last_values: Option<Bytes>,
+    longest_repeated: usize,
+}
+
+/// As PyTorch's server does it, so that all clients agree.
+fn add(key: &[u8], value: Option<&[u8]>, delta: i64) -> Result<i64, String> {
+    let count = value.map_or(Some(0), parse_counter);
+    count.map(|count| count.wrapping_add(delta)).ok_or_else(|| {
+        let key = shown(key);
+        format!("cannot add to {key:?}: its value is not a 64-bit decimal integer")
+    })
+}
+
+impl Local {
+    /// An empty store. Its data may take seven eighths of `max_memory`. The rest is headroom for waits,
+    /// buffers and sessions, so that reads go on in a full store.
+    pub fn new(max_memory: usize, max_value_len: usize, token_floor: u64) -> Self {
+        Self {
+            table: Table::new(Rules {
+                add,
+                max_value_len,
+                max_data: max_memory - max_memory / 8,
+                report_removals_from: SHARE_FROM,
+                token_floor,
+            }),
+            last_keys: Vec::new(),
+            last_values: None,
+            longest_repeated: LARGEST_REPEATED.min(max_memory / REPEATED_SHARE),
+        }
+    }
+
+    /// Whether these are the keys of the reply that is kept, which are so all present.
+    #[inline]
+    fn has_reply_for(&self, keys: &Fields<'_>) -> bool {
+        self.last_values.is_some() && self.last_keys == keys.0 && self.table.is_unchanged()
+    }
+
+    /// The values of `keys`, each behind its length, if the last long read was of the same keys.
+    fn repeated_read(&mut self, keys: &Fields<'_>, removed: &mut Vec<Bytes>) -> Option<Bytes> {
+        if !self.has_reply_for(keys) {
+            if let Some(outdated) = self.last_values.take() {
+                removed.push(outdated);
+                self.last_keys.clear();
+            }
+            if self.last_keys == keys.0 {
+                self.last_values = self.encode(keys);
+            } else if keys.0.len() <= self.longest_repeated {
+                keys.0.clone_into(&mut self.last_keys);
+            }
+        }
+        self.last_values.clone()
+    }
+
+    /// The protocols differ on a missing value, and a large one is sent by reference anyway.
+    fn encode(&mut self, keys: &Fields<'_>) -> Option<Bytes> {
+        let mut values = Vec::new();
+        for key in keys.clone() {
+            let fits =
+                |value: &&Bytes| value.len() < SHARE_FROM && values.len() < self.longest_repeated;
+            let value = self.table.get(key).filter(fits)?;
+            values.extend((value.len() as u64).to_le_bytes());
+            values.extend_from_slice(value);
+        }
+        (self.table).watch_for_changes(keys.clone().min()?, keys.clone().max()?);
+        Some(values.into())
+    }
+}
+
+impl Backend for Local {
+    fn execute<'a>(
+        &'a mut self,
+        call: &Call<'a>,
+        waits: &mut Waits,
+        removed: &mut Vec<Bytes>,
+    ) -> Result<Execution<'a>, Refused> {
+        let without_applying = match &call.command {
+            Command::Get(keys) if keys.0.len() >= SHORTEST_REPEATED_LIST => {
+                self.repeated_read(keys, removed).map(Reply::Encoded)
+            }
+            Command::Wait(keys) if self.has_reply_for(keys) => Some(Reply::Ready),
+            Command::Check(keys) if self.has_reply_for(keys) => Some(Reply::Flag(true)),
+            // Only a stock client counts the join counter among the keys.
+            Command::Count if call.origin != Origin::Stock => {
+                let join_keys = usize::from(self.table.get(JOIN_KEY).is_some());
+                Some(Reply::Number((self.table.key_count() - join_keys) as i64))
+            }
+            _ => None,
+        };
+        if let Some(reply) = without_applying {
+            return Ok(Execution::Answered(reply));
+        }
+        let command = call.command.clone();
+        let reply = (self.table).apply(call.caller, command, call.now, waits, removed)?;
+        Ok(match (reply, &call.command, call.origin) {
+            (None, ..) => Execution::Parked,
+            // For a missing key, PyTorch's server echoes the expected value.
+            (Some(Reply::Value(None)), Command::CompareSet(_, expected, _), Origin::Stock) => {
+                Execution::Answered(Reply::Value(Some(Bytes::copy_from_slice(expected))))
+            }
+            (Some(reply), ..) => Execution::Answered(reply),
+        })
+    }
+
+    fn tick(&mut self, now: Duration, waits: &mut Waits) -> Option<Duration> {
+        self.table.expire_leases(now, waits);
+        self.table.next_lease_end()
+    }
+
+    fn bytes(&self) -> usize {
+        self.table.stored_bytes()
+    }
+
+    fn table(&self) -> Option<&Table> {
+        Some(&self.table)
+    }
+}
