@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use rankstore::backend::Deadline;
 use rankstore::{PrefixStore, Result};
-use store_coord::internal::{self, Outcome};
+use store_coord::supervised::Outcome;
 
 use crate::arguments::Timeout;
 use crate::errors::{OrRaise, invalid};
@@ -15,7 +15,7 @@ use crate::store::Store;
 
 #[pyclass(module = "rankstore._native")]
 pub(crate) struct Job {
-    job: internal::Job,
+    job: store_job::Job,
     member: Arc<Member>,
     session: Arc<Session>,
 }
@@ -44,7 +44,7 @@ impl Job {
             let url = url.clone();
             Box::pin(async move { rankstore::registry().open_url(url).await }) as _
         };
-        let job = internal::Job::new(inner, Arc::new(reopen), is_repeatable).or_raise(py)?;
+        let job = store_job::Job::new(inner, Arc::new(reopen), is_repeatable).or_raise(py)?;
         Ok(Self {
             job,
             member: Arc::clone(&membership.member),
@@ -73,7 +73,7 @@ impl Job {
 
     #[getter]
     fn running(&self) -> Option<u32> {
-        self.job.running()
+        self.job.status().running
     }
 
     #[getter]
@@ -83,27 +83,27 @@ impl Job {
 
     #[getter]
     fn seconds_out_of_touch(&self) -> f64 {
-        self.job.out_of_touch().as_secs_f64()
+        self.job.status().out_of_touch.as_secs_f64()
     }
 
     #[getter]
     fn has_succeeded(&self) -> bool {
-        self.job.outcome() == Some(Outcome::Succeeded)
+        self.job.status().outcome == Some(Outcome::Succeeded)
     }
 
     #[getter]
     fn has_taken_part(&self) -> bool {
-        self.job.has_taken_part()
+        self.job.status().has_taken_part
     }
 
     #[getter]
     fn came_late(&self) -> bool {
-        self.job.came_late()
+        self.job.status().came_late
     }
 
     #[getter]
     fn is_closed(&self) -> bool {
-        self.job.outcome().is_some()
+        self.job.status().outcome.is_some()
     }
 
     fn store(&self, prefix: &str) -> Store {
@@ -112,8 +112,7 @@ impl Job {
     }
 
     fn set_note(&self, server: Option<String>, ranks: Option<(u32, u32)>) {
-        self.job
-            .set_note(serde_json::json!({"server": server, "ranks": ranks}));
+        self.job.set_note(server, ranks);
     }
 
     fn finish(&self, py: Python<'_>, timeout: Timeout) -> PyResult<bool> {
@@ -126,10 +125,10 @@ impl Job {
         self.session.runner.engine.run(py, finishing)
     }
 
-    fn leave(&mut self, py: Python<'_>, deed: &str, ends_job: bool) -> PyResult<()> {
+    fn leave(&mut self, py: Python<'_>, reason: &str, ends_job: bool) -> PyResult<()> {
         self.session
             .runner
             .engine
-            .run(py, self.job.leave(deed, ends_job))
+            .run(py, self.job.leave(reason, ends_job))
     }
 }

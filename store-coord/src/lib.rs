@@ -20,13 +20,10 @@ mod ranges;
 pub use fan_in::{Contributions, Delivery, FanIn, RoundResult};
 pub use group::{Group, Member};
 pub use ledger::{Checkpoint, Ledger, LedgerOptions};
+pub use membership::supervised;
 pub use membership::{Generation, Membership};
 
-/// What the command and the Python package need. It is no part of the API, and changes in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::group::leave::leave_last;
-    pub use crate::membership::{
-        Job, JobReport, JobState, NodeReport, Outcome, job_states, remove_job,
-    };
 }

@@ -96,3 +96,20 @@ pub fn format_ranks(runs: &[RangeInclusive<u64>]) -> String {
     };
     format!("{noun} {}", format_runs(runs, ", ", RUNS_SHOWN))
 }
+
+/// A number with its noun, as in "1 rank" or "2 ranks".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A titled list after a blank line, which says how many of `total` it leaves out. Without entries, it is empty.
+pub fn section(title: &str, entries: impl Iterator<Item = String>, total: u64) -> String {
+    let mut entries = Vec::from_iter(entries);
+    if entries.is_empty() {
+        return String::new();
+    }
+    if let more @ 1.. = total.saturating_sub(entries.len() as u64) {
+        entries.push(format!("and {more} more"));
+    }
+    format!("\n\n{title}\n  {}", entries.join("\n  "))
+}

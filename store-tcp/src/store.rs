@@ -3,11 +3,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use store_core::backend::{AsDriven, Driven, Driver};
-use store_core::{Error, ErrorKind, Result, Store, async_trait};
+use store_core::{Result, Store, async_trait};
 
 use crate::client::{Client, ServerCalls};
 use crate::host::Host;
-use crate::status::Status;
 
 /// A handle on a TCPStore server, ours or PyTorch's, which `tcp://` and `env://` open.
 ///
@@ -36,18 +35,6 @@ impl TcpStore {
     /// Whether the handle speaks PyTorch's protocol, and not the native one.
     pub fn speaks_c10d(&self) -> bool {
         self.server.speaks_c10d()
-    }
-
-    /// What the server says about itself. PyTorch's protocol gives
-    /// [`Unsupported`](ErrorKind::Unsupported). The call has no deadline.
-    pub async fn status(&self) -> Result<Status> {
-        let asking = async {
-            serde_json::from_slice(&self.server.status().await?).map_err(|cause| {
-                let message = "cannot read the server's status; is the server of another release?";
-                Error::new(ErrorKind::CorruptData, message).with_source(cause)
-            })
-        };
-        (asking.await).map_err(|error: Error| error.with_store(self.info().url()))
     }
 
     /// Counts so many more ranks as joined, as opening with a `world_size` counts one, and gives the sum.

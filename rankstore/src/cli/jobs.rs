@@ -1,8 +1,8 @@
 //! Lists and removes a store's torchrun jobs.
 
 use serde_json::json;
-use store_coord::internal::{job_states, remove_job};
 use store_core::text::escaped;
+use store_job::{job_states, remove_job};
 
 use super::exit::{Answer, Failure};
 use super::{existing, output};

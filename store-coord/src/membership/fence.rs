@@ -12,9 +12,10 @@ use store_core::{Error, Result, Store, async_trait};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use super::agreement::{Agreement, Formed};
 use super::keys::Keys;
-use super::record::{Formed, Record};
-use super::state::{Place, Shared, has_left};
+use super::machine::has_left;
+use super::mailbox::{Mailbox, Place};
 use crate::keys::read_json;
 
 /// Between looks at a record that the store has lost.
@@ -22,13 +23,13 @@ const PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct GenerationFence {
     pub(super) place: Weak<Place>,
-    pub(super) shared: Weak<Shared>,
+    pub(super) mailbox: Weak<Mailbox>,
     pub(super) base: Arc<dyn Store>,
     pub(super) keys: Keys,
     /// The record in which the member found the generation.
-    pub(super) record: Record,
+    pub(super) record: Agreement,
     pub(super) formed: Formed,
-    /// See [`Settings::record_validity`](super::settings::Settings::record_validity).
+    /// See [`Policy::record_validity`](super::policy::Policy::record_validity).
     pub(super) validity: Duration,
     /// When the last read that found it running was sent. The wall clock also runs while a machine is suspended.
     pub(super) confirmed: watch::Sender<Option<(Instant, SystemTime)>>,
@@ -45,7 +46,7 @@ impl GenerationFence {
     }
 
     /// Why the generation has ended, if `found` shows that it has.
-    fn cause_in(&self, found: &Record) -> Option<Error> {
+    fn cause_in(&self, found: &Agreement) -> Option<Error> {
         let (number, run) = (self.formed.number, self.record.run);
         let is_over =
             (found.run, found.number()) > (run, number) || found.ending_of(number).is_some();
@@ -60,8 +61,8 @@ impl Fence for GenerationFence {
         let mut is_last_read = self.validity.is_zero();
         while !self.is_confirmed() {
             let sent = (Instant::now(), SystemTime::now());
-            let found: Option<Record> = read_json(&*self.base, &self.keys.record).await?;
-            if found.as_ref().and_then(Record::running) == Some(&self.formed) {
+            let found: Option<Agreement> = read_json(&*self.base, &self.keys.record).await?;
+            if found.as_ref().and_then(Agreement::running) == Some(&self.formed) {
                 self.confirmed.send_replace(Some(sent));
                 // A read that took long, as across a freeze, is repeated. Only once, since the store may just be slow.
                 match std::mem::replace(&mut is_last_read, true) {
@@ -69,11 +70,12 @@ impl Fence for GenerationFence {
                     false => continue,
                 }
             }
-            let (Some(place), Some(shared)) = (self.place.upgrade(), self.shared.upgrade()) else {
+            let (Some(place), Some(mailbox)) = (self.place.upgrade(), self.mailbox.upgrade())
+            else {
                 return Err(has_left());
             };
-            // It wakes the task, which also restores a record that the store has lost.
-            shared.requests.send_modify(|_| {});
+            // This wakes the task, which also restores a record that the store has lost.
+            mailbox.wishes.send_modify(|_| {});
             if let Some(cause) = found.and_then(|found| self.cause_in(&found)) {
                 place.end(&cause);
                 return Err(cause);

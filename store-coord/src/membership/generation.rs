@@ -2,17 +2,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::{Error, ErrorKind, Result, Store};
+use store_core::{Error, ErrorKind, Result, Store, StoreExt};
 
-use super::record::read_seats;
-use super::state::{Place, Shared, shortened};
+use super::agreement::Seat;
+use super::mailbox::{Mailbox, Place, shortened};
 use crate::deadlines::{within, writing_within};
 
 /// An agreed list of members, which lasts until one is lost, aborts it or joins again.
 #[derive(Clone)]
 pub struct Generation {
     pub(super) place: Arc<Place>,
-    pub(super) shared: Arc<Shared>,
+    pub(super) mailbox: Arc<Mailbox>,
 }
 
 impl Generation {
@@ -43,10 +43,11 @@ impl Generation {
         let Place {
             base, list, size, ..
         } = &*self.place;
+        let keys = list.seats(*size);
         let seats = tokio::select! {
             biased;
             cause = self.ended() => return Err(cause),
-            seats = within(&**base, self.timeout(), read_seats(&**base, list, *size)) => seats?,
+            seats = within(&**base, self.timeout(), base.try_multi_get(&keys)) => Seat::parse_all(&seats?)?,
         };
         let labels: Option<_> = seats.into_iter().map(|seat| Some(seat?.label)).collect();
         let gone = || format!("generation {} has ended: its list is gone", self.number());
@@ -55,7 +56,7 @@ impl Generation {
 
     /// How many others wait to join, as of about a second ago. They get in when any member joins again.
     pub fn waiting(&self) -> u32 {
-        self.shared.view.borrow().waiting
+        self.mailbox.view.borrow().waiting()
     }
 
     /// Ends when the generation has, and gives the error with which calls on its store now fail.
@@ -72,11 +73,11 @@ impl Generation {
 
     /// Ends the generation for all. They see this member's name and the `reason`, unless it had ended before.
     pub async fn abort(&self, reason: &str) -> Result<()> {
-        self.shared.requests.send_if_modified(|requests| {
+        self.mailbox.wishes.send_if_modified(|wishes| {
             let is_first =
-                (requests.abort.as_ref()).is_none_or(|(number, _)| *number < self.number());
+                (wishes.abort.as_ref()).is_none_or(|(number, _)| *number < self.number());
             if is_first {
-                requests.abort = Some((self.number(), shortened(reason)));
+                wishes.abort = Some((self.number(), shortened(reason)));
             }
             is_first
         });

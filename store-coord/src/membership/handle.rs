@@ -6,14 +6,15 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Result, Store};
 
+use super::answers::Answers;
 use super::generation::Generation;
-use super::log::Log;
+use super::keys::Keys;
+use super::machine::Departure;
+use super::mailbox::{Mailbox, View, shortened};
 use super::settings::Settings;
-use super::state::{Departure, Shared, View};
-use super::task::Task;
+use super::task::{Reopen, Task};
 use crate::errors::invalid;
 
-const DEFAULT_TTL: Duration = Duration::from_secs(10);
 /// A timeout names so many of those who have come.
 const MOST_NAMED: usize = 8;
 /// Where more have come, each reading their answers would swamp the store.
@@ -49,7 +50,8 @@ const MOST_READ: u32 = 256;
 pub struct Membership {
     pub(super) store: Arc<dyn Store>,
     pub(super) settings: Settings,
-    pub(super) shared: Arc<Shared>,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) reopen: Option<Reopen>,
     is_started: bool,
     /// The last generation that `join` gave.
     pub(super) given: u64,
@@ -64,27 +66,21 @@ impl Membership {
                 "the sizes {min} to {max} are no range of at least one member"
             )));
         }
+        let label = format!(
+            "{}:{}",
+            gethostname::gethostname().display(),
+            std::process::id()
+        );
         let settings = Settings {
-            name: name.to_owned(),
-            min,
-            max,
-            ttl: DEFAULT_TTL.max(store.info().limits().min_lease_ttl.unwrap_or_default()),
             has_leases: store.as_leasing().is_some(),
-            label: format!(
-                "{}:{}",
-                gethostname::gethostname().display(),
-                std::process::id()
-            ),
-            settle: Duration::from_secs(5),
-            rejoin: Duration::from_secs(90),
-            fixed_rank: None,
-            timeout: store.info().timeout(),
-            job: None,
+            can_delete_prefixes: store.as_prefix_deletion().is_some(),
+            ..Settings::new(name, (min, max), label, store.info().clone())
         };
         Ok(Self {
             store,
             settings,
-            shared: Arc::default(),
+            mailbox: Arc::default(),
+            reopen: None,
             is_started: false,
             given: 0,
         })
@@ -143,33 +139,29 @@ impl Membership {
     pub async fn join(&mut self) -> Result<Generation> {
         self.settings.check(&*self.store)?;
         let given = self.given;
-        self.shared
-            .requests
-            .send_if_modified(|requests| requests.join_after.replace(given) != Some(given));
+        self.mailbox
+            .wishes
+            .send_if_modified(|wishes| wishes.join_after.replace(given) != Some(given));
         if !std::mem::replace(&mut self.is_started, true) {
+            let (store, mailbox) = (Arc::clone(&self.store), Arc::clone(&self.mailbox));
             tokio::spawn(
-                Task::new(
-                    Arc::clone(&self.store),
-                    self.settings.clone(),
-                    Arc::clone(&self.shared),
-                )
-                .run(),
+                Task::new(store, self.settings.clone(), self.reopen.clone(), mailbox).run(),
             );
         }
         let live = |view: &View| view.place.clone().filter(|place| place.is_live());
-        let is_spare = |view: &View| view.running.is_some() && live(view).is_none();
-        let joined = self.shared.until(|view| match &view.stopped {
+        let is_spare = |view: &View| view.running().is_some() && live(view).is_none();
+        let joined = self.mailbox.until(|view| match &view.stopped {
             Some(stopped) => Some(Err(stopped.clone().err().unwrap_or_else(has_left))),
             None => live(view).filter(|place| place.number > given).map(Ok),
         });
         let timed_out = async {
             loop {
-                self.shared
+                self.mailbox
                     .until(|view| (!is_spare(view)).then_some(()))
                     .await;
                 let deadline = Deadline::for_call(self.settings.timeout);
                 if deadline
-                    .run(self.shared.until(|view| is_spare(view).then_some(())))
+                    .run(self.mailbox.until(|view| is_spare(view).then_some(())))
                     .await
                     .is_none()
                 {
@@ -186,50 +178,47 @@ impl Membership {
             }
         };
         self.given = place.number;
-        self.shared
-            .requests
-            .send_modify(|requests| requests.join_after = None);
+        self.mailbox
+            .wishes
+            .send_modify(|wishes| wishes.join_after = None);
         Ok(Generation {
             place,
-            shared: Arc::clone(&self.shared),
+            mailbox: Arc::clone(&self.mailbox),
         })
     }
 
     /// What a join is waiting for.
     pub(super) async fn progress(&self) -> String {
         let (view, Settings { name, min, .. }) =
-            (self.shared.view.borrow().clone(), &self.settings);
-        let (store, prefix, round) = match (view.trouble, view.log) {
+            (self.mailbox.view.borrow().clone(), &self.settings);
+        let (agreement, store) = match (view.trouble, view.record) {
             (Some(trouble), _) => return trouble.to_string(),
             (None, None) => return "the store does not answer".into(),
-            (None, Some(log)) => log,
+            (None, Some(record)) => record,
         };
-        if let Some(size) = view.running {
-            return format!(
-                "{name:?} is running with {size} members, and {} wait",
-                view.waiting
-            );
+        let waiting = agreement.waiting;
+        if let Some(running) = agreement.running() {
+            let size = running.size;
+            return format!("{name:?} is running with {size} members, and {waiting} wait");
         }
-        let mut log = Log::new(prefix);
-        if view.waiting <= MOST_READ && Deadline::grace().run(log.read_on(&*store)).await.is_none()
-        {
-            return "the store does not answer".into();
+        let mut answers = Answers::default();
+        if waiting <= MOST_READ {
+            let reading = Answers::read(&*store, agreement.next_keys(&Keys::new(name)));
+            let Some(read) = Deadline::grace().run(reading).await else {
+                return "the store does not answer".into();
+            };
+            answers = read.unwrap_or_default();
         }
-        let answers = log
-            .answers()
-            .into_iter()
-            .filter(|(_, answer)| answer.round == round);
+        let answers =
+            (answers.joining().into_iter()).filter(|(_, answer)| answer.round == agreement.round);
         let mut labels = Vec::from_iter(answers.map(|(_, answer)| &*answer.label));
         alphanumeric_sort::sort_str_slice(&mut labels);
         let come = if labels.is_empty() {
-            view.waiting as usize
+            waiting as usize
         } else {
             labels.len()
         };
-        let members = match self.settings.is_job() {
-            true => "nodes".to_owned(),
-            false => format!("members of {name:?}"),
-        };
+        let members = self.settings.policy.members_of(name);
         let mut text = format!("{come} of at least {min} {members} have come");
         if !labels.is_empty() {
             let more = if come > MOST_NAMED { ", ..." } else { "" };
@@ -248,35 +237,34 @@ impl Membership {
 
     pub(super) async fn depart(&mut self, departure: Departure) -> Result<()> {
         if !std::mem::replace(&mut self.is_started, true) {
-            self.shared
+            self.mailbox
                 .view
                 .send_modify(|view| view.stopped = Some(Ok(())));
         }
-        let had_failed = self.shared.view.borrow().stopped.is_some();
+        let had_failed = self.mailbox.view.borrow().stopped.is_some();
         self.begin_departure(departure);
-        let stopped = self.shared.until(|view| view.stopped.clone()).await;
+        let stopped = self.mailbox.until(|view| view.stopped.clone()).await;
         // That failure was reported to whoever was in a call.
         if had_failed { Ok(()) } else { stopped }
     }
 
     fn begin_departure(&self, departure: Departure) {
-        let is_unseen = (self.shared.view.borrow().place.as_ref())
+        let is_unseen = (self.mailbox.view.borrow().place.as_ref())
             .is_some_and(|place| place.number > self.given);
         let departure = match departure {
-            // The others would wait for it.
+            // The others would wait for this member.
             Departure::Leave if is_unseen => Departure::Quit("left before it began".into()),
             departure => departure,
         };
-        self.shared.requests.send_modify(|requests| {
-            requests.departure.get_or_insert(departure);
+        self.mailbox.wishes.send_modify(|wishes| {
+            wishes.departure.get_or_insert(departure);
         });
     }
 
-    /// As dropping it, but this waits until the others have been told. It is no part of the API.
-    #[doc(hidden)]
+    /// As dropping it, but this waits until the others have been told. In the cause that they see, `reason`
+    /// follows this member's name.
     pub async fn quit(&mut self, reason: &str) -> Result<()> {
-        self.depart(Departure::Quit(super::state::shortened(reason)))
-            .await
+        self.depart(Departure::Quit(shortened(reason))).await
     }
 }
 

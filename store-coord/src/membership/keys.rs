@@ -8,7 +8,7 @@ pub(super) const RECORDS: &str = "membership/v1/record/";
 #[derive(Clone)]
 pub(super) struct Keys {
     pub(super) record: String,
-    /// What all others start with.
+    /// What all other keys start with.
     pub(super) all: String,
 }
 
@@ -45,6 +45,10 @@ pub(super) struct ListKeys(pub(super) String);
 impl ListKeys {
     pub(super) fn seat(&self, rank: u32) -> String {
         format!("{}seat/{rank}", self.0)
+    }
+
+    pub(super) fn seats(&self, size: u32) -> Vec<String> {
+        (0..size).map(|rank| self.seat(rank)).collect()
     }
 
     pub(super) fn rank_of(&self, member: &str) -> String {

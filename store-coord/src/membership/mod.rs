@@ -1,27 +1,65 @@
 //! An agreed list of living members, formed anew whenever one is lost.
 //!
-//! All that members must agree on is one small [`record`], which changes only by `compare_set`. It has a
-//! random id, the *round*, which those who want to join answer in a [`log`]. One elected member, the
-//! [`watcher`], reads the answers and everyone's signs of life, and forms and ends generations. Each
-//! member runs a [`task`], and the application holds a [`handle`] on that.
+//! # The protocol
+//!
+//! **The record.** All that members must agree on is one small record, the [`Agreement`](agreement::Agreement).
+//! It changes only by `compare_set`, so of two members who decide at once, one wins and the other reads the
+//! result. It names the latest generation, that generation's ending if it has one, the watcher, and the
+//! *round*: a random id that changes whenever a generation forms or ends.
+//!
+//! **Answers.** A member that wants a seat *answers* the round, with an entry in a [log](answers). An answer to
+//! an earlier round counts for nothing, so a process that died before the round began is never seated. A member
+//! also says there that it has finished, or that it withdraws.
+//!
+//! **Signs of life.** Each member holds a lease, or keeps changing a key. A member is *silent* for an observer
+//! that has missed its signs for a `ttl`, during which the observer's own reads and signs got through. So an
+//! outage of the store is no death.
+//!
+//! **The watcher.** One member is [elected](crate::parts::Election) to read all answers and all signs. The others
+//! read only the record and the watcher's signs, so the cost grows with the members and not with their square.
+//! The watcher [decides](machine::decision): it ends a generation that has lost a member, and forms the next once
+//! enough have answered. To form one, it first writes the list of seats under a fresh id, and then puts that id
+//! into the record. A list whose writer lost the `compare_set` is never read.
+//!
+//! ```text
+//!                    watcher: enough have answered
+//!      no generation ------------------------------> generation N runs
+//!      runs; a round <------------------------------ (spares answer the round, and wait)
+//!      is open         watcher: a member is silent, has withdrawn or has answered again
+//!                      any member: it aborts, joins again or is dropped
+//! ```
+//!
+//! **The fence.** A generation's keys are deleted once the next has formed, and a frozen member may not know
+//! that yet. So each answer from a generation's store is [checked against the record](fence).
+//!
+//! **A store that loses writes.** Each member remembers the latest record that it has seen, and writes it back
+//! if it finds an older one or none. It then writes its seat and its answer again. Nothing forms for two `ttl`s,
+//! since members who know more may be on their way. A record that a newcomer made on an empty store is
+//! *provisional* for as long, and gives way to one that a member remembers.
+//!
+//! **Closing.** A [`Policy`](policy::Policy) may close the membership with an outcome. A later member then
+//! begins a new *run* under the same name.
+//!
+//! # The code
+//!
+//! The [`machine`] is one member's part in all this. It does no I/O and reads no clock: it is given answers and
+//! the time, and says what to ask the store next, or how long to wait. One [`task`] drives it, and gives the
+//! signs of life beside it. The application's [`handle`] talks to that task through a [`mailbox`].
 
+mod agreement;
+mod answers;
 mod fence;
-mod formation;
 mod generation;
 mod handle;
-mod job;
 mod keys;
-mod log;
-mod record;
-mod report;
+mod machine;
+mod mailbox;
+mod policy;
 mod settings;
-mod state;
+mod snapshot;
+pub mod supervised;
 mod task;
 mod tidying;
-mod watcher;
 
 pub use generation::Generation;
 pub use handle::Membership;
-pub use job::Job;
-pub use record::Outcome;
-pub use report::{JobReport, JobState, NodeReport, job_states, remove_job};

@@ -1,17 +1,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use store_core::{Result, Store};
+use store_core::{Result, Store, StoreInfo};
 
-use super::record::Terms;
+use super::agreement::Terms;
+use super::policy::{Open, Policy};
 use crate::errors::invalid;
 use crate::parts::check_ttl;
 
+const DEFAULT_TTL: Duration = Duration::from_secs(10);
 const LONGEST_LABEL: usize = 256;
-
-/// Opens a job's store again, after that has lost its data.
-pub type Reopen = Arc<dyn Fn() -> BoxFuture<'static, Result<Arc<dyn Store>>> + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) struct Settings {
@@ -20,23 +18,37 @@ pub(super) struct Settings {
     pub(super) max: u32,
     pub(super) ttl: Duration,
     pub(super) has_leases: bool,
+    pub(super) can_delete_prefixes: bool,
+    /// The store's URL and timeout.
+    pub(super) store: StoreInfo,
     pub(super) label: String,
     pub(super) settle: Duration,
     pub(super) rejoin: Duration,
     pub(super) fixed_rank: Option<u32>,
     pub(super) timeout: Duration,
-    pub(super) job: Option<JobSettings>,
-}
-
-/// A job is a membership that is closed when its members have finished, or one has failed.
-#[derive(Clone)]
-pub(super) struct JobSettings {
-    pub(super) reopen: Reopen,
-    /// Whether it may run again after it has succeeded.
-    pub(super) is_repeatable: bool,
+    pub(super) policy: Arc<dyn Policy>,
 }
 
 impl Settings {
+    /// The defaults, for a store that has no capability.
+    pub(super) fn new(name: &str, (min, max): (u32, u32), label: String, store: StoreInfo) -> Self {
+        Self {
+            name: name.to_owned(),
+            min,
+            max,
+            ttl: DEFAULT_TTL.max(store.limits().min_lease_ttl.unwrap_or_default()),
+            has_leases: false,
+            can_delete_prefixes: false,
+            label,
+            settle: Duration::from_secs(5),
+            rejoin: Duration::from_secs(90),
+            fixed_rank: None,
+            timeout: store.timeout(),
+            policy: Arc::new(Open),
+            store,
+        }
+    }
+
     pub(super) fn terms(&self) -> Terms {
         Terms {
             min: self.min,
@@ -44,21 +56,6 @@ impl Settings {
             ttl_ms: self.ttl.as_millis() as u64,
             has_leases: self.has_leases,
         }
-    }
-
-    pub(super) fn is_job(&self) -> bool {
-        self.job.is_some()
-    }
-
-    /// For how long a member that has read the record takes its generation to be running. A job's agents
-    /// make few calls on its store, so they read the record for each, and nobody has to wait for them.
-    pub(super) fn record_validity(&self) -> Duration {
-        Duration::from_millis(if self.is_job() { 0 } else { 250 })
-    }
-
-    /// What a member is called. A job's ranks are its workers.
-    pub(super) fn noun(&self) -> &'static str {
-        if self.is_job() { "node" } else { "rank" }
     }
 
     pub(super) fn check(&self, store: &dyn Store) -> Result<()> {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use store_core::{Result, Store};
 
+use super::agreement::{Agreement, Ending};
 use super::keys::Keys;
-use super::record::{Ending, Record};
 use crate::encoding::to_json;
 use crate::keys::{log_cleanup_error, read_json};
 use crate::parts::Liveness;
@@ -13,7 +13,7 @@ use crate::parts::Liveness;
 const ENDINGS_KEPT: usize = 8;
 
 /// Deletes the generation that `before` had, which may take a search of the store.
-pub(super) async fn tidy(liveness: Liveness, keys: Keys, before: Record, dead: Vec<String>) {
+pub(super) async fn tidy(liveness: Liveness, keys: Keys, before: Agreement, dead: Vec<String>) {
     let store = Arc::clone(&liveness.store);
     let tidying = async {
         if let Some(ending) = &before.ending {
@@ -29,7 +29,7 @@ pub(super) async fn tidy(liveness: Liveness, keys: Keys, before: Record, dead: V
         liveness
             .forget(&store_core::backend::borrowed(&dead))
             .await?;
-        // The one before it too, for what was written there late, or left by a watcher that died.
+        // The generation before it goes too, for what was written there late, or left by a watcher that died.
         for number in before.number().saturating_sub(1).max(1)..=before.number() {
             delete_under(&*store, &keys.generation(before.run, number)).await?;
         }

@@ -9,8 +9,8 @@ use test_support::History;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::network::{Faults, Network};
+use crate::Barrier;
 use crate::status::Status;
-use crate::{Barrier, TcpStore};
 
 const SEEDS: u64 = 200;
 const HANDLES: usize = 3;
@@ -71,8 +71,7 @@ async fn open_and_roughen(network: &Network, protocol: &str) -> Vec<Arc<dyn Stor
 
 async fn status(network: &Network) -> Status {
     network.set_rough(false);
-    let store = open("native").await;
-    store.backend::<TcpStore>().unwrap().status().await.unwrap()
+    Status::of(&*open("native").await).await.unwrap()
 }
 
 #[test]

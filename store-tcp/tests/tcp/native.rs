@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use store_core::{ErrorKind, Store, StoreExt};
+use store_tcp::Server;
 use store_tcp::status::Status;
-use store_tcp::{Server, TcpStore};
 use test_support::{Proxy, assert_fails, eventually, patiently};
 
 use crate::client::watched;
@@ -20,7 +20,7 @@ const ADD: u8 = 12;
 const POP: u8 = 19;
 
 pub async fn status(store: &Arc<dyn Store>) -> Status {
-    store.backend::<TcpStore>().unwrap().status().await.unwrap()
+    Status::of(&**store).await.unwrap()
 }
 
 fn frame(header: &[u8], body: &[u8]) -> Vec<u8> {

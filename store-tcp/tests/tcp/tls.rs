@@ -46,7 +46,7 @@ fn each_mismatch_is_named() {
             (
                 files(&ours.key, &ours.cert, &ours.key),
                 ErrorKind::BadUrl,
-                "no certificate",
+                "no CERTIFICATE",
             ),
             (
                 files("/no/ca.pem", &ours.cert, &ours.key),

@@ -72,7 +72,7 @@ async fn share_ids(clients: Vec<Client>) -> Vec<Client> {
 }
 
 async fn status(store: &dyn Store) -> Status {
-    store.backend::<TcpStore>().unwrap().status().await.unwrap()
+    Status::of(store).await.unwrap()
 }
 
 /// The connections that the root gets, and the requests on them.

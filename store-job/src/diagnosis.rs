@@ -5,42 +5,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_coord::internal::{JobReport, JobState, job_states};
+use store_core::{Error, ErrorKind, KeyListing, Registry, Result, Store, StoreExt, StoreUrl};
 use store_tcp::status::Status;
 
-use crate::backend::Deadline;
-use crate::{Error, ErrorKind, KeyListing, Registry, Result, Store, StoreExt, StoreUrl};
+use crate::report::{JobReport, JobState, job_states, workers_prefix};
 
 /// Node 0 may be the one that is lost.
 const WORKER_SERVER_TIMEOUT: Duration = Duration::from_secs(2);
 const JOBS_NAMED: usize = 10;
 
-pub struct Job {
+/// A job's report, with whom its workers are waiting for. It displays as one screen of text.
+#[derive(Debug)]
+pub struct Diagnosis {
+    /// What the job's store says.
     pub report: JobReport,
     /// The ranks that others wait for.
     pub awaited: BTreeSet<u32>,
-    /// That of the workers' server, if there is one.
+    /// The status of the workers' server, if there is one.
     pub workers: Option<Result<Status>>,
-}
-
-pub fn unreadable(cause: serde_json::Error) -> Error {
-    Error::new(ErrorKind::CorruptData, "cannot read the server's status").with_source(cause)
-}
-
-pub async fn server_status(store: &dyn Store) -> Result<Value> {
-    let Some(server) = store.backend::<store_tcp::TcpStore>() else {
-        let error = Error::new(ErrorKind::Unsupported, "only a tcp:// server has a status");
-        return Err(error.with_store(store.info().url()));
-    };
-    let deadline = Deadline::for_call(store.info().timeout());
-    let timed_out = || Err(Error::timeout(deadline.elapsed()).with_store(store.info().url()));
-    let status = deadline.run(server.status()).await;
-    Ok(json!(status.unwrap_or_else(timed_out)?))
 }
 
 /// The store's only job, or its only living one. If there is `no_status` of a server to show instead, it
 /// fails without one.
-pub async fn only_one(store: &Arc<dyn Store>, no_status: Option<&Error>) -> Result<Option<String>> {
+pub async fn choose_job(
+    store: &Arc<dyn Store>,
+    no_status: Option<&Error>,
+) -> Result<Option<String>> {
     let mut jobs = match no_status {
         Some(error) if error.kind() != ErrorKind::Unsupported => return Err(error.clone()),
         _ if store.as_key_listing().is_none() => Vec::new(),
@@ -73,13 +63,13 @@ pub async fn only_one(store: &Arc<dyn Store>, no_status: Option<&Error>) -> Resu
     }
 }
 
-impl Job {
+impl Diagnosis {
     /// `server` is the status of `store` itself, if that has one.
     pub async fn read(
         registry: &Registry,
         store: &Arc<dyn Store>,
         id: &str,
-        server: Option<&Value>,
+        server: Option<&Status>,
     ) -> Result<Self> {
         let no_job = || {
             Error::new(
@@ -90,30 +80,21 @@ impl Job {
         let report = JobReport::read(store, id)
             .await?
             .ok_or_else(|| no_job().with_store(store.info().url()))?;
-        let mut job = Self {
+        let mut diagnosis = Self {
             report,
             awaited: BTreeSet::new(),
             workers: None,
         };
-        if job.report.state != JobState::Running {
-            return Ok(job);
+        if diagnosis.report.state != JobState::Running {
+            return Ok(diagnosis);
         }
         if let Some(server) = server {
-            let server = serde_json::from_value(server.clone()).map_err(unreadable)?;
-            job.note_absent(&server, &format!("{id}/attempt-"));
+            diagnosis.note_absent(server, &workers_prefix(id));
         }
-        if let Some(address) = job.report.server.clone() {
-            job.workers = Some(job.ask_workers_server(registry, &address).await);
+        if let Some(address) = diagnosis.report.server.clone() {
+            diagnosis.workers = Some(diagnosis.ask_workers_server(registry, &address).await);
         }
-        Ok(job)
-    }
-
-    pub fn world_size(&self) -> u32 {
-        let last_ranks = self.report.nodes.iter().filter_map(|node| node.ranks);
-        last_ranks
-            .map(|(_, last)| last.saturating_add(1))
-            .max()
-            .unwrap_or(0)
+        Ok(diagnosis)
     }
 
     /// Our own clients say which rank they are. Where some wait for a key with `part` in it, the rest are absent.
@@ -127,7 +108,7 @@ impl Job {
             let is_absent =
                 |rank: &u32| !waiting.iter().any(|ranks| ranks.contains(&(*rank).into()));
             self.awaited
-                .extend((0..self.world_size()).filter(is_absent));
+                .extend((0..self.report.world_size()).filter(is_absent));
         }
     }
 
@@ -136,8 +117,7 @@ impl Job {
         let server = registry
             .open_url(url.into_visitor().with_timeout(WORKER_SERVER_TIMEOUT))
             .await?;
-        let status: Status =
-            serde_json::from_value(server_status(&*server).await?).map_err(unreadable)?;
+        let status = Status::of(&*server).await?;
         self.note_absent(&status, "");
         // In gloo's default group, each rank stores its address under its own number.
         let keys = status
@@ -159,11 +139,12 @@ impl Job {
                     .filter_map(|key| key.rsplit('/').next()?.parse().ok()),
             );
             self.awaited
-                .extend((0..self.world_size()).filter(|rank| !present.contains(rank)));
+                .extend((0..self.report.world_size()).filter(|rank| !present.contains(rank)));
         }
         server.close().await.map(|()| status)
     }
 
+    /// As `rankstore status --json` shows it.
     pub fn to_json(&self) -> Value {
         let mut job = json!(self.report);
         job["awaited_ranks"] = json!(self.awaited);

@@ -3,10 +3,16 @@
 
 #![allow(missing_docs)] // `docs/server.md` describes them.
 
+mod render;
+
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
+use store_core::backend::Deadline;
+use store_core::{Error, ErrorKind, Result, Store, StoreExt};
+
+use crate::client::ServerCalls;
 
 /// The status of a server.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -39,6 +45,31 @@ pub struct Status {
     pub relay_count: u64,
     pub relays: Vec<Relay>,
     pub upstream: Option<UpstreamStatus>,
+}
+
+impl Status {
+    /// Asks the server that `store` is a handle on, within the handle's timeout. Only our own server, in its
+    /// own protocol, has a status: any other store gives [`Unsupported`](ErrorKind::Unsupported).
+    pub async fn of(store: &dyn Store) -> Result<Self> {
+        let asking = async {
+            let no_server =
+                |_| Error::new(ErrorKind::Unsupported, "only a tcp:// server has a status");
+            let server = store.extension::<dyn ServerCalls>().map_err(no_server)?;
+            Self::from_json(&server.status().await?)
+        };
+        let deadline = Deadline::for_call(store.info().timeout());
+        let status = deadline.run(asking).await;
+        let status = status.unwrap_or_else(|| Err(Error::timeout(deadline.elapsed())));
+        status.map_err(|error| error.with_store(store.info().url()))
+    }
+
+    /// Reads what the admin port's `/status` gives.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        serde_json::from_slice(json).map_err(|cause| {
+            let message = "cannot read the server's status; is the server of another release?";
+            Error::new(ErrorKind::CorruptData, message).with_source(cause)
+        })
+    }
 }
 
 /// A server in front of this one, with the ranks that have joined through it.

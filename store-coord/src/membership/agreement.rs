@@ -3,13 +3,10 @@
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
-use store_core::backend::nonce;
-use store_core::{Bytes, Error, ErrorKind, Result, Store, StoreExt};
+use store_core::{Bytes, Error, ErrorKind, Result};
 
 use super::keys::{Keys, ListKeys};
-use crate::encoding::{from_json, to_json};
-use crate::errors::corrupt;
-use crate::keys::log_cleanup_error;
+use crate::encoding::from_json;
 use crate::ranges::Ranges;
 
 /// A cause names so many lost members.
@@ -17,18 +14,13 @@ const MOST_NAMED: usize = 5;
 /// Nothing more is added to a cause of this length.
 const LONGEST_CAUSE: usize = 1000;
 
-/// 64 random bits.
-pub(super) fn new_id() -> String {
-    nonce().split_off(16)
-}
-
 /// All members read the record all the time, so it leaves out what it can.
 fn is_default<T: Default + PartialEq>(field: &T) -> bool {
     *field == T::default()
 }
 
 /// What all members must have been given alike.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Terms {
     pub(super) min: u32,
     pub(super) max: u32,
@@ -37,14 +29,15 @@ pub(super) struct Terms {
     pub(super) has_leases: bool,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Record {
+/// The membership's record. A method that begins a round is given a `fresh` id for it.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Agreement {
     /// Whoever finds no record makes one with a new id here.
     pub(super) origin: String,
-    /// For two `ttl`s after that, it gives way to one that the store has lost, and a member remembers.
+    /// For two `ttl`s after it was made, the record gives way to one that the store has lost, and a member remembers.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(super) is_young: bool,
-    /// It grows when a job that failed is run again.
+    pub(super) is_provisional: bool,
+    /// The run grows when a membership that was closed is used again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) run: u64,
     pub(super) version: u64,
@@ -53,7 +46,7 @@ pub(super) struct Record {
     pub(super) restored: u64,
     pub(super) terms: Terms,
     pub(super) watcher: Option<String>,
-    /// It changes whenever a generation forms or ends.
+    /// The round changes whenever a generation forms or ends.
     pub(super) round: String,
     /// The latest generation.
     pub(super) formed: Option<Formed>,
@@ -66,10 +59,10 @@ pub(super) struct Record {
     /// How many of the latest generation have finished.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) finished: u32,
-    /// Those of them who have gone, and so cannot say it again if the store loses it.
+    /// The finished members who have gone, and so cannot say it again if the store loses it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) departed: Ranges,
-    /// Only a job is ever closed.
+    /// Only a policy ever closes a membership.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) outcome: Option<Outcome>,
 }
@@ -88,17 +81,17 @@ pub(super) struct Ending {
     pub(super) lost: Ranges,
 }
 
-/// How a job ended.
+/// How a membership was closed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     /// All its members finished.
     Succeeded,
-    /// For this cause.
+    /// It failed, for this cause.
     Failed(String),
 }
 
 /// A member's place in a list.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Seat {
     pub(super) member: String,
     pub(super) label: String,
@@ -107,18 +100,22 @@ pub(super) struct Seat {
     pub(super) note: serde_json::Value,
 }
 
-pub(super) async fn read_seats(
-    store: &dyn Store,
-    list: &ListKeys,
-    size: u32,
-) -> Result<Vec<Option<Seat>>> {
-    let seats = store
-        .try_multi_get(&Vec::from_iter((0..size).map(|rank| list.seat(rank))))
-        .await?;
-    seats
-        .iter()
-        .map(|seat| seat.as_deref().map(from_json).transpose())
+impl Seat {
+    pub(super) fn new(member: &str, label: &str) -> Self {
+        Self {
+            member: member.into(),
+            label: label.into(),
+            note: serde_json::Value::Null,
+        }
+    }
+
+    /// From the values of a list's seats. A store that loses writes may lack some.
+    pub(super) fn parse_all(values: &[Option<Bytes>]) -> Result<Vec<Option<Self>>> {
+        (values
+            .iter()
+            .map(|seat| seat.as_deref().map(from_json).transpose()))
         .collect()
+    }
 }
 
 /// As in `rank 5 (node-5) and rank 7 (node-7)`.
@@ -151,27 +148,19 @@ impl Ending {
     }
 }
 
-impl Record {
-    pub(super) fn new(run: u64, terms: Terms) -> Self {
+impl Agreement {
+    pub(super) fn new(run: u64, terms: Terms, fresh: &str) -> Self {
         Self {
-            origin: new_id(),
-            is_young: true,
-            departed: Ranges::default(),
+            origin: fresh.into(),
+            is_provisional: true,
             run,
-            version: 0,
-            restored: 0,
             terms,
-            watcher: None,
-            round: new_id(),
-            formed: None,
-            ending: None,
-            waiting: 0,
-            finished: 0,
-            outcome: None,
+            round: fresh.into(),
+            ..Self::default()
         }
     }
 
-    /// Of the latest generation, or 0.
+    /// The number of the latest generation, or 0.
     pub(super) fn number(&self) -> u64 {
         self.formed.as_ref().map_or(0, |formed| formed.number)
     }
@@ -198,7 +187,7 @@ impl Record {
     /// Whether a member who has seen `other` should write that in place of this.
     pub(super) fn gives_way_to(&self, other: &Self) -> bool {
         if self.origin != other.origin {
-            return self.is_young && self.restored <= other.restored;
+            return self.is_provisional && self.restored <= other.restored;
         }
         let age = |record: &Self| (record.run, record.number(), record.version);
         age(self) < age(other)
@@ -222,12 +211,12 @@ impl Record {
         format!("{}over/{}", self.next_keys(keys), self.round)
     }
 
-    pub(super) fn begin_round(&mut self) {
-        (self.round, self.waiting) = (new_id(), 0);
+    pub(super) fn begin_round(&mut self, fresh: &str) {
+        (self.round, self.waiting) = (fresh.into(), 0);
     }
 
     /// Ends the generation, if one is running.
-    pub(super) fn end(&mut self, cause: String, lost: impl IntoIterator<Item = u32>) {
+    pub(super) fn end(&mut self, cause: String, lost: impl IntoIterator<Item = u32>, fresh: &str) {
         if let Some(number) = self.running().map(|formed| formed.number) {
             let lost = lost.into_iter().map(u64::from).collect();
             self.ending = Some(Ending {
@@ -235,20 +224,20 @@ impl Record {
                 cause,
                 lost,
             });
-            self.begin_round();
+            self.begin_round(fresh);
         }
     }
 
     /// Ends the generation. If it had ended, those who are lost are added to that cause, since the others may
     /// well have noticed first.
-    pub(super) fn lose(&mut self, cause: String, lost: impl IntoIterator<Item = u32>) {
+    pub(super) fn lose(&mut self, cause: String, lost: impl IntoIterator<Item = u32>, fresh: &str) {
         let number = self.number();
         match self
             .ending
             .as_mut()
             .filter(|ending| ending.number == number)
         {
-            None => self.end(cause, lost),
+            None => self.end(cause, lost, fresh),
             Some(ending) => {
                 ending.lost.0.extend(
                     lost.into_iter()
@@ -275,63 +264,9 @@ impl Record {
         ranges.map(|range| range.end - range.start).sum()
     }
 
-    pub(super) fn close(&mut self, outcome: Outcome) {
+    pub(super) fn close(&mut self, outcome: Outcome, fresh: &str) {
         self.outcome.get_or_insert(outcome);
         self.watcher = None;
-        self.begin_round();
-    }
-}
-
-/// A record, with the bytes that a `compare_set` must expect.
-#[derive(Clone)]
-pub(super) struct Stored {
-    pub(super) record: Record,
-    pub(super) bytes: Bytes,
-}
-
-impl Stored {
-    pub(super) fn parse(bytes: Bytes) -> Result<Self> {
-        Ok(Self {
-            record: from_json(&bytes)?,
-            bytes,
-        })
-    }
-
-    /// Writes `next` in place of the bytes `found`, and gives what is there afterwards.
-    pub(super) async fn replace(
-        store: &dyn Store,
-        keys: &Keys,
-        found: &[u8],
-        mut next: Record,
-    ) -> Result<Self> {
-        next.version = next.version.saturating_add(1);
-        match store
-            .compare_set(&keys.record, found, &to_json(&next))
-            .await?
-        {
-            Some(after) => Self::parse(after),
-            None if found.is_empty() => Err(corrupt()),
-            None => Err(Error::new(
-                ErrorKind::Io,
-                "the membership's record has vanished",
-            )),
-        }
-    }
-
-    /// Tries one change, and gives the record as it is afterwards.
-    pub(super) async fn change(
-        &self,
-        store: &dyn Store,
-        keys: &Keys,
-        change: impl FnOnce(&mut Record),
-    ) -> Result<Self> {
-        let mut next = self.record.clone();
-        change(&mut next);
-        let round = next.round.clone();
-        let after = Self::replace(store, keys, &self.bytes, next).await?;
-        if round != self.record.round && round == after.record.round {
-            log_cleanup_error(store.set(&self.record.round_over_key(keys), b"").await);
-        }
-        Ok(after)
+        self.begin_round(fresh);
     }
 }

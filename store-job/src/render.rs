@@ -1,23 +1,30 @@
 //! A torchrun job, as one screen of text however large it is.
 
-use store_coord::internal::{JobReport, JobState, NodeReport};
-use store_core::text::escaped;
+use std::fmt;
 
-use super::job::Job;
-use super::render::{counted, section, waits};
+use store_core::text::{counted, escaped, format_ranks, runs, section};
+
+use crate::diagnosis::Diagnosis;
+use crate::report::{JobReport, JobState, NodeReport};
 
 const NODES_SHOWN: usize = 8;
 const HOSTS_NAMED: usize = 8;
 const ENDINGS_SHOWN: usize = 4;
 const WAITS_SHOWN: usize = 2;
 
-pub fn job(job: &Job) -> String {
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&job(self))
+    }
+}
+
+fn job(job: &Diagnosis) -> String {
     let report = &job.report;
     let mut text = format!("job {}: {}", escaped(&report.id), headline(report));
     if !job.awaited.is_empty() {
         text += &format!("\n\nwaiting for {}", awaited_ranks(job));
     }
-    // Those that need a look come first.
+    // The nodes that need a look come first.
     let mut nodes = Vec::from_iter(&report.nodes);
     nodes.sort_by_key(|node| (node.is_alive || node.has_finished, !is_awaited(job, node)));
     nodes.truncate(NODES_SHOWN);
@@ -43,12 +50,12 @@ pub fn job(job: &Job) -> String {
     let server = escaped(report.server.as_deref().unwrap_or_default());
     match &job.workers {
         Some(Ok(status)) => {
-            let (joined, size) = (status.ranks_joined, job.world_size());
+            let (joined, size) = (status.ranks_joined, report.world_size());
             text += &format!(
                 "\n\nWorkers meet at {server}, where {joined} of {size} have connected and {} wait.",
                 status.waiting_clients
             );
-            text += &waits(status, WAITS_SHOWN);
+            text += &status.describe_waits(WAITS_SHOWN);
         }
         Some(Err(error)) => {
             text += &format!("\n\nWorkers meet at {server}, which gives no status: {error}")
@@ -77,40 +84,22 @@ fn headline(report: &JobReport) -> String {
     }
 }
 
-fn is_awaited(job: &Job, node: &NodeReport) -> bool {
+fn is_awaited(job: &Diagnosis, node: &NodeReport) -> bool {
     node.ranks.is_some_and(|(first, last)| {
         first <= last && job.awaited.range(first..=last).next().is_some()
     })
 }
 
-fn ranks(first: u32, last: u32) -> String {
-    if first == last {
-        format!("rank {first}")
-    } else {
-        format!("ranks {first}-{last}")
-    }
-}
-
 /// As in `rank 1 (node-a), ranks 8-15 (node-b)`.
-fn awaited_ranks(job: &Job) -> String {
-    let mut runs = Vec::new();
-    for node in job.report.nodes.iter().filter(|node| is_awaited(job, node)) {
-        let own = Vec::from_iter(
-            node.ranks
-                .iter()
-                .flat_map(|(first, last)| job.awaited.range(first..=last))
-                .copied(),
-        );
-        for run in own.chunk_by(|rank, next| next - rank == 1) {
-            runs.push(format!(
-                "{} ({})",
-                ranks(run[0], run[run.len() - 1]),
-                escaped(&node.host)
-            ));
-        }
-    }
-    let count = runs.len();
-    some_of(runs.into_iter(), count)
+fn awaited_ranks(job: &Diagnosis) -> String {
+    let of_nodes = job.report.nodes.iter().filter(|node| is_awaited(job, node));
+    let named = Vec::from_iter(of_nodes.flat_map(|node| {
+        let own = (node.ranks.iter()).flat_map(|(first, last)| job.awaited.range(first..=last));
+        let own = runs(own.map(|rank| u64::from(*rank))).into_iter();
+        own.map(|run| format!("{} ({})", format_ranks(&[run]), escaped(&node.host)))
+    }));
+    let count = named.len();
+    some_of(named.into_iter(), count)
 }
 
 fn some_of(items: impl Iterator<Item = String>, count: usize) -> String {
@@ -128,9 +117,9 @@ fn node(report: &JobReport, node: &NodeReport) -> String {
         (false, true) => format!("a sign of life within {seconds}s"),
         (false, false) => format!("NO sign of life for {seconds}s or more"),
     };
-    let ranks = node
-        .ranks
-        .map_or("no ranks yet".into(), |(first, last)| ranks(first, last));
+    let ranks = node.ranks.map_or("no ranks yet".into(), |(first, last)| {
+        format_ranks(&[first.into()..=last.into()])
+    });
     format!("{}  {}: {ranks}, {life}", node.node, escaped(&node.host))
 }
 
@@ -160,7 +149,7 @@ mod tests {
             endings: Vec::new(),
             sign_of_life_seconds: 7.0,
         };
-        let text = job(&Job {
+        let text = job(&Diagnosis {
             report,
             awaited: (801..50_000).step_by(2).collect(),
             workers: None,

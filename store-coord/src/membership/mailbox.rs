@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use store_core::{Error, ErrorKind, PrefixStore, Result, Store};
+use store_core::{Error, PrefixStore, Result, Store};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::agreement::{Agreement, Outcome};
 use super::keys::ListKeys;
-use super::record::Outcome;
+use super::machine::Wishes;
 
 /// A cause is cut to this many bytes, since every member reads it with the record.
 const LONGEST_REASON: usize = 500;
@@ -41,56 +42,45 @@ impl Place {
     }
 }
 
-/// What the application has asked for.
-#[derive(Clone, Default)]
-pub(super) struct Requests {
-    /// It wants a generation that is later than this one.
-    pub(super) join_after: Option<u64>,
-    /// A generation, and the reason to end it.
-    pub(super) abort: Option<(u64, String)>,
-    /// A generation, and what to add to this member's seat there.
-    pub(super) note: Option<(u64, serde_json::Value)>,
-    /// It is done, but goes on watching.
-    pub(super) has_finished: bool,
-    pub(super) departure: Option<Departure>,
-}
-
-#[derive(Clone)]
-pub(super) enum Departure {
-    Leave,
-    /// It ends the generation. The text follows the member's name.
-    Quit(String),
-    /// The same, and it closes the job as failed.
-    Fail(String),
-}
-
 /// What the task has learnt.
 #[derive(Clone, Default)]
 pub(super) struct View {
     pub(super) place: Option<Arc<Place>>,
-    /// A generation is running, of this size.
-    pub(super) running: Option<u32>,
-    pub(super) waiting: u32,
-    pub(super) finished: u32,
-    /// Whether some had finished when this member came.
+    /// The latest record, with the store on which it was read.
+    pub(super) record: Option<(Agreement, Arc<dyn Store>)>,
+    /// Whether some members had finished when this one came.
     pub(super) came_late: Option<bool>,
     pub(super) outcome: Option<Outcome>,
-    /// Why the last step failed, until one succeeds.
+    /// Why the last request failed, until one succeeds.
     pub(super) trouble: Option<Error>,
-    /// The store, and the log of those who wait there.
-    pub(super) log: Option<(Arc<dyn Store>, String, String)>,
     pub(super) last_contact: Option<Instant>,
     /// The task has ended: with a departure, or with this failure.
     pub(super) stopped: Option<Result<()>>,
 }
 
+impl View {
+    pub(super) fn agreement(&self) -> Option<&Agreement> {
+        self.record.as_ref().map(|(agreement, _)| agreement)
+    }
+
+    /// The size of the generation that is running, if one is.
+    pub(super) fn running(&self) -> Option<u32> {
+        Some(self.agreement()?.running()?.size)
+    }
+
+    /// How many have answered the round.
+    pub(super) fn waiting(&self) -> u32 {
+        self.agreement().map_or(0, |agreement| agreement.waiting)
+    }
+}
+
 #[derive(Default)]
-pub(super) struct Shared {
-    pub(super) requests: watch::Sender<Requests>,
+pub(super) struct Mailbox {
+    pub(super) wishes: watch::Sender<Wishes>,
     pub(super) view: watch::Sender<View>,
 }
 
-impl Shared {
+impl Mailbox {
     /// Ends when `find` finds something in the view.
     pub(super) async fn until<T>(&self, find: impl Fn(&View) -> Option<T>) -> T {
         let mut views = self.view.subscribe();
@@ -102,11 +92,6 @@ impl Shared {
             let _ = views.changed().await;
         }
     }
-}
-
-/// What calls on a generation's store fail with once its member has left.
-pub(super) fn has_left() -> Error {
-    Error::new(ErrorKind::Aborted, "this member has left")
 }
 
 pub(super) fn shortened(reason: &str) -> String {

@@ -1,22 +1,19 @@
 //! Finds out who waits for what: in a torchrun job, or at a server, on its own port or its admin port.
 
-mod job;
-mod render;
-mod render_job;
-
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
+use store_job::{Diagnosis, choose_job};
+use store_tcp::status::Status;
 
 use super::args::Target;
 use super::exit::{Answer, Failure};
 use super::{existing, output};
 use crate::backend::Deadline;
 use crate::{Bytes, Error, ErrorKind, Registry, Result};
-use job::{Job, server_status, unreadable};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_STATUS: usize = 16 << 20;
@@ -43,29 +40,24 @@ pub async fn run(
         false => (Some(from_admin_port(address, timeout).await?), None),
     };
     if json {
-        let mut all = server.unwrap_or_else(|| json!({}));
+        let mut all = server.map_or_else(|| json!({}), |server| json!(server));
         if let (Some(all), Some(job)) = (all.as_object_mut(), job) {
             all.insert("job".into(), job.to_json());
         }
         output::json(&all)?;
         return Ok(Answer::Yes);
     }
-    let server = server
-        .map(serde_json::from_value)
-        .transpose()
-        .map_err(unreadable)?;
     output::line(match (job, server) {
         (Some(job), Some(server)) if job.report.state.is_alive() => {
             format!(
-                "{}\n\nThe job's own store: {}",
-                render_job::job(&job),
-                render::figures(&server)
+                "{job}\n\nThe job's own store: {}",
+                server.describe_figures()
             )
         }
         (job, server) => {
             let parts = [
-                job.as_ref().map(render_job::job),
-                server.as_ref().map(render::server),
+                job.map(|job| job.to_string()),
+                server.as_ref().map(Status::describe),
             ];
             Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
         }
@@ -79,14 +71,14 @@ async fn from_store(
     target: &Target,
     id: Option<&str>,
     timeout: Option<Duration>,
-) -> Result<(Option<Value>, Option<Job>)> {
+) -> Result<(Option<Status>, Option<Diagnosis>)> {
     let own_timeout = target.url(None)?.duration_option("timeout")?;
     let timeout = timeout.or(own_timeout).unwrap_or(DEFAULT_TIMEOUT);
     let store = existing::open(registry, target.url(Some(timeout))?).await?;
-    let server = server_status(&*store).await;
+    let server = Status::of(&*store).await;
     let id = match id {
         Some(id) => Some(id.to_owned()),
-        None => job::only_one(&store, server.as_ref().err()).await?,
+        None => choose_job(&store, server.as_ref().err()).await?,
     }
     .map(|found| (found, id.is_some()));
     let outcome = match id {
@@ -99,14 +91,14 @@ async fn from_store(
             (Some(server?), None)
         }
         Some((id, is_asked_for)) => {
-            let job = Job::read(registry, &store, &id, server.as_ref().ok()).await?;
+            let job = Diagnosis::read(registry, &store, &id, server.as_ref().ok()).await?;
             (server.ok().filter(|_| !is_asked_for), Some(job))
         }
     };
     store.close().await.map(|()| outcome)
 }
 
-async fn from_admin_port(address: &str, timeout: Option<Duration>) -> Result<Value, Failure> {
+async fn from_admin_port(address: &str, timeout: Option<Duration>) -> Result<Status, Failure> {
     let addresses =
         super::serve::resolve("ADMIN_ADDR", address.trim_end_matches("/status"), "http://")?;
     let deadline = Deadline::for_call(timeout.unwrap_or(DEFAULT_TIMEOUT));
@@ -119,10 +111,11 @@ async fn from_admin_port(address: &str, timeout: Option<Duration>) -> Result<Val
         "no status from {address}, which must be the server's --admin, and within its --allow; for the \
          store's own port, write tcp://HOST:PORT"
     );
-    Ok(fetched.map_err(|cause| Error::new(ErrorKind::Unreachable, message).with_source(cause))?)
+    let unreachable = |cause| Error::new(ErrorKind::Unreachable, message).with_source(cause);
+    Ok(Status::from_json(&fetched.map_err(unreachable)?)?)
 }
 
-async fn fetch(addresses: &[SocketAddr]) -> Result<Value, Cause> {
+async fn fetch(addresses: &[SocketAddr]) -> Result<Bytes, Cause> {
     let stream = tokio::net::TcpStream::connect(addresses).await?;
     let request = hyper::Request::get("/status").header("host", stream.peer_addr()?.to_string());
     let (mut sender, connection) =
@@ -135,7 +128,9 @@ async fn fetch(addresses: &[SocketAddr]) -> Result<Value, Cause> {
     let body = Limited::new(response.into_body(), LONGEST_STATUS)
         .collect()
         .await?;
-    let status = serde_json::from_slice::<Value>(&body.to_bytes()).ok();
-    let status = status.filter(|status| status["awaited"].is_array());
-    status.ok_or_else(|| format!("something else answers there ({code})").into())
+    let body = body.to_bytes();
+    match serde_json::from_slice::<Value>(&body).is_ok_and(|json| json["awaited"].is_array()) {
+        true => Ok(body),
+        false => Err(format!("something else answers there ({code})").into()),
+    }
 }

@@ -1,0 +1,318 @@
+//! What the watcher decides: a function from the record, the answers and the signs of life, to the next record
+//! and a reason.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use super::formation::{Candidate, rank};
+use super::timers::restoration_time;
+use crate::membership::agreement::{Agreement, Formed, Seat, named};
+use crate::membership::answers::{Answers, Message};
+use crate::membership::policy::Tally;
+use crate::membership::settings::Settings;
+
+/// The limit keeps the record small.
+const MOST_DEPARTED_RANGES: usize = 256;
+
+/// All that a decision depends on.
+pub(super) struct Facts<'a> {
+    pub now: Instant,
+    pub settings: &'a Settings,
+    /// The watcher's own id.
+    pub own_id: &'a str,
+    /// An id that has never been used, for a new round and a new list.
+    pub fresh: &'a str,
+    pub agreement: &'a Agreement,
+    /// Those of the latest generation, by rank. The store may have lost some.
+    pub seats: &'a [Option<Seat>],
+    pub answers: &'a Answers,
+    pub is_silent: &'a dyn Fn(&str) -> bool,
+    /// Whether the watcher has been in touch with the store for two `ttl`s.
+    pub is_long_in_touch: bool,
+    /// When the watcher first saw this round.
+    pub round_began: Instant,
+    /// How many have answered this round at most, and when that number was reached.
+    pub most_answers: (usize, Instant),
+    /// Since when a seat has been missing.
+    pub incomplete_since: Option<Instant>,
+    /// When the store was last found to have lost writes.
+    pub last_loss: Option<Instant>,
+}
+
+pub(super) struct Decision {
+    /// The record as it should be, which may be as it is.
+    pub next: Agreement,
+    pub reason: Reason,
+    /// The seats of the generation that `next` begins, if it begins one. They must be written first.
+    pub list: Vec<Seat>,
+    /// How many living members have answered the round.
+    pub answered: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reason {
+    /// The generation runs on.
+    Running,
+    /// The record's ending is new, or names more members. It has the cause.
+    Ended,
+    /// The policy has closed the membership.
+    Closed,
+    /// Too few have answered for a generation.
+    TooFew,
+    /// Enough have answered, and a generation forms at this time if nothing changes. `None` means never.
+    Delayed(Delay, Option<Instant>),
+    Formed,
+}
+
+/// What a generation that has enough members still waits for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Delay {
+    /// A member of the last generation may not know of its end, and still use its store.
+    Fence,
+    /// A living member of the last generation, or of an earlier round, has not answered yet.
+    Rejoin,
+    /// A first generation is below its greatest size, and more may come.
+    Settle,
+    /// The store has lost writes, and members who know more may be on their way back.
+    Restoration,
+}
+
+/// What has become of one member of the latest generation.
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    Alive,
+    Finished,
+    Silent,
+    Withdrawn,
+    /// It has answered a round since.
+    Joining,
+}
+
+pub(super) fn decide(facts: &Facts<'_>) -> Decision {
+    let conditions = facts.conditions();
+    let survivors = facts.survivors(&conditions);
+    let candidates = facts.candidates(&survivors);
+    let awaited = facts.awaited(&survivors);
+
+    let mut next = facts.agreement.clone();
+    let finished = conditions.iter().filter(|is| **is == Condition::Finished);
+    (next.waiting, next.finished) = (candidates.len() as u32, finished.count() as u32);
+    next.is_provisional &= !facts.is_long_in_touch;
+    facts.note_departed(&conditions, &mut next);
+    facts.end_if_due(&conditions, &mut next);
+
+    let is_seated = |seat: &Seat| seat.member == facts.own_id;
+    let outcome = facts.settings.policy.conclude(&Tally {
+        size: conditions.len() as u32,
+        finished: next.finished,
+        cause: next.ending_of(next.number()).map(|ending| &*ending.cause),
+        are_too_few: candidates.len() + awaited.survivors + awaited.others
+            < facts.settings.min as usize,
+        is_of_a_dead_run: survivors.is_empty() && !facts.seats.iter().flatten().any(is_seated),
+    });
+    let mut list = Vec::new();
+    let reason = if let Some(outcome) = outcome {
+        next.close(outcome, facts.fresh);
+        Reason::Closed
+    } else if next.ending != facts.agreement.ending {
+        Reason::Ended
+    } else if next.running().is_some() {
+        Reason::Running
+    } else {
+        let ranked = rank(&candidates, facts.settings.max);
+        let reason = facts.readiness(&ranked, awaited, &conditions);
+        if reason == Reason::Formed {
+            list.extend(
+                ranked
+                    .iter()
+                    .map(|seated| Seat::new(seated.member, seated.label)),
+            );
+            next.formed = Some(Formed {
+                number: next.number().saturating_add(1),
+                list: facts.fresh.into(),
+                size: list.len() as u32,
+            });
+            (next.finished, next.departed) = (0, Default::default());
+            next.begin_round(facts.fresh);
+        }
+        reason
+    };
+    Decision {
+        next,
+        reason,
+        list,
+        answered: candidates.len(),
+    }
+}
+
+/// How many living members have yet to answer this round.
+#[derive(Clone, Copy)]
+struct Awaited {
+    survivors: usize,
+    /// Those who are in no generation, and answered an earlier round.
+    others: usize,
+}
+
+impl Facts<'_> {
+    /// By rank.
+    fn conditions(&self) -> Vec<Condition> {
+        // A living member writes its seat again if the store has lost it.
+        let restored_by =
+            (self.incomplete_since).map(|since| since + restoration_time(self.settings.ttl));
+        let is_overdue = self.is_long_in_touch && restored_by.is_some_and(|due| due <= self.now);
+        let condition = |(rank, seat): (u64, &Option<Seat>)| match seat {
+            _ if self.agreement.departed.0.contains(&rank) => Condition::Finished,
+            None if is_overdue => Condition::Silent,
+            None => Condition::Alive,
+            Some(seat) => match self.answers.last_of(&seat.member) {
+                Some(Message::Finished) => Condition::Finished,
+                Some(Message::Withdrawn) => Condition::Withdrawn,
+                _ if (self.is_silent)(&seat.member) => Condition::Silent,
+                Some(Message::Join(_)) => Condition::Joining,
+                None => Condition::Alive,
+            },
+        };
+        (0..).zip(self.seats).map(condition).collect()
+    }
+
+    /// The members of the latest generation who keep their claim to a rank, each with that rank.
+    fn survivors(&self, conditions: &[Condition]) -> HashMap<&str, u32> {
+        let living = (0..)
+            .zip(self.seats)
+            .zip(conditions)
+            .filter(|((rank, _), condition)| {
+                matches!(condition, Condition::Alive | Condition::Joining)
+                    && !self.agreement.has_lost(*rank)
+            });
+        (living.filter_map(|((rank, seat), _)| Some((&*seat.as_ref()?.member, rank)))).collect()
+    }
+
+    fn candidates(&self, survivors: &HashMap<&str, u32>) -> Vec<Candidate<'_>> {
+        let answers = self.answers.joining().into_iter();
+        let answers = answers.filter(|(member, answer)| {
+            answer.round == self.agreement.round && !(self.is_silent)(member)
+        });
+        let candidates = answers.map(|(member, answer)| Candidate {
+            member,
+            label: &answer.label,
+            claim: answer.fixed_rank.or(survivors.get(member).copied()),
+            is_fixed: answer.fixed_rank.is_some(),
+        });
+        candidates.collect()
+    }
+
+    fn awaited(&self, survivors: &HashMap<&str, u32>) -> Awaited {
+        let owes_an_answer = |member: &str| match self.answers.last_of(member) {
+            Some(Message::Join(answer)) => answer.round != self.agreement.round,
+            _ => true,
+        };
+        let others = self.answers.joining().into_iter().map(|(member, _)| member);
+        let others =
+            others.filter(|member| !survivors.contains_key(member) && !(self.is_silent)(member));
+        Awaited {
+            survivors: survivors
+                .keys()
+                .filter(|member| owes_an_answer(member))
+                .count(),
+            others: others.filter(|member| owes_an_answer(member)).count(),
+        }
+    }
+
+    /// A member that has finished and gone cannot say so again, so the record must remember it.
+    fn note_departed(&self, conditions: &[Condition], next: &mut Agreement) {
+        for ((rank, seat), condition) in (0..).zip(self.seats).zip(conditions) {
+            if *condition == Condition::Finished
+                && seat
+                    .as_ref()
+                    .is_some_and(|seat| (self.is_silent)(&seat.member))
+                && next.departed.0.len() < MOST_DEPARTED_RANGES
+            {
+                next.departed.0.insert(rank..rank + 1);
+            }
+        }
+    }
+
+    fn end_if_due(&self, conditions: &[Condition], next: &mut Agreement) {
+        let [silent, withdrawn, joining] =
+            [Condition::Silent, Condition::Withdrawn, Condition::Joining].map(|wanted| {
+                let seats = (0..).zip(self.seats).zip(conditions);
+                let seats = seats.filter(|((rank, _), condition)| {
+                    **condition == wanted && !next.has_lost(*rank)
+                });
+                Vec::from_iter(seats.map(|((rank, seat), _)| {
+                    (rank, seat.as_ref().map_or("unknown", |seat| &seat.label))
+                }))
+            });
+        let (noun, ttl) = (self.settings.policy.nouns().member, self.settings.ttl);
+        let have = if silent.len() == 1 { "has" } else { "have" };
+        for (lost, what) in [
+            (silent, format!("{have} been silent for {ttl:?}")),
+            (withdrawn, "left".into()),
+        ] {
+            if !lost.is_empty() {
+                let ranks = lost.iter().map(|(rank, _)| *rank);
+                next.lose(format!("{} {what}", named(noun, &lost)), ranks, self.fresh);
+            }
+        }
+        if !joining.is_empty() {
+            next.end(
+                format!("{} joined again", named(noun, &joining)),
+                [],
+                self.fresh,
+            );
+        }
+        if !conditions.is_empty() && conditions.iter().all(|is| *is == Condition::Finished) {
+            next.end("all its members have left".into(), [], self.fresh);
+        }
+    }
+
+    /// Whether `list` forms now, and else why not.
+    fn readiness(
+        &self,
+        list: &[Candidate<'_>],
+        awaited: Awaited,
+        conditions: &[Condition],
+    ) -> Reason {
+        let settings = self.settings;
+        if list.len() < settings.min as usize {
+            return Reason::TooFew;
+        }
+        let is_full = list.len() == settings.max as usize;
+        let has_survivor = list.iter().any(|candidate| candidate.claim.is_some());
+        let (most_answers, reached) = self.most_answers;
+        let last_arrival = if list.len() > most_answers {
+            self.now
+        } else {
+            reached
+        };
+        let knows_of_the_end =
+            |is: &Condition| matches!(is, Condition::Joining | Condition::Withdrawn);
+        let delays = [
+            (!conditions.iter().all(knows_of_the_end)).then(|| {
+                (
+                    Delay::Fence,
+                    self.round_began,
+                    settings.policy.record_validity(),
+                )
+            }),
+            (awaited.survivors > 0 || (awaited.others > 0 && !is_full)).then_some((
+                Delay::Rejoin,
+                self.round_began,
+                settings.rejoin,
+            )),
+            (!is_full && !has_survivor).then_some((Delay::Settle, last_arrival, settings.settle)),
+            (self.last_loss).map(|loss| (Delay::Restoration, loss, restoration_time(settings.ttl))),
+        ];
+        let ends = (delays.into_iter().flatten())
+            .map(|(delay, since, wait)| (delay, since.checked_add(wait)));
+        match ends.max_by_key(|(_, end)| (end.is_none(), *end)) {
+            Some((delay, end)) if end.is_none_or(|end| end > self.now) => {
+                Reason::Delayed(delay, end)
+            }
+            _ => Reason::Formed,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

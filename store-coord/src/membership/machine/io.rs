@@ -1,0 +1,108 @@
+//! What goes into the machine, and what comes out.
+
+use std::time::Instant;
+
+use store_core::{Bytes, Error, Result};
+
+use crate::encoding::from_json;
+use crate::errors::corrupt;
+use crate::membership::agreement::{Agreement, Formed};
+use crate::parts::Look;
+
+/// What the application has asked for.
+#[derive(Clone, Default)]
+pub(in crate::membership) struct Wishes {
+    /// It wants a generation that is later than this one.
+    pub join_after: Option<u64>,
+    /// A generation, and the reason to end it.
+    pub abort: Option<(u64, String)>,
+    /// A generation, and what to add to this member's seat there.
+    pub note: Option<(u64, serde_json::Value)>,
+    /// The member is done, but goes on watching.
+    pub has_finished: bool,
+    pub departure: Option<Departure>,
+}
+
+/// How a member goes.
+#[derive(Clone)]
+pub(in crate::membership) enum Departure {
+    /// The generation goes on without it.
+    Leave,
+    /// It ends the generation. The text follows the member's name in the cause.
+    Quit(String),
+    /// As `Quit`, and it closes the membership as failed.
+    Fail(String),
+}
+
+/// What the machine's driver is to do next.
+pub(in crate::membership) enum Action {
+    /// Make this request, and give the machine its response. At the deadline, give it a timeout instead.
+    Call {
+        request: Request,
+        deadline: Option<Instant>,
+    },
+    /// Ask again at `until`, or after telling the machine that a key has come or a wish has changed.
+    Wait { until: Instant, keys: Vec<String> },
+    /// The member has gone, or has failed.
+    Stop(Result<()>),
+}
+
+/// One call on the store.
+pub(in crate::membership) enum Request {
+    /// Gives the values, without waiting.
+    Get(Vec<String>),
+    Set(Vec<(String, Vec<u8>)>),
+    /// Gives the sum.
+    Add(String, i64),
+    /// Gives the value afterwards.
+    CompareSet {
+        key: String,
+        expected: Bytes,
+        desired: Vec<u8>,
+    },
+    /// Gives the signs of life of these members.
+    Look(Vec<String>),
+    /// Deletes the signs of life of these members.
+    Forget(Vec<String>),
+    /// Deletes all under a prefix, if the store can.
+    DeletePrefix(String),
+}
+
+/// What a [`Request`] has given. Each kind of request has the fields that it says, and leaves the rest.
+#[derive(Default)]
+pub(in crate::membership) struct Response {
+    pub values: Vec<Option<Bytes>>,
+    pub sum: i64,
+    pub look: Option<Look>,
+}
+
+impl Response {
+    pub(super) fn value(mut self) -> Option<Bytes> {
+        self.values.pop().flatten()
+    }
+
+    pub(super) fn json<T: serde::de::DeserializeOwned>(self) -> Result<Option<T>> {
+        self.value().as_deref().map(from_json).transpose()
+    }
+
+    pub(super) fn look(self) -> Result<Look> {
+        self.look.ok_or_else(corrupt)
+    }
+}
+
+/// News for the application, or work that the machine does not wait for.
+pub(in crate::membership) enum Event {
+    /// The machine has taken in a record.
+    Record,
+    /// That record has an ending that is new to this member.
+    Ending { number: u64, cause: String },
+    /// This member is in a new generation, of the record that the machine now has.
+    Seated { formed: Formed, rank: u32 },
+    /// This member's latest generation is over for it.
+    Unseated(Error),
+    /// This member has formed a generation. The keys of the one `before` can go, with the signs of the `dead`.
+    Formed {
+        before: Box<Agreement>,
+        dead: Vec<String>,
+    },
+}
