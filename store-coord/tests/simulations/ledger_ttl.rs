@@ -4,18 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use conformance_tests::unique_name;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use store_coord::Ledger;
-use store_core::{ErrorKind, Result, Store};
+use store_core::{ErrorKind, Result};
 use test_support::assert_fails;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::LIMIT;
-use crate::link::{Link, open};
+use crate::leases::LeaseTable;
+use crate::link::Link;
 use crate::probe::{Mishap, Probe};
 
 const TTL: Duration = Duration::from_secs(4);
@@ -24,16 +24,14 @@ const NONE: [u64; 0] = [];
 
 struct World {
     probe: Arc<Probe>,
-    /// With a handle, since `hash://` lasts only while one is open.
-    leases: Option<(String, Arc<dyn Store>)>,
+    leases: Option<LeaseTable>,
     rng: Mutex<Rng>,
 }
 
 impl World {
     /// Odd seeds have leases.
     async fn new(seed: u64, probe: Arc<Probe>, items: u64) -> Self {
-        let url = format!("hash://{}", unique_name());
-        let leases = (seed % 2 == 1).then_some((url.clone(), open(&url).await));
+        let leases = (seed % 2 == 1).then(LeaseTable::default);
         let options = Ledger::options().with_ttl(TTL);
         options.start(probe.clone(), "l", items).await.unwrap();
         let rng = Mutex::new(Rng::with_seed(seed));
@@ -41,8 +39,11 @@ impl World {
     }
 
     async fn worker(&self) -> (Ledger, Arc<Link>) {
-        let url = self.leases.as_ref().map(|(url, _)| url.clone());
-        let link = Link::new(self.probe.clone(), url, self.rng.lock().fork());
+        let link = Link::new(
+            self.probe.clone(),
+            self.leases.clone(),
+            self.rng.lock().fork(),
+        );
         (Ledger::join(link.clone(), "l").await.unwrap(), link)
     }
 }

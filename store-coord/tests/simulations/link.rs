@@ -12,13 +12,13 @@ use store_core::{
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::leases::LeaseTable;
 use crate::probe::Probe;
 
 #[derive(Debug)]
 pub struct Link {
     keys: Arc<Probe>,
-    /// The `hash://` store that has the leases, if there are any.
-    lease_url: Option<String>,
+    leases: Option<LeaseTable>,
     /// The handles through which it has acquired leases, with their ttls.
     lease_handles: Mutex<Vec<(Arc<dyn Store>, Duration)>>,
     /// How many more requests pass.
@@ -30,16 +30,11 @@ pub struct Link {
     rng: Mutex<Rng>,
 }
 
-pub async fn open(url: &str) -> Arc<dyn Store> {
-    let registry = test_support::registry(&[store_hash::register]);
-    registry.open(url).await.unwrap()
-}
-
 impl Link {
-    pub fn new(keys: Arc<Probe>, lease_url: Option<String>, mut rng: Rng) -> Arc<Self> {
+    pub fn new(keys: Arc<Probe>, leases: Option<LeaseTable>, mut rng: Rng) -> Arc<Self> {
         Arc::new(Self {
             keys,
-            lease_url,
+            leases,
             lease_handles: Mutex::default(),
             budget: watch::Sender::new(usize::MAX),
             holds_writes: watch::Sender::new(false),
@@ -93,9 +88,9 @@ impl Link {
         call.await
     }
 
-    async fn lease_store(&self) -> Arc<dyn Store> {
+    fn lease_store(&self) -> Arc<dyn Store> {
         self.keys.cost.lock().requests += 1;
-        open(self.lease_url.as_ref().unwrap()).await
+        self.leases.as_ref().unwrap().open()
     }
 }
 
@@ -138,7 +133,7 @@ impl Store for Link {
     }
 
     fn as_leasing(&self) -> Option<&dyn Leasing> {
-        self.lease_url.as_ref().and(Some(self))
+        self.leases.as_ref().and(Some(self))
     }
 }
 
@@ -157,7 +152,7 @@ impl Leasing for Link {
         value: &[u8],
         ttl: Duration,
     ) -> Result<Option<Lease>> {
-        let handle = self.lease_store().await;
+        let handle = self.lease_store();
         let acquiring = async {
             self.lease_handles.lock().push((handle.clone(), ttl));
             let leasing = handle.as_leasing().unwrap();
@@ -167,12 +162,12 @@ impl Leasing for Link {
     }
 
     async fn leases(&self, prefix: &str) -> Result<Leases> {
-        let handle = self.lease_store().await;
+        let handle = self.lease_store();
         self.pass(handle.as_leasing().unwrap().leases(prefix)).await
     }
 
     async fn leases_changed(&self, seen: &Leases, timeout: Duration) -> Result<Leases> {
-        let handle = self.lease_store().await;
+        let handle = self.lease_store();
         let leasing = handle.as_leasing().unwrap();
         self.pass(leasing.leases_changed(seen, timeout)).await
     }

@@ -1,6 +1,7 @@
 //! Costs and seeded schedules, in one process and on a clock that jumps ahead when all wait.
 
 mod growth;
+mod leases;
 mod ledger_ttl;
 mod link;
 mod mishaps;
