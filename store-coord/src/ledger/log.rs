@@ -3,8 +3,6 @@
 //! Now and then a finish folds the log into a *summary*, which is an entry too, and points the head
 //! at it. So a summary whose writer died or lost a race is folded like any other entry. The more gaps
 //! a summary has, the longer the next fold waits, which keeps the cost of each finish constant.
-//!
-//! A run that an older release began has entries that are plain ranges, and its summary at `summary`.
 
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
@@ -14,7 +12,7 @@ use super::{holdings, recovery};
 use crate::encoding::{from_json, to_json};
 use crate::errors::corrupt;
 use crate::keys::{log_cleanup_error, read_json, remove, remove_prefix, run_all};
-use crate::long::{Written, finish_long, remove_long};
+use crate::long::{Written, read_long, remove_long};
 use crate::ranges::Ranges;
 
 const LEAST_STRIDE: u64 = 128;
@@ -77,27 +75,14 @@ impl Log<'_> {
     }
 
     async fn entry(&self, number: u64) -> Result<Option<Entry>> {
-        let key = self.key(number);
-        let Some(first_part) = self.store.try_get(&key).await? else {
-            return Ok(None);
-        };
-        if let Ok(finished) = serde_json::from_slice(&first_part) {
-            return Ok(Some(Entry {
-                finished,
-                ..Entry::default()
-            }));
-        }
-        let entry = finish_long(self.store, &key, first_part).await?;
+        let entry = read_long(self.store, &self.key(number)).await?;
         entry.as_deref().map(from_json).transpose()
     }
 
     async fn summary(&self, head: &[u8]) -> Result<Option<Entry>> {
         match parse_head(head)? {
             Some(head) => self.entry(head.summary).await,
-            None => {
-                let older = read_json(self.store, &self.key("summary")).await?;
-                Ok(Some(older.unwrap_or_default()))
-            }
+            None => Ok(Some(Entry::default())),
         }
     }
 
@@ -231,7 +216,7 @@ impl Log<'_> {
     }
 
     async fn remove_counters(&self) -> Result<()> {
-        let mut names = vec!["cursor", "entries", "head", "summary"];
+        let mut names = vec!["cursor", "entries", "head"];
         if self.has_ttl {
             names.extend([holdings::COUNTER, recovery::KEY]);
         }

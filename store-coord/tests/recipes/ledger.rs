@@ -103,30 +103,6 @@ pub(crate) async fn a_resume_from_150_000_gaps_ends_with_none(site: &Site) {
     assert_eq!(ledger.checkpoint().await.unwrap().watermark(), 300_000);
 }
 
-pub(crate) async fn a_run_of_the_first_release_goes_on(site: &Site) {
-    let store = site.open().await;
-    Ledger::start(store.clone(), "l", 400).await.unwrap();
-    let run = store.try_get("ledger/v1/1/l/run").await.unwrap().unwrap();
-    let run = String::from_utf8_lossy(&run);
-    for (name, value) in [
-        ("summary", r#"{"folded":[[1,3]],"finished":[[0,5]]}"#),
-        ("3", "[[7,9]]"),
-        ("entries", "3"),
-    ] {
-        let key = format!("ledger/v1/1/l/{run}/{name}");
-        store.set(&key, value.as_bytes()).await.unwrap();
-    }
-    let ledger = Ledger::join(store, "l").await.unwrap();
-    let finished = async || json!(ledger.checkpoint().await.unwrap())["finished"].take();
-    assert_eq!(finished().await, json!([[7, 9]]));
-    assert_eq!(ledger.checkpoint().await.unwrap().watermark(), 5);
-    // Enough for a fold.
-    for item in 100..230 {
-        ledger.finish(&[item]).await.unwrap();
-    }
-    assert_eq!(finished().await, json!([[7, 9], [100, 230]]));
-}
-
 pub(crate) async fn with_a_ttl_items_that_are_given_back_come_again(site: &Site) {
     let store = site.open().await;
     let with_ttl = |seconds| Ledger::options().with_ttl(Duration::from_secs(seconds));

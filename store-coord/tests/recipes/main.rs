@@ -134,7 +134,6 @@ fn main() -> std::process::ExitCode {
         fan_in::racing_senders_agree_and_old_rounds_go,
         fan_in::a_late_sender_finds_the_open_round,
         ledger::a_resume_hands_out_exactly_the_unfinished,
-        ledger::a_run_of_the_first_release_goes_on,
         ledger::checkpoints_are_taken_while_workers_run,
         ledger::with_a_ttl_items_that_are_given_back_come_again,
     );
