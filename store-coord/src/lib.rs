@@ -5,6 +5,7 @@
 //! - [`FanIn`]: the rounds of a parameter server.
 //! - [`Ledger`]: hands out work, and resumes from a [`Checkpoint`].
 
+mod chunked;
 mod deadlines;
 mod encoding;
 mod errors;
@@ -12,7 +13,6 @@ mod fan_in;
 mod group;
 mod keys;
 mod ledger;
-mod long;
 mod membership;
 mod parts;
 mod ranges;

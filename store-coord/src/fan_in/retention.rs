@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use store_core::{Error, ErrorKind, Result};
 
 use super::handle::{CLOSED, FanIn};
+use crate::chunked::{self, Written};
 use crate::encoding::{from_json, to_json};
 use crate::keys::{read_json, remove};
-use crate::long::{Written, remove_long};
 use crate::ranges::Ranges;
 
 /// The rounds whose results are kept.
@@ -87,13 +87,13 @@ impl FanIn {
         let counter = self.round_key(round, "tickets");
         let issued: i64 = read_json(&*self.store, &counter).await?.unwrap_or(0);
         let tickets = (1..=issued % CLOSED).map(|number| self.round_key(round, number));
-        remove_long(&*self.store, tickets).await
+        chunked::remove(&*self.store, tickets).await
     }
 
     pub(super) async fn remove_round(&self, round: u64) -> Result<()> {
         self.remove_tickets(round).await?;
         let values = ["result", "used"].map(|name| self.round_key(round, name));
-        remove_long(&*self.store, values.into_iter()).await?;
+        chunked::remove(&*self.store, values.into_iter()).await?;
         remove(&*self.store, &[self.round_key(round, "tickets")]).await
     }
 
@@ -121,7 +121,7 @@ impl FanIn {
         };
         let kept = self.update_kept(raise_floor).await?;
         if round < kept.floor {
-            // Its first parts may be gone, so the others would not be found.
+            // Its first chunks may be gone, so the others would not be found.
             written.remove(store).await?;
         }
         let known = kept.rounds.union(&kept.unserved).copied();

@@ -7,10 +7,10 @@ use store_core::{Error, ErrorKind, Result};
 
 use super::handle::{CLOSED, FanIn};
 use super::outcomes::{Delivery, RoundResult, decode_result};
+use crate::chunked::{self, Written};
 use crate::deadlines::{within, writing_within};
 use crate::encoding::{from_json, pack};
 use crate::keys::{log_cleanup_error, read_json};
-use crate::long::{Written, await_long, read_long};
 use crate::ranges::Ranges;
 
 impl FanIn {
@@ -67,7 +67,7 @@ impl FanIn {
     ) -> Result<Delivery> {
         let store = &*self.store;
         // In this order, because the floor rises before `used` is deleted.
-        let used = read_long(store, &self.round_key(round, "used")).await?;
+        let used = chunked::read(store, &self.round_key(round, "used")).await?;
         let is_used = match used {
             Some(used) => (from_json::<Ranges>(&used)?.0).contains(&ticket.unsigned_abs()),
             None if self.keep_round_of(round, ticket).await? => return Ok(Delivery::Sent),
@@ -101,7 +101,7 @@ impl FanIn {
         let receiving = async {
             tokio::select! {
                 biased;
-                result = await_long(store, &key) => decode_result(result?),
+                result = chunked::wait_for(store, &key) => decode_result(result?),
                 error = expiry => Err(error),
             }
         };

@@ -8,11 +8,11 @@ use store_core::{Bytes, Error, ErrorKind, Result};
 use super::handle::{CLOSED, FanIn};
 use super::outcomes::{Contributions, RoundResult, decode_result};
 use super::tickets::Tickets;
+use crate::chunked::{self, Written};
 use crate::deadlines::{within, writing_within};
 use crate::encoding::{pack, to_json};
 use crate::errors::corrupt;
 use crate::keys::{log_cleanup_error, read_json};
-use crate::long::{Written, read_long};
 use crate::ranges::Ranges;
 
 /// How soon the server notices a lower fan-in, or a ticket whose sender was slow.
@@ -80,7 +80,7 @@ impl FanIn {
     }
 
     async fn result_of(&self, round: u64) -> Result<Option<Bytes>> {
-        let result = read_long(&*self.store, &self.round_key(round, "result")).await?;
+        let result = chunked::read(&*self.store, &self.round_key(round, "result")).await?;
         self.check_kept(round).await?;
         Ok(result)
     }

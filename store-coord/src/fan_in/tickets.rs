@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use store_core::{Bytes, Result, Store};
 
 use super::outcomes::Contributions;
+use crate::chunked;
 use crate::encoding::unpack;
 use crate::errors::corrupt;
 use crate::keys::run_all;
-use crate::long::read_long;
 use crate::ranges::Ranges;
 
 struct Ticket {
@@ -60,7 +60,7 @@ impl Tickets {
                 .iter()
                 .map(|number| format!("{}{number}", self.key_prefix)),
         );
-        let messages = run_all(keys.iter().map(|key| read_long(store, key)).collect()).await?;
+        let messages = run_all(keys.iter().map(|key| chunked::read(store, key)).collect()).await?;
         for (number, message) in numbers.into_iter().zip(messages) {
             match message.map(decode).transpose()? {
                 Some(ticket) => {

@@ -14,10 +14,10 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use store_core::{Bytes, Error, ErrorKind, Result, Store};
 
+use crate::chunked::Written;
 use crate::encoding::to_json;
 use crate::errors::{corrupt, invalid};
 use crate::keys::log_cleanup_error;
-use crate::long::Written;
 use generation::{Generation, linked};
 pub use member::Member;
 use rank::Rank;

@@ -10,9 +10,9 @@ use store_core::backend::borrowed;
 use store_core::{ErrorKind, Result, Store, StoreExt};
 
 use super::rank::Rank;
+use crate::chunked::{self, chunk_key};
 use crate::encoding::{from_json, to_json};
 use crate::keys::{first_wins, read_json, remove};
-use crate::long::{part_key, remove_long};
 use crate::ranges::Ranges;
 
 /// How long a reporter has before another is elected.
@@ -114,8 +114,8 @@ impl Rendezvous<'_> {
         let mut term = 0;
         loop {
             term += 1;
-            // Named as parts of the report, so that they are swept with it.
-            let reporter = part_key(&report, term);
+            // Named as chunks of the report, so that they are swept with it.
+            let reporter = chunk_key(&report, term);
             if first_wins(store, &reporter, self.rank.nonce.as_bytes()).await? == self.rank.nonce
                 && !store.check(&[&report]).await?
             {
@@ -151,7 +151,7 @@ impl Rendezvous<'_> {
         let (store, key) = (self.store(), self.key("version"));
         if let Some(last) = read_json::<u64>(store, &key).await? {
             let reports = (0..=last).map(|version| self.key(format_args!("report/{version}")));
-            remove_long(store, reports).await?;
+            chunked::remove(store, reports).await?;
             remove(store, &[key]).await?;
         }
         Ok(())
@@ -164,7 +164,7 @@ impl Rendezvous<'_> {
         let marks = Vec::from_iter(blocks.iter().filter_map(|block| self.mark(block.start)));
         let slots = blocks.into_iter().flatten().map(|rank| self.key(rank));
         let results = ["outcome", "gathered"].map(|name| self.key(name));
-        remove_long(self.store(), slots.chain(results)).await?;
+        chunked::remove(self.store(), slots.chain(results)).await?;
         remove(self.store(), &marks).await
     }
 }

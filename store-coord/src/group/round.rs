@@ -7,9 +7,9 @@ use store_core::backend::borrowed;
 use store_core::{Bytes, Error, ErrorKind, Result};
 
 use super::rendezvous::Rendezvous;
+use crate::chunked::{self, Written};
 use crate::encoding::{pack, unpack};
 use crate::errors::corrupt;
-use crate::long::{Written, await_long, finish_long};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Call {
@@ -71,7 +71,7 @@ impl Round {
                 let outcome = rendezvous.key("outcome");
                 // Waiting first spares a read, since rank 0 has only just seen this slot at best.
                 store.wait_for(&[&outcome], Duration::MAX).await?;
-                unpack(await_long(store, &outcome).await?)?
+                unpack(chunked::wait_for(store, &outcome).await?)?
             }
         };
         let mismatch = outcome.pop().ok_or_else(corrupt)?;
@@ -84,7 +84,7 @@ impl Round {
             )));
         }
         if rank != 0 && self.call == (Call::Gather { root: rank }) {
-            outcome = unpack(await_long(store, &rendezvous.key("gathered")).await?)?;
+            outcome = unpack(chunked::wait_for(store, &rendezvous.key("gathered")).await?)?;
         }
         Ok(Outcome::Values(outcome))
     }
@@ -101,10 +101,10 @@ impl Round {
         let heads = store.multi_get_for(&slots, Duration::MAX).await?;
         let (call, mut values, mut mismatch) = (self.call.to_string(), Vec::new(), String::new());
         for (rank, (slot, head)) in slots.iter().zip(heads).enumerate() {
-            let message = match finish_long(store, slot, head).await? {
+            let message = match chunked::read_rest(store, slot, head).await? {
                 Some(message) => unpack(message)?,
                 // It has been swept, which the monitor beside this call finds out.
-                None => unpack(await_long(store, slot).await?)?,
+                None => unpack(chunked::wait_for(store, slot).await?)?,
             };
             let [their_call, value] = message.try_into().map_err(|_| corrupt())?;
             if their_call != call && mismatch.is_empty() {

@@ -11,9 +11,9 @@ use super::checkpoint::Checkpoint;
 use super::claims::Claims;
 use super::run::Run;
 use super::worker::Worker;
+use crate::chunked::Written;
 use crate::deadlines::{within, writing_within};
 use crate::errors::invalid;
-use crate::long::Written;
 use crate::ranges::Ranges;
 
 const LARGEST_CLAIM: usize = 1 << 20;

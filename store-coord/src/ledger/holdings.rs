@@ -9,14 +9,14 @@ use store_core::backend::nonce;
 use store_core::{Bytes, Result, Store, StoreExt};
 
 use super::journal::{Journal, replay};
+use crate::chunked::{self, chunk_key, chunk_len};
 use crate::keys::{KEYS_PER_LOOKUP, read_json, remove, run_all};
-use crate::long::{part_key, part_len, remove_long, write_long};
 use crate::parts::Liveness;
 
 pub(super) const COUNTER: &str = "workers";
 /// So many workers are looked for at a time, whatever the counter says.
 const WORKERS_PER_READ: u64 = 1 << 16;
-/// Every claim writes the head, so past this length its text moves to a part.
+/// Every claim writes the head, so past this length its text moves to a chunk.
 const LONGEST_HEAD: usize = 1024;
 const NONCE_LEN: usize = 16;
 
@@ -75,46 +75,46 @@ impl Holdings {
     }
 
     pub(super) async fn begin_change(&self, worker: &str) -> Result<()> {
-        write_long(self.store(), &self.key(worker), b"").await
+        chunked::write(self.store(), &self.key(worker), b"").await
     }
 
-    /// Only after [`begin_change`](Self::begin_change), since parts are not replaced in one step.
+    /// Only after [`begin_change`](Self::begin_change), since chunks are not replaced in one step.
     pub(super) async fn end_change(&self, worker: &str, journal: &mut Journal) -> Result<()> {
         let (store, key) = (self.store(), self.key(worker));
-        let part_len = part_len(store);
-        if journal.tail.len() + NONCE_LEN > part_len.min(LONGEST_HEAD) {
-            for bytes in std::mem::take(&mut journal.tail).chunks(part_len) {
-                journal.parts += 1;
-                journal.last_part = journal.last_part.max(journal.parts);
-                store.set(&part_key(&key, journal.parts), bytes).await?;
+        let chunk_len = chunk_len(store);
+        if journal.tail.len() + NONCE_LEN > chunk_len.min(LONGEST_HEAD) {
+            for bytes in std::mem::take(&mut journal.tail).chunks(chunk_len) {
+                journal.chunks += 1;
+                journal.last_chunk = journal.last_chunk.max(journal.chunks);
+                store.set(&chunk_key(&key, journal.chunks), bytes).await?;
             }
         }
-        self.remove_parts_after(journal.parts, worker, journal)
+        self.remove_chunks_after(journal.chunks, worker, journal)
             .await?;
         // The nonce makes each head differ from the last.
         let nonce = nonce();
         let head = [
-            &journal.parts.to_le_bytes(),
+            &journal.chunks.to_le_bytes(),
             &nonce.as_bytes()[..NONCE_LEN],
             &journal.tail,
         ];
         store.set(&key, &head.concat()).await
     }
 
-    /// Others find parts only from the first on, so they miss those that a worker added after it was written off.
-    pub(super) async fn remove_parts_after(
+    /// Others find chunks only from the first on, so they miss those that a worker added after it was written off.
+    pub(super) async fn remove_chunks_after(
         &self,
-        part: u32,
+        chunk: u32,
         worker: &str,
         journal: &mut Journal,
     ) -> Result<()> {
-        while journal.last_part > part {
+        while journal.last_chunk > chunk {
             remove(
                 self.store(),
-                &[part_key(&self.key(worker), journal.last_part)],
+                &[chunk_key(&self.key(worker), journal.last_chunk)],
             )
             .await?;
-            journal.last_part -= 1;
+            journal.last_chunk -= 1;
         }
         Ok(())
     }
@@ -143,22 +143,22 @@ impl Holdings {
 
     /// Gives `None` during a change, or if it was torn by one. A living worker then writes it again.
     async fn items(&self, key: &str, head: Bytes) -> Result<Option<RangeSet<u64>>> {
-        let (Some(parts), Some(tail)) = (head.first_chunk(), head.get(4 + NONCE_LEN..)) else {
+        let (Some(chunks), Some(tail)) = (head.first_chunk(), head.get(4 + NONCE_LEN..)) else {
             return Ok(None);
         };
-        let (parts, mut text) = (u32::from_le_bytes(*parts), Vec::new());
-        for first in (1..=parts).step_by(KEYS_PER_LOOKUP) {
+        let (chunks, mut text) = (u32::from_le_bytes(*chunks), Vec::new());
+        for first in (1..=chunks).step_by(KEYS_PER_LOOKUP) {
             let keys = Vec::from_iter(
-                (first..=parts)
+                (first..=chunks)
                     .take(KEYS_PER_LOOKUP)
-                    .map(|part| part_key(key, part)),
+                    .map(|chunk| chunk_key(key, chunk)),
             );
-            for part in self.store().try_multi_get(&keys).await? {
-                let Some(bytes) = part else { return Ok(None) };
+            for chunk in self.store().try_multi_get(&keys).await? {
+                let Some(bytes) = chunk else { return Ok(None) };
                 text.extend(bytes);
             }
         }
-        if parts > 0 && self.store().try_get(key).await?.as_ref() != Some(&head) {
+        if chunks > 0 && self.store().try_get(key).await?.as_ref() != Some(&head) {
             return Ok(None);
         }
         Ok(replay(&[&text, tail].concat()))
@@ -174,7 +174,7 @@ impl Holdings {
         }
         // First, because it is by its holding that a worker is found.
         self.liveness.forget(workers).await?;
-        remove_long(store, keys.into_iter()).await
+        chunked::remove(store, keys.into_iter()).await
     }
 
     /// For a run that has been replaced.

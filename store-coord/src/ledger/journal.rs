@@ -1,6 +1,6 @@
 //! A worker's holding as a list of changes, so that a claim writes what it adds and not all that is held.
 //!
-//! The list is a text. Its latest bytes are in the holding's head, and the earlier ones in its parts.
+//! The list is a text. Its latest bytes are in the holding's head, and the earlier ones in its chunks.
 
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
@@ -19,11 +19,11 @@ pub(super) enum Change {
 pub(super) struct Journal {
     /// Whether the text lacks no claim and no release, and has none that failed. It may have finished items.
     pub(super) is_current: bool,
-    /// The end of the text, which is in no part yet.
+    /// The end of the text, which is in no chunk yet.
     pub(super) tail: Vec<u8>,
-    pub(super) parts: u32,
-    /// The last part that may be in the store, also from an earlier text.
-    pub(super) last_part: u32,
+    pub(super) chunks: u32,
+    /// The last chunk that may be in the store, also from an earlier text.
+    pub(super) last_chunk: u32,
     ranges: usize,
 }
 
@@ -31,7 +31,7 @@ impl Journal {
     /// Begins a new text from `held`, unless this one is right and at least half of it is still of use.
     pub(super) fn restart_if_due(&mut self, held: &RangeSet<u64>) {
         if !self.is_current || self.ranges > 2 * held.len() {
-            (self.tail, self.parts, self.ranges) = (Vec::new(), 0, 0);
+            (self.tail, self.chunks, self.ranges) = (Vec::new(), 0, 0);
             self.add(&Change::Take(Ranges(held.clone())));
         }
         self.is_current = false;

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use store_core::{Bytes, Result, Store};
 
 use super::{holdings, recovery};
+use crate::chunked::{self, Written};
 use crate::encoding::{from_json, to_json};
 use crate::errors::corrupt;
 use crate::keys::{log_cleanup_error, read_json, remove, remove_prefix, run_all};
-use crate::long::{Written, read_long, remove_long};
 use crate::ranges::Ranges;
 
 const LEAST_STRIDE: u64 = 128;
@@ -75,7 +75,7 @@ impl Log<'_> {
     }
 
     async fn entry(&self, number: u64) -> Result<Option<Entry>> {
-        let entry = read_long(self.store, &self.key(number)).await?;
+        let entry = chunked::read(self.store, &self.key(number)).await?;
         entry.as_deref().map(from_json).transpose()
     }
 
@@ -181,7 +181,7 @@ impl Log<'_> {
     }
 
     async fn remove_entries(&self, numbers: Vec<u64>) -> Result<()> {
-        remove_long(
+        chunked::remove(
             self.store,
             numbers.into_iter().map(|number| self.key(number)),
         )
@@ -197,7 +197,7 @@ impl Log<'_> {
         // Without a summary, every entry is looked for.
         let summary = self.summary(&self.head().await?).await;
         let removed = summary.ok().flatten().unwrap_or_default().removed;
-        remove_long(self.store, [self.key("start")].into_iter()).await?;
+        chunked::remove(self.store, [self.key("start")].into_iter()).await?;
         if remove_prefix(self.store, &self.key_prefix).await {
             return Ok(());
         }

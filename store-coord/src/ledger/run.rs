@@ -11,11 +11,11 @@ use super::checkpoint::Checkpoint;
 use super::holdings::Holdings;
 use super::log::Log;
 use super::sequence::Sequence;
+use crate::chunked::{self, Written};
 use crate::deadlines::{within, writing_within};
 use crate::encoding::{from_json, to_json};
 use crate::errors::{corrupt, invalid};
 use crate::keys::{key_prefix, log_cleanup_error};
-use crate::long::{Written, read_long, write_long};
 use crate::parts::check_ttl;
 
 /// Keeps the cursor far from overflow.
@@ -77,7 +77,7 @@ impl Run {
         let timeout = store.info().timeout();
         let replacing = async {
             let mut earlier = store.try_get(&key).await?.unwrap_or_default();
-            write_long(store, &run.log().key("start"), &to_json(checkpoint)).await?;
+            chunked::write(store, &run.log().key("start"), &to_json(checkpoint)).await?;
             // So that of several starts at once, each removes the run that it replaced.
             loop {
                 let latest = store.compare_set(&key, &earlier, run.id.as_bytes());
@@ -108,7 +108,7 @@ impl Run {
                 let run = store.get(&run_key(name)).await?;
                 let id = String::from_utf8_lossy(&run).into_owned();
                 let key = log_of(&*store, name, &id).key("start");
-                match read_long(&*store, &key).await? {
+                match chunked::read(&*store, &key).await? {
                     Some(start) => return Ok((id, from_json(&start)?)),
                     None if tried.as_ref() == Some(&run) => return Err(corrupt()),
                     // A newer run has just removed it.

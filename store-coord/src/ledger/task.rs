@@ -99,7 +99,7 @@ impl Task {
         let _lock = self.shared.id.lock().await;
         let mut journal = self.shared.journal.lock().await;
         holdings
-            .remove_parts_after(0, &self.id, &mut journal)
+            .remove_chunks_after(0, &self.id, &mut journal)
             .await?;
         holdings.remove(&[&self.id]).await?;
         let (store, key) = (&*run.store, run.log().key(recovery::KEY));
