@@ -162,7 +162,7 @@ impl FanIn {
             Err(Error::timeout(deadline.elapsed()).with_source(cause))
         });
         match collected.map_err(|error| error.with_store(store.info().url())) {
-            Ok(()) => Ok(tickets.of_the_first(fan_in as usize)),
+            Ok(()) => Ok(tickets.into_contributions(fan_in as usize)),
             Err(error) if is_closing => Err(error.with_unknown_outcome()),
             Err(error) => Err(error),
         }

@@ -74,7 +74,7 @@ impl Tickets {
     }
 
     /// The latest tickets of so many senders: their numbers, and their values.
-    pub(super) fn of_the_first(self, senders: usize) -> (Ranges, Contributions) {
+    pub(super) fn into_contributions(self, senders: usize) -> (Ranges, Contributions) {
         let mut latest = BTreeMap::new();
         for (number, Ticket { sender, values }) in self.read {
             if latest.len() < senders || latest.contains_key(&sender) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use store_core::Result;
 
 use super::Group;
-use super::generation::unswept_chain;
+use super::roster::unswept_chain;
 use crate::deadlines::within;
 use crate::encoding::to_json;
 use crate::keys::remove;
@@ -55,13 +55,13 @@ async fn leave(group: &Group) -> Result<()> {
 async fn delete_group(group: &Group) -> Result<()> {
     let (rank, store) = (&group.rank, &*group.rank.store);
     // No store can compare and delete, so an empty value keeps new ranks waiting until it is gone.
-    let (key, own) = (rank.current_key(), to_json(&group.generation));
+    let (key, own) = (rank.current_key(), to_json(&group.roster));
     if (store.compare_set(&key, &own, b"").await?).is_some_and(|current| !current.is_empty()) {
         // The next join has begun, and will sweep.
         return Ok(());
     }
     remove(store, &[key]).await?;
-    for link in unswept_chain(rank, Some(group.generation.link())).await? {
+    for link in unswept_chain(rank, Some(group.roster.link())).await? {
         link.sweep_at_once(rank).await?;
     }
     Ok(())

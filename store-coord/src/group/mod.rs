@@ -1,11 +1,11 @@
-mod generation;
+mod call;
 mod join;
 mod launcher;
 pub(crate) mod leave;
 mod member;
 mod rank;
 mod rendezvous;
-mod round;
+mod roster;
 mod waiting;
 
 use std::sync::Arc;
@@ -18,11 +18,11 @@ use crate::chunked::Written;
 use crate::encoding::to_json;
 use crate::errors::{corrupt, invalid};
 use crate::keys::log_cleanup_error;
-use generation::{Generation, linked};
+use call::{Call, Conclusion, PendingCall};
 pub use member::Member;
 use rank::Rank;
 use rendezvous::Rendezvous;
-use round::{Call, Outcome, Round};
+use roster::{LAST_CALL, Roster, linked};
 
 /// The ranks of a job, or some of them, once all have come.
 ///
@@ -48,12 +48,12 @@ use round::{Call, Outcome, Round};
 /// ```
 pub struct Group {
     rank: Rank,
-    generation: Generation,
-    rounds_done: u64,
-    unfinished: Option<Round>,
-    /// Of the last round, which slower ranks may still be reading.
+    roster: Roster,
+    calls_done: u64,
+    unfinished: Option<PendingCall>,
+    /// This rank's keys of the last call, which slower ranks may still be reading.
     previous_writes: Written,
-    /// Of the round before that.
+    /// Its keys of the call before that.
     older_writes: Written,
     is_closed: bool,
 }
@@ -76,12 +76,12 @@ impl Group {
 
     async fn form(store: Arc<dyn Store>, name: &str, member: Member) -> Result<Self> {
         let mut rank = Rank::new(store, name, member);
-        let generation = rank.with_store_url(join::join(&rank).await)?;
-        rank.verdict_key = Some(generation.link().rendezvous(&rank).key("verdict"));
+        let roster = rank.with_store_url(join::join(&rank).await)?;
+        rank.verdict_key = Some(roster.link().rendezvous(&rank).key("verdict"));
         Ok(Self {
-            generation,
+            roster,
             rank,
-            rounds_done: 0,
+            calls_done: 0,
             unfinished: None,
             previous_writes: Written::default(),
             older_writes: Written::default(),
@@ -101,7 +101,7 @@ impl Group {
 
     /// The same on all ranks, and new at each join. Put it in other names to keep runs apart.
     pub fn id(&self) -> &str {
-        &self.generation.id
+        &self.roster.id
     }
 
     /// Changes the deadline of later calls.
@@ -145,7 +145,7 @@ impl Group {
 
     /// Where it formed.
     fn rendezvous(&self) -> Rendezvous<'_> {
-        self.generation.link().rendezvous(&self.rank)
+        self.roster.link().rendezvous(&self.rank)
     }
 
     async fn is_swept(&self) -> Result<bool> {
@@ -154,7 +154,7 @@ impl Group {
 
     /// After `error`, deletes what this rank wrote if a newer group has swept this one.
     async fn remove_late(&mut self, error: &Error) -> Result<()> {
-        let (store, link) = (&*self.rank.store, self.generation.link());
+        let (store, link) = (&*self.rank.store, self.roster.link());
         let is_late = match error.kind() {
             _ if store.as_key_deletion().is_none() => false,
             // A slow rank 0 may have put the verdict back.
@@ -162,7 +162,7 @@ impl Group {
             _ => !error.missing_ranks().is_empty() && self.is_swept().await?,
         };
         if is_late {
-            let unfinished = self.unfinished.as_mut().map(|round| &mut round.written);
+            let unfinished = self.unfinished.as_mut().map(|pending| &mut pending.written);
             for written in unfinished
                 .into_iter()
                 .chain([&mut self.previous_writes, &mut self.older_writes])
@@ -170,7 +170,7 @@ impl Group {
                 written.remove(store).await?;
             }
             self.rendezvous()
-                .round(self.rounds_done)
+                .of_call(self.calls_done)
                 .sweep_reports()
                 .await?;
             link.sweep(&self.rank).await?;
@@ -182,31 +182,31 @@ impl Group {
         if self.is_closed {
             return Err(Error::new(ErrorKind::Closed, "the group is closed"));
         }
-        let (formed, number) = (
-            self.generation.link().rendezvous(&self.rank),
-            self.rounds_done,
-        );
-        let (store, rendezvous) = (&*self.rank.store, formed.round(number));
-        let round = self
+        let (formed, number) = (self.roster.link().rendezvous(&self.rank), self.calls_done);
+        let (store, rendezvous) = (&*self.rank.store, formed.of_call(number));
+        let pending = self
             .unfinished
-            .get_or_insert_with(|| Round::new(call, value));
-        if round.call != call {
-            let message = format!("the {} is unfinished; repeat it, or join again", round.call);
+            .get_or_insert_with(|| PendingCall::new(call, value));
+        if pending.call != call {
+            let message = format!(
+                "the {} is unfinished; repeat it, or join again",
+                pending.call
+            );
             return Err(invalid(message));
         }
         let deadline = Deadline::for_call(self.rank.timeout);
         let cleaning = async {
             if self.rank.member.rank == 0 && store.as_key_deletion().is_some() {
-                store.set(&formed.key("round"), &to_json(&number)).await?;
+                store.set(&formed.key(LAST_CALL), &to_json(&number)).await?;
                 if let Some(stale) = number.checked_sub(2) {
-                    formed.round(stale).sweep_reports().await?;
+                    formed.of_call(stale).sweep_reports().await?;
                 }
             }
             self.older_writes.remove(store).await
         };
         let running = async {
             let working = async {
-                let (outcome, cleaned) = tokio::join!(round.run(&rendezvous), cleaning);
+                let (outcome, cleaned) = tokio::join!(pending.run(&rendezvous), cleaning);
                 log_cleanup_error(cleaned);
                 outcome
             };
@@ -225,7 +225,7 @@ impl Group {
                     .timed_out(&call, Some(&rendezvous), deadline)
                     .await;
                 // The deadline may have cut short the write of its value.
-                Err(if round.has_written_slot {
+                Err(if pending.has_written_slot {
                     error
                 } else {
                     error.with_unknown_outcome()
@@ -244,15 +244,15 @@ impl Group {
                 return Err(error);
             }
         };
-        // All ranks have come to this round, so all are done with the one before.
-        let written = std::mem::take(&mut round.written);
+        // All ranks have come to this call, so all are done with the one before.
+        let written = std::mem::take(&mut pending.written);
         self.older_writes
             .append(std::mem::replace(&mut self.previous_writes, written));
         self.unfinished = None;
-        self.rounds_done += 1;
+        self.calls_done += 1;
         match outcome {
-            Outcome::Values(values) => Ok(values),
-            Outcome::Disagreement(error) => self.rank.with_store_url(Err(error)),
+            Conclusion::Values(values) => Ok(values),
+            Conclusion::Disagreement(error) => self.rank.with_store_url(Err(error)),
         }
     }
 }

@@ -48,7 +48,7 @@ impl Rendezvous<'_> {
     }
 
     /// The rendezvous for one call of the group that formed at this one.
-    pub(super) fn round(&self, number: u64) -> Self {
+    pub(super) fn of_call(&self, number: u64) -> Self {
         Self {
             key_prefix: self.key(format_args!("r{number}/")),
             is_join: false,

@@ -20,12 +20,12 @@ type Advance = Shared<BoxFuture<'static, Result<Range<u64>>>>;
 pub(super) struct Claims(Mutex<Vec<Advance>>);
 
 /// Keeps its advance for the next claim if it is dropped.
-struct Attempt<'a> {
+struct AdvanceGuard<'a> {
     claims: &'a Claims,
     advance: Option<Advance>,
 }
 
-impl Drop for Attempt<'_> {
+impl Drop for AdvanceGuard<'_> {
     fn drop(&mut self) {
         let Some(advance) = self.advance.take() else {
             return;
@@ -48,13 +48,13 @@ impl Claims {
                 let run = Arc::clone(run);
                 async move { run.advance(count).await }.boxed().shared()
             });
-            let mut attempt = Attempt {
+            let mut guard = AdvanceGuard {
                 claims: self,
                 advance: Some(advance.clone()),
             };
             let Range { start, end } = run.checked(advance).await?;
             let split = end.min(start.saturating_add(count as u64));
-            attempt.advance = (split < end.min(run.to_do.end))
+            guard.advance = (split < end.min(run.to_do.end))
                 .then(|| std::future::ready(Ok(split..end)).boxed().shared());
             if start < run.to_do.end || self.0.lock().is_empty() {
                 return Ok(run.to_do.at(start..split).flatten().collect());

@@ -12,7 +12,7 @@ use super::run::Run;
 use crate::ranges::Ranges;
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct WorkerState {
     /// What its claims have returned, less what it has finished or released.
     pub(super) held: RangeSet<u64>,
     /// Where its last claim left the cursor.
@@ -27,10 +27,10 @@ pub(super) struct State {
     pub(super) left: Option<Result<()>>,
 }
 
-pub(super) struct Shared {
+pub(super) struct WorkerCore {
     pub(super) run: Arc<Run>,
     pub(super) holdings: Holdings,
-    pub(super) state: watch::Sender<State>,
+    pub(super) state: watch::Sender<WorkerState>,
     /// It has none until its first claim. Whoever writes its holding has this lock.
     pub(super) id: Mutex<Option<String>>,
     /// It is locked after `id`.
@@ -38,13 +38,13 @@ pub(super) struct Shared {
     pub(super) on_wait: Notify,
 }
 
-impl Shared {
+impl WorkerCore {
     pub(super) fn held(&self) -> RangeSet<u64> {
         self.state.borrow().held.clone()
     }
 
     /// Changes what nobody waits for.
-    pub(super) fn update(&self, change: impl FnOnce(&mut State)) {
+    pub(super) fn update(&self, change: impl FnOnce(&mut WorkerState)) {
         self.state.send_if_modified(|state| {
             change(state);
             false
@@ -58,7 +58,7 @@ impl Shared {
         });
     }
 
-    pub(super) async fn until(&self, is_reached: impl FnMut(&State) -> bool) {
+    pub(super) async fn until(&self, is_reached: impl FnMut(&WorkerState) -> bool) {
         // It cannot fail, since the sender is ours.
         let _ = self.state.subscribe().wait_for(is_reached).await;
     }

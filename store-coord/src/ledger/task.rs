@@ -9,55 +9,55 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::holdings::Holding;
 use super::recovery::{self, Recovery};
-use super::state::Shared;
+use super::state::WorkerCore;
 use super::watcher::Watcher;
 use crate::parts::{Heartbeat, look_interval};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) struct Task {
-    pub(super) shared: Arc<Shared>,
+    pub(super) core: Arc<WorkerCore>,
     pub(super) id: String,
 }
 
 impl Task {
     pub(super) async fn run(self, heartbeat: Heartbeat) {
-        let shared = &self.shared;
+        let core = &self.core;
         tokio::select! {
             biased;
-            () = shared.until(|state| state.stopped.is_some()) => {}
-            never = shared.holdings.liveness.keep(&self.id, heartbeat) => match never {},
+            () = core.until(|state| state.stopped.is_some()) => {}
+            never = core.holdings.liveness.keep(&self.id, heartbeat) => match never {},
             never = self.keep_holding() => match never {},
             never = self.watch() => match never {},
         }
-        let left = match shared.run.checked(self.leave()).await {
+        let left = match core.run.checked(self.leave()).await {
             Err(error) if error.kind() == ErrorKind::Superseded => Ok(()),
             left => left,
         };
-        shared.update(|state| state.left = Some(left));
+        core.update(|state| state.left = Some(left));
     }
 
     fn report(&self, error: Error) {
         use ErrorKind::{Closed, StoreReset, Superseded};
         match error.kind() {
-            Closed | StoreReset | Superseded => self.shared.stop(Err(error)),
-            _ => (self.shared.state).send_modify(|state| state.failure = Some(error)),
+            Closed | StoreReset | Superseded => self.core.stop(Err(error)),
+            _ => (self.core.state).send_modify(|state| state.failure = Some(error)),
         }
     }
 
     /// The store's record is wrong after a claim that failed or was dropped, after a write that came late,
     /// and after this worker was written off.
     async fn keep_holding(&self) -> Infallible {
-        let shared = &self.shared;
+        let core = &self.core;
         loop {
-            sleep(shared.holdings.liveness.ttl / 2).await;
+            sleep(core.holdings.liveness.ttl / 2).await;
             let repairing = async {
-                match shared.holdings.read(vec![self.id.clone()]).await?.pop() {
-                    Some((_, Holding::Items(items))) if items == shared.held() => Ok(()),
-                    _ => shared.write_holding(None).await,
+                match core.holdings.read(vec![self.id.clone()]).await?.pop() {
+                    Some((_, Holding::Items(items))) if items == core.held() => Ok(()),
+                    _ => core.write_holding(None).await,
                 }
             };
-            if let Err(error) = shared.run.checked(repairing).await {
+            if let Err(error) = core.run.checked(repairing).await {
                 self.report(error);
             }
         }
@@ -65,19 +65,19 @@ impl Task {
 
     /// It begins when a claim first has to wait, since until then nobody needs the lost items.
     async fn watch(&self) -> Infallible {
-        let shared = &self.shared;
-        let mut watcher = Watcher::new(&shared.run, &shared.holdings, &self.id);
-        let (mut pause, longest) = (SHORTEST_PAUSE, look_interval(shared.holdings.liveness.ttl));
-        shared.on_wait.notified().await;
+        let core = &self.core;
+        let mut watcher = Watcher::new(&core.run, &core.holdings, &self.id);
+        let (mut pause, longest) = (SHORTEST_PAUSE, look_interval(core.holdings.liveness.ttl));
+        core.on_wait.notified().await;
         loop {
-            let next_step = match shared.run.checked(watcher.step()).await {
+            let next_step = match core.run.checked(watcher.step()).await {
                 Ok(record) if record.is_all_finished => {
-                    shared.stop(Ok(()));
+                    core.stop(Ok(()));
                     return std::future::pending().await;
                 }
                 Ok(record) => {
                     let end = record.sequence().end;
-                    (shared.state).send_modify(|state| state.end = state.end.max(end));
+                    (core.state).send_modify(|state| state.end = state.end.max(end));
                     watcher.next_step(pause)
                 }
                 Err(error) => {
@@ -87,17 +87,17 @@ impl Task {
             };
             pause = tokio::select! {
                 biased;
-                () = shared.on_wait.notified() => SHORTEST_PAUSE,
+                () = core.on_wait.notified() => SHORTEST_PAUSE,
                 () = sleep_until(next_step) => longest.min(2 * pause),
             };
         }
     }
 
     async fn leave(&self) -> Result<()> {
-        let Shared { run, holdings, .. } = &*self.shared;
+        let WorkerCore { run, holdings, .. } = &*self.core;
         // A claim that is under way would write the holding again.
-        let _lock = self.shared.id.lock().await;
-        let mut journal = self.shared.journal.lock().await;
+        let _lock = self.core.id.lock().await;
+        let mut journal = self.core.journal.lock().await;
         holdings
             .remove_chunks_after(0, &self.id, &mut journal)
             .await?;
@@ -117,7 +117,7 @@ impl Drop for Task {
         let message =
             "the runtime of this worker's first claim has shut down; join the ledger anew";
         let gone = Err(Error::new(ErrorKind::Closed, message));
-        self.shared.state.send_modify(|state| {
+        self.core.state.send_modify(|state| {
             state.stopped.get_or_insert(gone.clone());
             state.left.get_or_insert(gone);
         });

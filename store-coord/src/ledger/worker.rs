@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::journal::{Change, Journal};
 use super::recovery::{self, Recovery};
 use super::run::Run;
-use super::state::{Shared, State};
+use super::state::{WorkerCore, WorkerState};
 use super::task::Task;
 use crate::deadlines::{within, writing_within};
 use crate::ranges::Ranges;
@@ -22,7 +22,7 @@ const FEW_RANGES: usize = 64;
 
 /// Dropping it gives back what it holds.
 pub(super) struct Worker {
-    shared: Arc<Shared>,
+    core: Arc<WorkerCore>,
     /// How many ranges it held when it had last asked.
     ranges_left: AtomicUsize,
 }
@@ -30,25 +30,25 @@ pub(super) struct Worker {
 impl Worker {
     /// Only a run with a ttl has workers that are known.
     pub(super) fn of(run: &Arc<Run>) -> Option<Self> {
-        let shared = Shared {
+        let core = WorkerCore {
             holdings: run.holdings()?,
             run: Arc::clone(run),
-            state: watch::Sender::new(State {
+            state: watch::Sender::new(WorkerState {
                 end: run.to_do.end,
-                ..State::default()
+                ..WorkerState::default()
             }),
             id: Default::default(),
             journal: Default::default(),
             on_wait: Default::default(),
         };
         Some(Self {
-            shared: Arc::new(shared),
+            core: Arc::new(core),
             ranges_left: AtomicUsize::new(0),
         })
     }
 
     pub(super) async fn claim(&self, count: usize) -> Result<Vec<u64>> {
-        let store = &*self.shared.run.store;
+        let store = &*self.core.run.store;
         loop {
             match writing_within(store, store.info().timeout(), self.try_claim(count)).await? {
                 Some(items) => return Ok(items.into_iter().flatten().collect()),
@@ -59,14 +59,14 @@ impl Worker {
 
     /// Gives `None` if there is no item now, but some may be unfinished.
     async fn try_claim(&self, count: usize) -> Result<Option<RangeSet<u64>>> {
-        let (shared, run) = (&self.shared, &self.shared.run);
-        let mut id = shared.id.lock().await;
-        let stopped = shared.state.borrow().stopped.clone();
+        let (core, run) = (&self.core, &self.core.run);
+        let mut id = core.id.lock().await;
+        let stopped = core.state.borrow().stopped.clone();
         if let Some(stopped) = stopped {
             stopped?;
             return run.checked(async { Ok(Some(RangeSet::new())) }).await;
         }
-        let mut journal = shared.journal.lock().await;
+        let mut journal = core.journal.lock().await;
         let taking = async {
             let id = match &mut *id {
                 Some(id) => id,
@@ -79,16 +79,16 @@ impl Worker {
         };
         journal.is_current = true;
         // Only now, with no await left, so that a claim that fails or is dropped holds nothing.
-        shared.update(|state| state.held.extend(items.iter().cloned()));
+        core.update(|state| state.held.extend(items.iter().cloned()));
         Ok((!items.is_empty()).then_some(items))
     }
 
     async fn register(&self) -> Result<String> {
-        let holdings = &self.shared.holdings;
+        let holdings = &self.core.holdings;
         let id = holdings.new_worker().await?;
         let heartbeat = holdings.liveness.begin(&id).await?;
         let task = Task {
-            shared: Arc::clone(&self.shared),
+            core: Arc::clone(&self.core),
             id: id.clone(),
         };
         tokio::spawn(task.run(heartbeat));
@@ -102,56 +102,56 @@ impl Worker {
         journal: &mut Journal,
         count: usize,
     ) -> Result<Option<RangeSet<u64>>> {
-        let (shared, run) = (&self.shared, &self.shared.run);
-        if !may_have_items(&shared.state.borrow()) {
+        let (core, run) = (&self.core, &self.core.run);
+        if !may_have_items(&core.state.borrow()) {
             return Ok(None);
         }
-        let ranges = shared.state.borrow().held.len();
+        let ranges = core.state.borrow().held.len();
         if ranges > FEW_RANGES.max(2 * self.ranges_left.load(Ordering::Relaxed)) {
             self.forget_finished().await?;
         }
-        journal.restart_if_due(&shared.state.borrow().held);
-        shared.holdings.begin_change(id).await?;
+        journal.restart_if_due(&core.state.borrow().held);
+        core.holdings.begin_change(id).await?;
         let positions = run.advance(count).await?;
-        shared.update(|state| state.cursor = positions.end);
+        core.update(|state| state.cursor = positions.end);
         let items: RangeSet<u64> = if positions.start < run.to_do.end {
             run.to_do.at(positions).collect()
         } else {
             let record = Recovery::read(&*run.store, &run.log().key(recovery::KEY)).await?;
             let again = record.sequence();
-            (shared.state).send_modify(|state| state.end = state.end.max(again.end));
+            (core.state).send_modify(|state| state.end = state.end.max(again.end));
             again.at(positions).collect()
         };
         journal.add(&Change::Take(Ranges(items.clone())));
-        shared.holdings.end_change(id, journal).await?;
+        core.holdings.end_change(id, journal).await?;
         Ok(Some(items))
     }
 
     /// Until another try is worth while. Workers that wait while they hold items may be waiting for
     /// themselves or for each other, so only they have a deadline.
     async fn wait(&self) -> Result<()> {
-        let (shared, store) = (&self.shared, &*self.shared.run.store);
+        let (core, store) = (&self.core, &*self.core.run.store);
         let timeout = store.info().timeout();
-        shared.update(|state| state.failure = None);
-        shared.on_wait.notify_one();
+        core.update(|state| state.failure = None);
+        core.on_wait.notify_one();
         let deadline = Deadline::for_call(timeout);
-        let news = shared.until(|state| {
+        let news = core.until(|state| {
             may_have_items(state) || state.stopped.is_some() || state.failure.is_some()
         });
         if deadline.run(news).await.is_some() {
-            return shared.state.borrow().failure.clone().map_or(Ok(()), Err);
+            return core.state.borrow().failure.clone().map_or(Ok(()), Err);
         }
-        if !shared.state.borrow().held.is_empty() {
-            within(store, timeout, shared.run.checked(self.forget_finished())).await?;
+        if !core.state.borrow().held.is_empty() {
+            within(store, timeout, core.run.checked(self.forget_finished())).await?;
         }
-        let held = shared.held();
+        let held = core.held();
         let Some(first) = held.first() else {
             return Ok(());
         };
         let cause = format!(
             "a claim waits until all items of {:?} are finished, and this worker holds {} itself, from item {}; \
              finish or release them",
-            shared.run.name,
+            core.run.name,
             held.iter()
                 .map(|range| range.end - range.start)
                 .sum::<u64>(),
@@ -162,15 +162,15 @@ impl Worker {
     }
 
     async fn forget_finished(&self) -> Result<()> {
-        self.forget(&self.shared.run.log().finished().await?);
-        let ranges = self.shared.state.borrow().held.len();
+        self.forget(&self.core.run.log().finished().await?);
+        let ranges = self.core.state.borrow().held.len();
         self.ranges_left.store(ranges, Ordering::Relaxed);
         Ok(())
     }
 
     /// The store's record follows at the next claim, or in the background.
     pub(super) fn forget(&self, items: &RangeSet<u64>) {
-        self.shared.update(|state| {
+        self.core.update(|state| {
             for range in items.iter() {
                 state.held.remove(range.clone());
             }
@@ -178,33 +178,33 @@ impl Worker {
     }
 
     pub(super) async fn release(&self, items: &RangeSet<u64>) -> Result<()> {
-        let (shared, store) = (&self.shared, &*self.shared.run.store);
+        let (core, store) = (&self.core, &*self.core.run.store);
         self.forget(items);
-        let writing = shared.run.checked(shared.write_holding(Some(items)));
+        let writing = core.run.checked(core.write_holding(Some(items)));
         writing_within(store, store.info().timeout(), writing).await
     }
 
     fn stop(&self) {
         let closed = Error::new(ErrorKind::Closed, "this worker has closed the ledger");
-        self.shared.stop(Err(closed));
+        self.core.stop(Err(closed));
     }
 
     pub(super) async fn close(&self) -> Result<()> {
-        let (shared, store) = (&self.shared, &*self.shared.run.store);
+        let (core, store) = (&self.core, &*self.core.run.store);
         self.stop();
         let leaving = async {
-            if shared.id.lock().await.is_some() {
-                shared.until(|state| state.left.is_some()).await;
+            if core.id.lock().await.is_some() {
+                core.until(|state| state.left.is_some()).await;
             }
-            shared.state.borrow().left.clone().unwrap_or(Ok(()))
+            core.state.borrow().left.clone().unwrap_or(Ok(()))
         };
         // After a ttl, the others have found out by themselves.
-        let timeout = store.info().timeout().min(shared.holdings.liveness.ttl);
+        let timeout = store.info().timeout().min(core.holdings.liveness.ttl);
         writing_within(store, timeout, leaving).await
     }
 }
 
-fn may_have_items(state: &State) -> bool {
+fn may_have_items(state: &WorkerState) -> bool {
     state.cursor < state.end
 }
 
@@ -216,6 +216,6 @@ impl Drop for Worker {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Worker(holding {:?})", self.shared.held())
+        write!(f, "Worker(holding {:?})", self.core.held())
     }
 }

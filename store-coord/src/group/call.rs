@@ -31,19 +31,19 @@ impl fmt::Display for Call {
 }
 
 /// How far a call has got. A repeat goes on from there, with the first call's value.
-pub(super) struct Round {
+pub(super) struct PendingCall {
     pub(super) call: Call,
     message: Vec<u8>,
     pub(super) has_written_slot: bool,
     pub(super) written: Written,
 }
 
-pub(super) enum Outcome {
+pub(super) enum Conclusion {
     Values(Vec<Bytes>),
     Disagreement(Error),
 }
 
-impl Round {
+impl PendingCall {
     pub(super) fn new(call: Call, value: &[u8]) -> Self {
         Self {
             call,
@@ -54,7 +54,7 @@ impl Round {
     }
 
     /// It has no deadline. Each write is the same when it is repeated.
-    pub(super) async fn run(&mut self, rendezvous: &Rendezvous<'_>) -> Result<Outcome> {
+    pub(super) async fn run(&mut self, rendezvous: &Rendezvous<'_>) -> Result<Conclusion> {
         let (store, rank) = (&*rendezvous.rank.store, rendezvous.rank.member.rank);
         rendezvous.rank.check_claim().await?;
         if !self.has_written_slot {
@@ -78,7 +78,7 @@ impl Round {
         if !mismatch.is_empty() {
             let (name, how) = (&rendezvous.rank.name, String::from_utf8_lossy(&mismatch));
             let message = format!("the ranks of the group {name:?} made different calls: {how}");
-            return Ok(Outcome::Disagreement(Error::new(
+            return Ok(Conclusion::Disagreement(Error::new(
                 ErrorKind::Disagreement,
                 message,
             )));
@@ -86,7 +86,7 @@ impl Round {
         if rank != 0 && self.call == (Call::Gather { root: rank }) {
             outcome = unpack(chunked::wait_for(store, &rendezvous.key("gathered")).await?)?;
         }
-        Ok(Outcome::Values(outcome))
+        Ok(Conclusion::Values(outcome))
     }
 
     /// Gives the values, and then a mismatch, which is empty if the ranks agree.
