@@ -22,8 +22,3 @@ pub use group::{Group, Member};
 pub use ledger::{Checkpoint, Ledger, LedgerOptions};
 pub use membership::supervised;
 pub use membership::{Generation, Membership};
-
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::group::leave::leave_last;
-}

@@ -135,7 +135,7 @@ async fn leave(mut group: Group, store: &Arc<dyn Store>) {
     let tcp = store.backend::<TcpStore>();
     if tcp.is_some_and(|tcp| tcp.hosted_addr().is_some()) {
         // Not `close`, which would wait for ranks that have connected for their next call.
-        let _ = store_coord::internal::leave_last(group).await;
+        let _ = group.leave_last().await;
         return;
     }
     if tcp.is_some() {

@@ -14,7 +14,7 @@ use store_core::{Bytes, Error, ErrorKind, Result, Store, StoreExt};
 use super::rank::Rank;
 use super::rendezvous::Rendezvous;
 use super::roster::{Purpose, Roster, RosterLink, Verdict, catch_up, linked, unswept_chain};
-use super::waiting::FIRST_CHECK;
+use super::waiting::{FIRST_CHECK, pauses, periodic_check, timed_out};
 use crate::encoding::{from_json, to_json};
 use crate::keys::{first_wins, log_cleanup_error, read_json};
 
@@ -301,9 +301,9 @@ impl<'a> Joining<'a> {
 
     /// Ends if the current roster is another, though this one has no verdict: it was swept away.
     async fn until_swept(&self, rendezvous: &Rendezvous<'_>, roster: &Roster) -> Result<()> {
-        for pause in self.rank.pauses() {
+        for pause in pauses(self.rank) {
             tokio::time::sleep(pause).await;
-            self.rank.periodic_check(rendezvous).await?;
+            periodic_check(rendezvous).await?;
             let current: Option<Roster> = read_json(self.store(), &self.rank.current_key()).await?;
             if current.as_ref() != Some(roster)
                 && !self.store().check(&[&self.verdict_key(roster)]).await?
@@ -357,10 +357,7 @@ impl<'a> Joining<'a> {
     async fn give_up(&mut self) -> Result<Roster> {
         let roster = self.entered.clone().map(|(roster, _)| roster);
         let rendezvous = roster.as_ref().map(|roster| self.rendezvous(roster));
-        let mut error = self
-            .rank
-            .timed_out("the join", rendezvous.as_ref(), self.deadline)
-            .await;
+        let mut error = timed_out(self.rank, "the join", rendezvous.as_ref(), self.deadline).await;
         if let Some(roster) = roster
             && let Some(Ok(true)) = Deadline::grace().run(self.withdraw(&roster)).await
         {

@@ -127,7 +127,7 @@ impl Rendezvous<'_> {
                     let Ranges(missing) = from_json(&report?)?;
                     let rank = |number: u64| number.min(self.world_size.into()) as u32;
                     let missing = missing.iter().map(|run| rank(run.start)..rank(run.end));
-                    return Ok(missing.collect());
+                    return Ok(missing.filter(|run| !run.is_empty()).collect());
                 }
             }
         }

@@ -180,8 +180,8 @@ impl Ledger {
         self.finish_ranges(ranges.collect()).await
     }
 
-    /// As [`finish`](Self::finish), for the Python package. It is no part of the API.
-    #[doc(hidden)]
+    /// As [`finish`](Self::finish), for ranges of items. A range costs the same at any length, and ranges
+    /// may overlap. If one ends past the last item, the call fails and records nothing.
     pub async fn finish_ranges(&self, ranges: Vec<RangeInclusive<u64>>) -> Result<()> {
         let (store, finished) = (&*self.run.store, self.check_items(ranges)?);
         let holder = (self.worker.as_ref()).map(|worker| (worker, finished.clone()));
@@ -204,8 +204,8 @@ impl Ledger {
         self.release_ranges(ranges.collect()).await
     }
 
-    /// As [`release`](Self::release), for the Python package. It is no part of the API.
-    #[doc(hidden)]
+    /// As [`release`](Self::release), for ranges of items. A range costs the same at any length, and ranges
+    /// may overlap. If one ends past the last item, the call fails and gives nothing back.
     pub async fn release_ranges(&self, ranges: Vec<RangeInclusive<u64>>) -> Result<()> {
         let no_ttl = || invalid("only a ledger that was started with a ttl takes items back");
         let worker = self.worker.as_ref().ok_or_else(no_ttl)?;

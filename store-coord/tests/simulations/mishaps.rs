@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use store_coord::internal::leave_last;
 use store_coord::{Delivery, FanIn, Group, Ledger};
 use store_core::{ErrorKind, Result};
 use tokio::time::sleep;
@@ -344,7 +343,7 @@ async fn a_host_leaves_last_whenever_it_begins_to() {
         join_all(groups.into_iter().map(async |mut group| {
             if group.rank() == 0 {
                 sleep(Duration::from_secs(pause)).await;
-                leave_last(group).await.unwrap();
+                group.leave_last().await.unwrap();
                 assert!(started.elapsed() >= 2 * MOMENT);
             } else {
                 sleep(group.rank() * MOMENT).await;
@@ -353,6 +352,16 @@ async fn a_host_leaves_last_whenever_it_begins_to() {
         }))
         .await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rank_that_has_closed_cannot_leave_last() {
+    let mut group = form(Probe::new(true, LIMIT), 2).await.remove(0);
+    group.close().await.unwrap();
+    assert_eq!(
+        group.leave_last().await.unwrap_err().kind(),
+        ErrorKind::Closed
+    );
 }
 
 #[tokio::test(start_paused = true)]
