@@ -1,4 +1,8 @@
 //! Naming, reading and deleting the keys of a recipe.
+//!
+//! While a run lasts, keys are deleted by name, since a prefix may cost a search of the store: by their
+//! writer ([`Written`](crate::chunked::Written)), or by the process that is done with them. What is left at
+//! the end of a run goes through [`remove_all_under`].
 
 use std::time::Duration;
 
@@ -10,7 +14,7 @@ use store_core::{Bytes, Result, Store};
 use crate::encoding::from_json;
 use crate::errors::corrupt;
 
-/// As many as a busy store can look up within a call's grace.
+/// As many keys as a busy store can look up within a call's grace.
 pub(crate) const KEYS_PER_LOOKUP: usize = 1024;
 const CALLS_IN_FLIGHT: usize = 64;
 /// Half of the time that a join has for deleting.
@@ -57,14 +61,21 @@ pub(crate) async fn remove(store: &dyn Store, keys: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Says whether the store has deleted all that is under `prefix`. It may have to search all its keys,
-/// so this is for the end of a run, and gives up soon. The caller then goes key by key.
-pub(crate) async fn remove_prefix(store: &dyn Store, prefix: &str) -> bool {
-    let Some(store) = store.as_prefix_deletion() else {
-        return false;
-    };
-    let deleting = Deadline::after(PREFIX_DELETION_TIMEOUT).run(store.delete_prefix(prefix));
-    matches!(deleting.await, Some(Ok(_)))
+/// Deletes all keys under `prefix`, in one request where the store can. That request may search the whole
+/// store, so it is given up soon. Where it fails or is not offered, `key_by_key` runs.
+pub(crate) async fn remove_all_under(
+    store: &dyn Store,
+    prefix: &str,
+    key_by_key: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    if let Some(store) = store.as_prefix_deletion()
+        && let Some(Ok(_)) = Deadline::after(PREFIX_DELETION_TIMEOUT)
+            .run(store.delete_prefix(prefix))
+            .await
+    {
+        return Ok(());
+    }
+    key_by_key.await
 }
 
 /// For clean-up, which nothing depends on.

@@ -9,9 +9,10 @@ use crate::deadlines::writing_within;
 use crate::encoding::to_json;
 use crate::errors::invalid;
 use crate::keys::key_prefix;
+use crate::parts::Log;
 
 /// Added to a round's counter to close it.
-pub(super) const CLOSED: i64 = 1 << 40;
+pub(super) const CLOSED: u64 = 1 << 40;
 
 /// The rounds of a parameter server. In each, one server waits for `fan_in` distinct senders,
 /// whichever they are, and publishes one result.
@@ -78,6 +79,11 @@ impl FanIn {
 
     pub(super) fn round_key(&self, round: u64, name: impl std::fmt::Display) -> String {
         self.key(format_args!("{round}/{name}"))
+    }
+
+    /// A round's sends. Its counter also says whether the round is [`CLOSED`].
+    pub(super) fn sends(&self, round: u64) -> Log {
+        Log::new(self.round_key(round, ""), self.round_key(round, "tickets"))
     }
 
     /// Changes the fan-in, for the round that is open and for later ones. Any process may.

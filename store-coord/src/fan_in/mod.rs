@@ -1,5 +1,5 @@
-//! Each send draws a ticket from its round's counter, and is stored under that number. So the server
-//! finds senders that it does not know, with no listing.
+//! A round's sends are a [`Log`](crate::parts::Log), and a send's number there is its *ticket*. So the
+//! server finds senders that it does not know, with no listing.
 
 mod handle;
 mod outcomes;

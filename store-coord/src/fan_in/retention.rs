@@ -7,12 +7,13 @@ use store_core::{Error, ErrorKind, Result};
 
 use super::handle::{CLOSED, FanIn};
 use crate::chunked::{self, Written};
-use crate::encoding::{from_json, to_json};
-use crate::keys::{read_json, remove};
+use crate::encoding::to_json;
+use crate::keys::remove;
+use crate::parts::Record;
 use crate::ranges::Ranges;
 
 /// The rounds whose results are kept.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct KeptRounds {
     /// Rounds below this have expired. They stay in `rounds` until their keys are gone.
     pub(super) floor: u64,
@@ -23,43 +24,26 @@ pub(super) struct KeptRounds {
 }
 
 impl FanIn {
-    pub(super) async fn kept(&self) -> Result<KeptRounds> {
-        Ok(read_json(&*self.store, &self.key("kept"))
-            .await?
-            .unwrap_or_default())
+    pub(super) async fn kept(&self) -> Result<Record<KeptRounds>> {
+        Record::read_or_default(&*self.store, &self.key("kept")).await
     }
 
-    /// Compares, so that a slow server cannot bring back a round that has expired.
-    pub(super) async fn update_kept(&self, change: impl Fn(&mut KeptRounds)) -> Result<KeptRounds> {
-        let (store, key) = (&*self.store, self.key("kept"));
-        let mut stored = store.try_get(&key).await?;
-        loop {
-            let mut kept: KeptRounds = stored
-                .as_deref()
-                .map_or(Ok(KeptRounds::default()), from_json)?;
-            change(&mut kept);
-            let (old, new) = (stored.unwrap_or_default(), to_json(&kept));
-            if old == new {
-                return Ok(kept);
-            }
-            stored = store.compare_set(&key, &old, &new).await?;
-            if stored.as_deref() == Some(&new) {
-                return Ok(kept);
-            }
-        }
+    /// The change compares, so that a slow server cannot bring back a round that has expired.
+    pub(super) async fn update_kept(
+        &self,
+        change: impl Fn(&mut KeptRounds),
+    ) -> Result<Record<KeptRounds>> {
+        Record::change(&*self.store, &self.key("kept"), change).await
     }
 
     /// Says whether the round of a ticket that has been written is kept, and sees to it that it will be removed.
-    pub(super) async fn keep_round_of(&self, round: u64, ticket: i64) -> Result<bool> {
+    pub(super) async fn keep_round_of(&self, round: u64, ticket: u64) -> Result<bool> {
         let is_unknown = |kept: &KeptRounds| {
             round >= kept.floor && !kept.rounds.contains(&round) && !kept.unserved.contains(&round)
         };
         let mut kept = self.kept().await?;
         // More senders than the first, who may die, but too few to crowd the record.
-        if is_unknown(&kept)
-            && ticket.unsigned_abs().is_power_of_two()
-            && self.store.as_key_deletion().is_some()
-        {
+        if is_unknown(&kept) && ticket.is_power_of_two() && self.store.as_key_deletion().is_some() {
             let note = |kept: &mut KeptRounds| {
                 if is_unknown(kept) {
                     kept.unserved.insert(round);
@@ -84,17 +68,16 @@ impl FanIn {
     }
 
     async fn remove_tickets(&self, round: u64) -> Result<()> {
-        let counter = self.round_key(round, "tickets");
-        let issued: i64 = read_json(&*self.store, &counter).await?.unwrap_or(0);
-        let tickets = (1..=issued % CLOSED).map(|number| self.round_key(round, number));
-        chunked::remove(&*self.store, tickets).await
+        let (store, sends) = (&*self.store, self.sends(round));
+        let issued = sends.count(store).await? % CLOSED;
+        sends.remove_entries(store, 1..=issued).await
     }
 
     pub(super) async fn remove_round(&self, round: u64) -> Result<()> {
         self.remove_tickets(round).await?;
         let values = ["result", "used"].map(|name| self.round_key(round, name));
         chunked::remove(&*self.store, values.into_iter()).await?;
-        remove(&*self.store, &[self.round_key(round, "tickets")]).await
+        remove(&*self.store, &[self.sends(round).counter_key().to_owned()]).await
     }
 
     /// Removes this round's tickets, and the rounds that are no longer kept.

@@ -10,18 +10,18 @@ use super::outcomes::{Delivery, RoundResult, decode_result};
 use crate::chunked::{self, Written};
 use crate::deadlines::{within, writing_within};
 use crate::encoding::{from_json, pack};
-use crate::keys::{log_cleanup_error, read_json};
+use crate::keys::log_cleanup_error;
 use crate::ranges::Ranges;
 
 impl FanIn {
     /// The round to send to, for a sender that starts late or has fallen behind. That is the highest round
     /// that the server has begun to serve, or the number after it if it has closed. Before any, it is 0.
     pub async fn open_round(&self) -> Result<u64> {
-        let latest = async || Ok::<_, Error>(self.kept().await?.rounds.pop_last().unwrap_or(0));
+        let latest =
+            async || Ok::<_, Error>(self.kept().await?.rounds.last().copied().unwrap_or(0));
         let reading = async {
             let round = latest().await?;
-            let issued = read_json(&*self.store, &self.round_key(round, "tickets")).await?;
-            let is_closed = issued.unwrap_or(0) >= CLOSED;
+            let is_closed = self.sends(round).count(&*self.store).await? >= CLOSED;
             // Again, since the round may have expired meanwhile, and its counter with it.
             Ok(round.saturating_add(is_closed.into()).max(latest().await?))
         };
@@ -41,7 +41,8 @@ impl FanIn {
             if round < self.kept().await?.floor {
                 return Ok(Delivery::Missed);
             }
-            let ticket = store.add(&self.round_key(round, "tickets"), 1).await?;
+            let sends = self.sends(round);
+            let ticket = sends.take_number(store).await?;
             if ticket >= CLOSED {
                 return Ok(Delivery::Missed);
             }
@@ -49,7 +50,7 @@ impl FanIn {
                 .iter()
                 .flat_map(|(name, value)| [name.as_bytes(), value]);
             let message = pack([sender.as_bytes()].into_iter().chain(fields));
-            let (key, mut written) = (self.round_key(round, ticket), Written::default());
+            let (key, mut written) = (sends.entry_key(ticket), Written::default());
             let stored = written.write(store, &key, &message).await;
             // After a failure too, since some of it may be in the store.
             let delivery = self.resolve_delivery(round, ticket, written).await;
@@ -62,14 +63,14 @@ impl FanIn {
     async fn resolve_delivery(
         &self,
         round: u64,
-        ticket: i64,
+        ticket: u64,
         mut written: Written,
     ) -> Result<Delivery> {
         let store = &*self.store;
         // In this order, because the floor rises before `used` is deleted.
         let used = chunked::read(store, &self.round_key(round, "used")).await?;
         let is_used = match used {
-            Some(used) => (from_json::<Ranges>(&used)?.0).contains(&ticket.unsigned_abs()),
+            Some(used) => (from_json::<Ranges>(&used)?.0).contains(&ticket),
             None if self.keep_round_of(round, ticket).await? => return Ok(Delivery::Sent),
             None => {
                 // Drawing the ticket may have put the counter back.

@@ -111,8 +111,8 @@ impl FanIn {
 
     /// Closes the round once it has enough senders. Gives the tickets that count too.
     async fn collect(&self, round: u64) -> Result<(Ranges, Contributions)> {
-        let (store, counter) = (&*self.store, self.round_key(round, "tickets"));
-        let mut tickets = Tickets::new(self.round_key(round, ""));
+        let (store, sends) = (&*self.store, self.sends(round));
+        let mut tickets = Tickets::new(sends.clone());
         let (mut fan_in, mut is_closing) = (self.fan_in, false);
         let deadline = Deadline::for_call(self.timeout);
         let collecting = async {
@@ -122,7 +122,7 @@ impl FanIn {
                 fan_in = read_json(store, &self.key("fan-in"))
                     .await?
                     .unwrap_or(self.fan_in);
-                let issued = read_json(store, &counter).await?.unwrap_or(0);
+                let issued = sends.count(store).await?;
                 let is_closed = issued >= CLOSED;
                 (tickets.read(store, issued % CLOSED, is_idle || is_closed)).await?;
                 if is_closed {
@@ -138,7 +138,7 @@ impl FanIn {
                 } else {
                     LONGEST_PAUSE
                 };
-                let next = self.round_key(round, issued + 1);
+                let next = sends.entry_key(issued + 1);
                 is_idle = match store.wait_for(&[&next], pause).await {
                     Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
                     waited => waited.is_err(),
@@ -148,7 +148,10 @@ impl FanIn {
                 }
             }
             is_closing = true;
-            let issued = store.add(&counter, CLOSED).await?;
+            let issued = store
+                .add(sends.counter_key(), CLOSED as i64)
+                .await?
+                .unsigned_abs();
             // Once more, for a resend that came just before the close.
             tickets.read(store, issued % CLOSED, true).await
         };

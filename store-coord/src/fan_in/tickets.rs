@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use store_core::{Bytes, Result, Store};
 
 use super::outcomes::Contributions;
-use crate::chunked;
 use crate::encoding::unpack;
 use crate::errors::corrupt;
-use crate::keys::run_all;
+use crate::parts::Log;
 use crate::ranges::Ranges;
 
 struct Ticket {
@@ -18,21 +17,17 @@ struct Ticket {
 
 #[derive(Default)]
 pub(super) struct Tickets {
-    /// What their keys start with.
-    key_prefix: String,
-    read: BTreeMap<i64, Ticket>,
+    log: Log,
+    read: BTreeMap<u64, Ticket>,
     senders: BTreeSet<String>,
-    /// The highest number that has been looked for.
-    last: i64,
-    unwritten: Vec<i64>,
     /// How many new tickets have come since the unwritten were last looked for.
     new_since: usize,
 }
 
 impl Tickets {
-    pub(super) fn new(key_prefix: String) -> Self {
+    pub(super) fn new(log: Log) -> Self {
         Self {
-            key_prefix,
+            log,
             ..Self::default()
         }
     }
@@ -42,43 +37,43 @@ impl Tickets {
     }
 
     pub(super) fn unwritten(&self) -> usize {
-        self.unwritten.len()
+        self.log.gap_count()
     }
 
     /// Reads the new tickets, up to `last`. Unless `all` are wanted, it looks again for the unwritten
     /// only once as many new ones have come, so that they cost each send one more read at most.
-    pub(super) async fn read(&mut self, store: &dyn Store, last: i64, all: bool) -> Result<()> {
-        let mut numbers = Vec::from_iter(self.last + 1..=last);
-        self.last = self.last.max(last);
-        self.new_since += numbers.len();
-        if all || self.new_since >= self.unwritten.len() {
-            self.new_since = 0;
-            numbers.append(&mut self.unwritten);
-        }
-        let keys = Vec::from_iter(
-            numbers
-                .iter()
-                .map(|number| format!("{}{number}", self.key_prefix)),
-        );
-        let messages = run_all(keys.iter().map(|key| chunked::read(store, key)).collect()).await?;
-        for (number, message) in numbers.into_iter().zip(messages) {
-            match message.map(decode).transpose()? {
-                Some(ticket) => {
+    pub(super) async fn read(&mut self, store: &dyn Store, last: u64, all: bool) -> Result<()> {
+        loop {
+            let unwritten = self.unwritten();
+            self.log.extend_to(last);
+            let mut wanted = self.unwritten() - unwritten;
+            self.new_since += wanted;
+            if all || self.new_since >= unwritten {
+                (self.new_since, wanted) = (0, self.unwritten());
+            }
+            let mut numbers = Vec::from_iter(self.log.gaps().rev().take(wanted));
+            numbers.reverse();
+            let messages = self.log.read_entries(store, &numbers).await?;
+            for (number, message) in numbers.into_iter().zip(messages) {
+                if let Some(ticket) = message.map(decode).transpose()? {
+                    self.log.fill(number);
                     self.senders.insert(ticket.sender.clone());
                     self.read.insert(number, ticket);
                 }
-                None => self.unwritten.push(number),
+            }
+            // The log takes only so many new numbers at a time.
+            if self.log.len() >= last {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
-    /// The latest tickets of so many senders: their numbers, and their values.
+    /// The latest tickets of the first `senders` to come: their numbers, and their values.
     pub(super) fn into_contributions(self, senders: usize) -> (Ranges, Contributions) {
         let mut latest = BTreeMap::new();
         for (number, Ticket { sender, values }) in self.read {
             if latest.len() < senders || latest.contains_key(&sender) {
-                latest.insert(sender, (number.unsigned_abs(), values));
+                latest.insert(sender, (number, values));
             }
         }
         let used = latest.values().map(|(number, _)| *number).collect();

@@ -7,16 +7,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use store_core::backend::borrowed;
-use store_core::{ErrorKind, Result, Store, StoreExt};
+use store_core::{Result, Store, StoreExt};
 
 use super::rank::Rank;
-use crate::chunked::{self, chunk_key};
+use crate::chunked;
 use crate::encoding::{from_json, to_json};
 use crate::keys::{first_wins, read_json, remove};
+use crate::parts::compute_once;
 use crate::ranges::Ranges;
-
-/// How long a reporter has before another is elected.
-const TERM: Duration = Duration::from_millis(500);
 
 /// Slots are handled in blocks of this many, so that those who never come cost next to nothing.
 const BLOCK: u32 = 4096;
@@ -111,26 +109,12 @@ impl Rendezvous<'_> {
         let (store, version_key) = (self.store(), self.key("version"));
         let version = first_wins(store, &version_key, b"0").await?;
         let report = self.key(format_args!("report/{}", version.escape_ascii()));
-        let mut term = 0;
-        loop {
-            term += 1;
-            // Named as chunks of the report, so that they are swept with it.
-            let reporter = chunk_key(&report, term);
-            if first_wins(store, &reporter, self.rank.nonce.as_bytes()).await? == self.rank.nonce
-                && !store.check(&[&report]).await?
-            {
-                first_wins(store, &report, &to_json(&self.find_missing().await?)).await?;
-            }
-            match store.get_for(&report, TERM).await {
-                Err(error) if error.kind() == ErrorKind::Timeout => {}
-                report => {
-                    let Ranges(missing) = from_json(&report?)?;
-                    let rank = |number: u64| number.min(self.world_size.into()) as u32;
-                    let missing = missing.iter().map(|run| rank(run.start)..rank(run.end));
-                    return Ok(missing.filter(|run| !run.is_empty()).collect());
-                }
-            }
-        }
+        let find = || async { Ok(to_json(&self.find_missing().await?)) };
+        let Ranges(missing) =
+            from_json(&compute_once(store, &report, &self.rank.nonce, find).await?)?;
+        let rank = |number: u64| number.min(self.world_size.into()) as u32;
+        let missing = missing.iter().map(|run| rank(run.start)..rank(run.end));
+        Ok(missing.filter(|run| !run.is_empty()).collect())
     }
 
     async fn find_missing(&self) -> Result<Ranges> {

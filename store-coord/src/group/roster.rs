@@ -9,7 +9,7 @@ use store_core::Result;
 use super::rank::Rank;
 use super::rendezvous::Rendezvous;
 use crate::encoding::{from_json, to_json};
-use crate::keys::{read_json, remove, remove_prefix};
+use crate::keys::{read_json, remove, remove_all_under};
 
 /// The key that has the number of the call that rank 0 last began.
 pub(super) const LAST_CALL: &str = "round";
@@ -76,9 +76,8 @@ impl RosterLink {
         let (store, rendezvous) = (&*rank.store, self.rendezvous(rank));
         if self.world_size >= LEAST_RANKS_FOR_PREFIX_DELETION
             && let Some(Verdict::Formed) = read_json(store, &rendezvous.key("verdict")).await?
-            && remove_prefix(store, &rendezvous.key_prefix).await
         {
-            return Ok(());
+            return remove_all_under(store, &rendezvous.key_prefix, self.sweep(rank)).await;
         }
         self.sweep(rank).await
     }

@@ -187,7 +187,7 @@ impl Ledger {
         let holder = (self.worker.as_ref()).map(|worker| (worker, finished.clone()));
         let logging = async {
             let mut written = Written::default();
-            let logged = self.run.log().append(finished, &mut written).await;
+            let logged = self.run.finishes().append(finished, &mut written).await;
             self.run.if_latest(logged, written).await
         };
         writing_within(store, store.info().timeout(), logging).await?;

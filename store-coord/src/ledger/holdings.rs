@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rangemap::RangeSet;
-use store_core::backend::borrowed;
 use store_core::backend::nonce;
 use store_core::{Bytes, Result, Store, StoreExt};
 
 use super::journal::{Journal, replay};
+use super::keys::RunKeys;
 use crate::chunked::{self, chunk_key, chunk_len};
 use crate::keys::{KEYS_PER_LOOKUP, read_json, remove, run_all};
 use crate::parts::Liveness;
 
-pub(super) const COUNTER: &str = "workers";
 /// So many workers are looked for at a time, whatever the counter says.
 const WORKERS_PER_READ: u64 = 1 << 16;
 /// Every claim writes the head, so past this length its text moves to a chunk.
@@ -31,7 +30,7 @@ pub(super) enum Holding {
 #[derive(Clone)]
 pub(super) struct Holdings {
     pub(super) liveness: Liveness,
-    key_prefix: String,
+    keys: RunKeys,
 }
 
 fn worker_id(number: u64) -> String {
@@ -39,11 +38,10 @@ fn worker_id(number: u64) -> String {
 }
 
 impl Holdings {
-    pub(super) fn new(store: Arc<dyn Store>, key_prefix: String, ttl: Duration) -> Self {
-        let prefix = format!("{key_prefix}alive/");
+    pub(super) fn new(store: Arc<dyn Store>, keys: RunKeys, ttl: Duration) -> Self {
         Self {
-            liveness: Liveness::new(store, prefix, ttl),
-            key_prefix,
+            liveness: Liveness::new(store, keys.liveness_prefix(), ttl),
+            keys,
         }
     }
 
@@ -51,22 +49,16 @@ impl Holdings {
         &*self.liveness.store
     }
 
-    fn key(&self, worker: &str) -> String {
-        format!("{}held/{worker}", self.key_prefix)
-    }
-
-    fn counter(&self) -> String {
-        [&self.key_prefix, COUNTER].concat()
-    }
-
     pub(super) async fn new_worker(&self) -> Result<String> {
-        let number = self.store().add(&self.counter(), 1).await?;
+        let number = self.store().add(&self.keys.worker_counter(), 1).await?;
         Ok(worker_id(number.unsigned_abs()))
     }
 
     /// The ids of all workers that there have been, in batches.
-    async fn workers(&self) -> Result<impl Iterator<Item = Vec<String>> + use<>> {
-        let count: u64 = read_json(self.store(), &self.counter()).await?.unwrap_or(0);
+    pub(super) async fn workers(&self) -> Result<impl Iterator<Item = Vec<String>> + use<>> {
+        let count: u64 = read_json(self.store(), &self.keys.worker_counter())
+            .await?
+            .unwrap_or(0);
         let firsts = (1..=count).step_by(WORKERS_PER_READ as usize);
         Ok(firsts.map(move |first| {
             let numbers = (first..=count).take(WORKERS_PER_READ as usize);
@@ -75,12 +67,12 @@ impl Holdings {
     }
 
     pub(super) async fn begin_change(&self, worker: &str) -> Result<()> {
-        chunked::write(self.store(), &self.key(worker), b"").await
+        chunked::write(self.store(), &self.keys.holding(worker), b"").await
     }
 
     /// Only after [`begin_change`](Self::begin_change), since chunks are not replaced in one step.
     pub(super) async fn end_change(&self, worker: &str, journal: &mut Journal) -> Result<()> {
-        let (store, key) = (self.store(), self.key(worker));
+        let (store, key) = (self.store(), self.keys.holding(worker));
         let chunk_len = chunk_len(store);
         if journal.tail.len() + NONCE_LEN > chunk_len.min(LONGEST_HEAD) {
             for bytes in std::mem::take(&mut journal.tail).chunks(chunk_len) {
@@ -111,7 +103,7 @@ impl Holdings {
         while journal.last_chunk > chunk {
             remove(
                 self.store(),
-                &[chunk_key(&self.key(worker), journal.last_chunk)],
+                &[chunk_key(&self.keys.holding(worker), journal.last_chunk)],
             )
             .await?;
             journal.last_chunk -= 1;
@@ -121,12 +113,12 @@ impl Holdings {
 
     /// Those of `workers` that have neither left nor been written off.
     pub(super) async fn read(&self, workers: Vec<String>) -> Result<Vec<(String, Holding)>> {
-        let keys = Vec::from_iter(workers.iter().map(|worker| self.key(worker)));
+        let keys = Vec::from_iter(workers.iter().map(|worker| self.keys.holding(worker)));
         let heads = self.store().try_multi_get(&keys).await?;
         let reads = workers.into_iter().zip(heads).filter_map(|(worker, head)| {
             let head = head.filter(|head| !head.is_empty())?;
             Some(async move {
-                let holding = self.items(&self.key(&worker), head).await?;
+                let holding = self.items(&self.keys.holding(&worker), head).await?;
                 Ok((worker, holding.map_or(Holding::Changing, Holding::Items)))
             })
         });
@@ -167,7 +159,7 @@ impl Holdings {
     /// From then on, what these held is held by nobody.
     pub(super) async fn remove(&self, workers: &[&str]) -> Result<()> {
         let store = self.store();
-        let keys = Vec::from_iter(workers.iter().map(|worker| self.key(worker)));
+        let keys = Vec::from_iter(workers.iter().map(|worker| self.keys.holding(worker)));
         if store.as_key_deletion().is_none() {
             let emptying = keys.iter().map(|key| store.set(key, b""));
             return run_all(emptying.collect()).await.map(drop);
@@ -175,15 +167,5 @@ impl Holdings {
         // First, because it is by its holding that a worker is found.
         self.liveness.forget(workers).await?;
         chunked::remove(store, keys.into_iter()).await
-    }
-
-    /// For a run that has been replaced.
-    pub(super) async fn remove_all(&self) -> Result<()> {
-        if self.store().as_key_deletion().is_some() {
-            for workers in self.workers().await? {
-                self.remove(&borrowed(&workers)).await?;
-            }
-        }
-        Ok(())
     }
 }

@@ -2,15 +2,16 @@
 //! folded into a summary now and then. Neither makes workers retry against each other.
 //!
 //! With a ttl, each worker also records what it holds. Once the cursor has passed all items, a watcher
-//! puts those that are neither finished nor held in front of it again. That one rule covers a death, a
+//! puts the items that are neither finished nor held in front of it again. That one rule covers a death, a
 //! claim that failed, and items that were given back.
 
 mod checkpoint;
 mod claims;
+mod finishes;
 mod handle;
 mod holdings;
 mod journal;
-mod log;
+mod keys;
 mod recovery;
 mod run;
 mod sequence;

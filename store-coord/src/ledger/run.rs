@@ -4,19 +4,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::backend::nonce;
+use store_core::backend::{borrowed, nonce};
 use store_core::{Error, ErrorKind, Result, Store, StoreExt};
 
 use super::checkpoint::Checkpoint;
+use super::finishes::Finishes;
 use super::holdings::Holdings;
-use super::log::Log;
+use super::keys::{RunKeys, latest_run_key};
+use super::recovery::Recovery;
 use super::sequence::Sequence;
 use crate::chunked::{self, Written};
 use crate::deadlines::{within, writing_within};
 use crate::encoding::{from_json, to_json};
 use crate::errors::{corrupt, invalid};
-use crate::keys::{key_prefix, log_cleanup_error};
-use crate::parts::check_ttl;
+use crate::keys::{log_cleanup_error, remove, remove_all_under};
+use crate::parts::{Record, check_ttl};
 
 /// Keeps the cursor far from overflow.
 const MOST_ITEMS: u64 = 1 << 62;
@@ -28,13 +30,10 @@ pub(super) struct Run {
     pub(super) store: Arc<dyn Store>,
     pub(super) name: String,
     id: String,
+    pub(super) keys: RunKeys,
     pub(super) start: Checkpoint,
     /// The unfinished items at the start.
     pub(super) to_do: Sequence,
-}
-
-fn run_key(name: &str) -> String {
-    format!("{}run", key_prefix("ledger", name))
 }
 
 fn ttl_of(id: &str) -> Option<Duration> {
@@ -42,18 +41,36 @@ fn ttl_of(id: &str) -> Option<Duration> {
     Some(Duration::from_nanos(nanoseconds))
 }
 
-fn log_of<'a>(store: &'a dyn Store, name: &str, id: &str) -> Log<'a> {
-    Log {
-        store,
-        key_prefix: format!("{}{id}/", key_prefix("ledger", name)),
-        has_ttl: ttl_of(id).is_some(),
-    }
-}
-
 fn holdings_of(store: &Arc<dyn Store>, name: &str, id: &str) -> Option<Holdings> {
     let ttl = ttl_of(id)?;
-    let key_prefix = log_of(&**store, name, id).key_prefix;
-    Some(Holdings::new(Arc::clone(store), key_prefix, ttl))
+    Some(Holdings::new(
+        Arc::clone(store),
+        RunKeys::new(name, id),
+        ttl,
+    ))
+}
+
+/// Deletes a run that has been replaced. Its workers delete what they write from then on.
+async fn remove_run(store: &Arc<dyn Store>, name: &str, id: &str) -> Result<()> {
+    let (keys, holdings) = (RunKeys::new(name, id), holdings_of(store, name, id));
+    let store = &**store;
+    // The counters are read first, since a late worker deletes them once the start is gone.
+    let entries = Finishes::new(store, &keys).stored_entries().await?;
+    let workers = match &holdings {
+        Some(holdings) => Some((holdings, holdings.workers().await?)),
+        None => None,
+    };
+    chunked::remove(store, [keys.start()].into_iter()).await?;
+    let key_by_key = async {
+        if let Some((holdings, batches)) = workers {
+            for workers in batches {
+                log_cleanup_error(holdings.remove(&borrowed(&workers)).await);
+            }
+        }
+        remove(store, &keys.common(holdings.is_some())).await?;
+        keys.finishes().remove_entries(store, entries).await
+    };
+    remove_all_under(store, keys.prefix(), key_by_key).await
 }
 
 impl Run {
@@ -73,11 +90,11 @@ impl Run {
             id = format!("{id}{TTL_MARK}{}", ttl.as_nanos());
         }
         let run = Self::new(store, name, id, checkpoint.clone());
-        let (store, key) = (&*run.store, run_key(name));
+        let (store, key) = (&*run.store, latest_run_key(name));
         let timeout = store.info().timeout();
         let replacing = async {
             let mut earlier = store.try_get(&key).await?.unwrap_or_default();
-            chunked::write(store, &run.log().key("start"), &to_json(checkpoint)).await?;
+            chunked::write(store, &run.keys.start(), &to_json(checkpoint)).await?;
             // So that of several starts at once, each removes the run that it replaced.
             loop {
                 let latest = store.compare_set(&key, &earlier, run.id.as_bytes());
@@ -88,14 +105,9 @@ impl Run {
             }
         };
         let earlier = writing_within(store, timeout, replacing).await?;
-        if !earlier.is_empty() {
+        if !earlier.is_empty() && store.as_key_deletion().is_some() {
             let earlier = String::from_utf8_lossy(&earlier);
-            let removing = async {
-                if let Some(holdings) = holdings_of(&run.store, name, &earlier) {
-                    log_cleanup_error(holdings.remove_all().await);
-                }
-                log_of(store, name, &earlier).remove().await
-            };
+            let removing = remove_run(&run.store, name, &earlier);
             log_cleanup_error(within(store, timeout, removing).await);
         }
         Ok(run)
@@ -105,9 +117,9 @@ impl Run {
         let joining = async {
             let mut tried = None;
             loop {
-                let run = store.get(&run_key(name)).await?;
+                let run = store.get(&latest_run_key(name)).await?;
                 let id = String::from_utf8_lossy(&run).into_owned();
-                let key = log_of(&*store, name, &id).key("start");
+                let key = RunKeys::new(name, &id).start();
                 match chunked::read(&*store, &key).await? {
                     Some(start) => return Ok((id, from_json(&start)?)),
                     None if tried.as_ref() == Some(&run) => return Err(corrupt()),
@@ -131,14 +143,19 @@ impl Run {
         Self {
             store,
             name: name.to_owned(),
+            keys: RunKeys::new(name, &id),
             id,
             to_do: Sequence::new(0, start.unfinished()),
             start,
         }
     }
 
-    pub(super) fn log(&self) -> Log<'_> {
-        log_of(&*self.store, &self.name, &self.id)
+    pub(super) fn finishes(&self) -> Finishes<'_> {
+        Finishes::new(&*self.store, &self.keys)
+    }
+
+    pub(super) async fn recovery(&self) -> Result<Record<Recovery>> {
+        Record::read_or_default(&*self.store, &self.keys.recovery()).await
     }
 
     /// Only a run with a ttl has them.
@@ -148,14 +165,13 @@ impl Run {
 
     /// Advances the cursor, and gives the positions that it passed.
     pub(super) async fn advance(&self, count: usize) -> Result<Range<u64>> {
-        let key = self.log().key("cursor");
-        let end = self.store.add(&key, count as i64).await?;
+        let end = self.store.add(&self.keys.cursor(), count as i64).await?;
         let first = u64::try_from(end.saturating_sub(count as i64)).map_err(|_| corrupt())?;
         Ok(first..end.unsigned_abs())
     }
 
     pub(super) async fn checkpoint(&self) -> Result<Checkpoint> {
-        let finished = self.log().finished().await?;
+        let finished = self.finishes().items().await?;
         let mut checkpoint = self.start.clone();
         checkpoint.finished.extend(finished);
         Ok(checkpoint)
@@ -163,14 +179,14 @@ impl Run {
 
     /// Gives the `outcome` of some calls if the run is still the latest after them.
     pub(super) async fn if_latest<T>(&self, outcome: Result<T>, written: Written) -> Result<T> {
-        let latest = match self.store.try_get(&run_key(&self.name)).await {
+        let latest = match self.store.try_get(&latest_run_key(&self.name)).await {
             Ok(latest) => latest,
             Err(error) => return outcome.and(Err(error)),
         };
         if latest.is_some_and(|id| id == self.id) {
             return outcome;
         }
-        log_cleanup_error(self.log().remove_late(written).await);
+        log_cleanup_error(self.remove_late(written).await);
         let message = format!(
             "the ledger {:?} has been started again; join it anew",
             self.name
@@ -180,6 +196,16 @@ impl Run {
             Err(cause) if cause.outcome_unknown() => error.with_unknown_outcome(),
             _ => error,
         })
+    }
+
+    /// Deletes what a late worker may have put back. Until the start is gone, [`remove_run`] needs the counters.
+    async fn remove_late(&self, mut written: Written) -> Result<()> {
+        let store = &*self.store;
+        written.remove(store).await?;
+        if !store.check(&[&self.keys.start()]).await? {
+            remove(store, &self.keys.common(ttl_of(&self.id).is_some())).await?;
+        }
+        Ok(())
     }
 
     /// As [`if_latest`](Self::if_latest), for calls that add no entry to the log.

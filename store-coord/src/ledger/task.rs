@@ -8,7 +8,6 @@ use store_core::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::holdings::Holding;
-use super::recovery::{self, Recovery};
 use super::state::WorkerCore;
 use super::watcher::Watcher;
 use crate::parts::{Heartbeat, look_interval};
@@ -102,10 +101,10 @@ impl Task {
             .remove_chunks_after(0, &self.id, &mut journal)
             .await?;
         holdings.remove(&[&self.id]).await?;
-        let (store, key) = (&*run.store, run.log().key(recovery::KEY));
-        let record = Recovery::read(store, &key).await?;
+        let record = run.recovery().await?;
         if record.is_watcher(&self.id) {
-            (record.update(store, &key, |record| record.watcher = None)).await?;
+            let key = run.keys.recovery();
+            (record.try_change(&*run.store, &key, |record| record.watcher = None)).await?;
         }
         Ok(())
     }

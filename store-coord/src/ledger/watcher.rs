@@ -8,10 +8,10 @@ use store_core::Result;
 use tokio::time::{Instant, sleep_until};
 
 use super::holdings::{Holding, Holdings};
-use super::recovery::{self, Recovery};
+use super::recovery::Recovery;
 use super::run::Run;
 use crate::keys::read_json;
-use crate::parts::{Observer, look_interval};
+use crate::parts::{Election, Observer, Record, look_interval};
 use crate::ranges::Ranges;
 
 pub(super) struct Watcher<'a> {
@@ -38,21 +38,37 @@ impl<'a> Watcher<'a> {
     }
 
     /// Gives the latest record.
-    pub(super) async fn step(&mut self) -> Result<Recovery> {
-        let (store, key) = (&*self.run.store, self.run.log().key(recovery::KEY));
-        let mut record = Recovery::read(store, &key).await?;
-        if !record.is_all_finished && !record.is_watcher(self.id) {
+    pub(super) async fn step(&mut self) -> Result<Record<Recovery>> {
+        let mut record = self.run.recovery().await?;
+        if self
+            .election(&record)
+            .is_some_and(|election| election != Election::Won)
+        {
             self.watched = Vec::from_iter(record.watcher.clone());
             self.look().await?;
-            if self.watched.iter().all(|id| self.observer.is_silent(id)) {
-                let elect = |record: &mut Recovery| record.watcher = Some(self.id.to_owned());
-                record = record.update(store, &key, elect).await?;
-            }
         }
-        match !record.is_all_finished && record.is_watcher(self.id) {
-            true => self.recover(record, &key).await,
-            false => Ok(record),
+        if self.election(&record) == Some(Election::Open) {
+            let stand = |record: &mut Recovery| record.watcher = Some(self.id.to_owned());
+            record = self.try_change(&record, stand).await?;
         }
+        match self.election(&record) {
+            Some(Election::Won) => self.recover(record).await,
+            _ => Ok(record),
+        }
+    }
+
+    /// There is no election once all items are finished.
+    fn election<'r>(&self, record: &'r Recovery) -> Option<Election<'r>> {
+        let election = Election::of(record.watcher.as_deref(), self.id, &self.observer);
+        (!record.is_all_finished).then_some(election)
+    }
+
+    async fn try_change(
+        &self,
+        record: &Record<Recovery>,
+        change: impl FnOnce(&mut Recovery),
+    ) -> Result<Record<Recovery>> {
+        (record.try_change(&*self.run.store, &self.run.keys.recovery(), change)).await
     }
 
     async fn look(&mut self) -> Result<()> {
@@ -80,17 +96,17 @@ impl<'a> Watcher<'a> {
         }
     }
 
-    async fn recover(&mut self, record: Recovery, key: &str) -> Result<Recovery> {
+    async fn recover(&mut self, record: Record<Recovery>) -> Result<Record<Recovery>> {
         let (run, holdings, store) = (self.run, self.holdings, &*self.run.store);
         // In the order in which an item passes through them, so that none is missed on its way.
         let reading = async {
-            let cursor: u64 = (read_json(store, &run.log().key("cursor")).await?).unwrap_or(0);
+            let cursor: u64 = (read_json(store, &run.keys.cursor()).await?).unwrap_or(0);
             Ok((cursor, holdings.read_all().await?, run.checkpoint().await?))
         };
         let (cursor, workers, mut covered) = self.while_looking(reading).await?;
         if covered.unfinished().next().is_none() {
             let finish = |record: &mut Recovery| record.is_all_finished = true;
-            return record.update(store, key, finish).await;
+            return self.try_change(&record, finish).await;
         }
 
         let others = workers.iter().map(|(id, _)| id).filter(|id| *id != self.id);
@@ -116,6 +132,6 @@ impl<'a> Watcher<'a> {
             return Ok(record);
         }
         let hand_out = |record: &mut Recovery| (record.first, record.items) = (cursor, lost);
-        record.update(store, key, hand_out).await
+        self.try_change(&record, hand_out).await
     }
 }

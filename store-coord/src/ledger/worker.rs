@@ -10,7 +10,6 @@ use store_core::{Error, ErrorKind, Result};
 use tokio::sync::watch;
 
 use super::journal::{Change, Journal};
-use super::recovery::{self, Recovery};
 use super::run::Run;
 use super::state::{WorkerCore, WorkerState};
 use super::task::Task;
@@ -117,8 +116,7 @@ impl Worker {
         let items: RangeSet<u64> = if positions.start < run.to_do.end {
             run.to_do.at(positions).collect()
         } else {
-            let record = Recovery::read(&*run.store, &run.log().key(recovery::KEY)).await?;
-            let again = record.sequence();
+            let again = run.recovery().await?.sequence();
             (core.state).send_modify(|state| state.end = state.end.max(again.end));
             again.at(positions).collect()
         };
@@ -162,7 +160,7 @@ impl Worker {
     }
 
     async fn forget_finished(&self) -> Result<()> {
-        self.forget(&self.core.run.log().finished().await?);
+        self.forget(&self.core.run.finishes().items().await?);
         let ranges = self.core.state.borrow().held.len();
         self.ranges_left.store(ranges, Ordering::Relaxed);
         Ok(())

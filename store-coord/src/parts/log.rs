@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 
 use store_core::{Bytes, Result, Store, StoreExt};
 
+use crate::chunked;
 use crate::errors::corrupt;
-use crate::keys::read_json;
+use crate::keys::{read_json, run_all};
 
 /// So many new entries are read at a time, whatever the counter says.
 const MOST_READ: u64 = 1 << 20;
@@ -67,6 +68,10 @@ impl Log {
         self.gaps.iter().copied()
     }
 
+    pub(crate) fn gap_count(&self) -> usize {
+        self.gaps.len()
+    }
+
     pub(crate) fn fill(&mut self, number: u64) {
         self.gaps.remove(&number);
     }
@@ -85,5 +90,24 @@ impl Log {
         Ok(Vec::from_iter(
             entries.filter_map(|(number, entry)| Some((number, entry?))),
         ))
+    }
+
+    /// The entries of these numbers, which are [`chunked`] values.
+    pub(crate) async fn read_entries(
+        &self,
+        store: &dyn Store,
+        numbers: &[u64],
+    ) -> Result<Vec<Option<Bytes>>> {
+        let keys = Vec::from_iter(numbers.iter().map(|number| self.entry_key(*number)));
+        run_all(keys.iter().map(|key| chunked::read(store, key)).collect()).await
+    }
+
+    /// Deletes whatever is there of these entries, if the store can.
+    pub(crate) async fn remove_entries(
+        &self,
+        store: &dyn Store,
+        numbers: impl Iterator<Item = u64> + Send,
+    ) -> Result<()> {
+        chunked::remove(store, numbers.map(|number| self.entry_key(number))).await
     }
 }

@@ -6,7 +6,7 @@ mod log;
 mod observer;
 mod record;
 
-pub(crate) use election::Election;
+pub(crate) use election::{Election, compute_once};
 pub(crate) use liveness::{Heartbeat, Liveness, check_ttl};
 pub(crate) use log::Log;
 pub(crate) use observer::{Look, Observer, look_interval};
