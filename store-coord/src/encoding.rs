@@ -26,7 +26,7 @@ pub(crate) fn pack<F: AsRef<[u8]>>(fields: impl IntoIterator<Item = F>) -> Vec<u
 }
 
 pub(crate) fn unpack(packed: Bytes) -> Result<Vec<Bytes>> {
-    // In two passes, because each slice is an atomic operation, behind which reading would stall.
+    // The fields are sliced in a second pass, because each slice is an atomic operation, behind which reading would stall.
     let (mut fields, mut rest) = (Vec::new(), &packed[..]);
     while !rest.is_empty() {
         let (len, after_len) = rest.split_first_chunk().ok_or_else(corrupt)?;

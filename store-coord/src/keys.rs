@@ -78,7 +78,7 @@ pub(crate) async fn remove_all_under(
     key_by_key.await
 }
 
-/// For clean-up, which nothing depends on.
+/// Logs a failure of clean-up, which nothing depends on.
 pub(crate) fn log_cleanup_error<T>(outcome: Result<T>) {
     if let Err(error) = outcome {
         tracing::debug!("old keys are left in the store: {error}");

@@ -29,7 +29,7 @@ pub enum Delivery {
 pub struct RoundResult {
     /// What the server's function gave.
     pub value: Bytes,
-    /// Those whose values it was given, sorted.
+    /// The senders whose values the function was given, sorted.
     pub senders: Vec<String>,
 }
 

@@ -42,7 +42,7 @@ impl FanIn {
             round >= kept.floor && !kept.rounds.contains(&round) && !kept.unserved.contains(&round)
         };
         let mut kept = self.kept().await?;
-        // More senders than the first, who may die, but too few to crowd the record.
+        // Several senders note the round, since the first may die, but too few to crowd the record.
         if is_unknown(&kept) && ticket.is_power_of_two() && self.store.as_key_deletion().is_some() {
             let note = |kept: &mut KeptRounds| {
                 if is_unknown(kept) {
@@ -96,7 +96,7 @@ impl FanIn {
         }
         self.remove_tickets(round).await?;
         let raise_floor = |kept: &mut KeptRounds| {
-            // Again, since it may have expired and been removed while it was served.
+            // The round is noted again, since it may have expired and been removed while it was served.
             kept.rounds.insert(round);
             if let Some(surplus) = kept.rounds.iter().nth_back(self.rounds_kept) {
                 kept.floor = kept.floor.max(surplus + 1);
@@ -104,7 +104,7 @@ impl FanIn {
         };
         let kept = self.update_kept(raise_floor).await?;
         if round < kept.floor {
-            // Its first chunks may be gone, so the others would not be found.
+            // The result's first chunks may be gone, and then only their writer can find the rest.
             written.remove(store).await?;
         }
         let known = kept.rounds.union(&kept.unserved).copied();

@@ -22,7 +22,7 @@ impl FanIn {
         let reading = async {
             let round = latest().await?;
             let is_closed = self.sends(round).count(&*self.store).await? >= CLOSED;
-            // Again, since the round may have expired meanwhile, and its counter with it.
+            // The latest round is read again, since this one may have expired meanwhile with its counter.
             Ok(round.saturating_add(is_closed.into()).max(latest().await?))
         };
         within(&*self.store, self.timeout, reading).await
@@ -52,7 +52,7 @@ impl FanIn {
             let message = pack([sender.as_bytes()].into_iter().chain(fields));
             let (key, mut written) = (sends.entry_key(ticket), Written::default());
             let stored = written.write(store, &key, &message).await;
-            // After a failure too, since some of it may be in the store.
+            // A failed write is resolved too, since some of the message may be in the store.
             let delivery = self.resolve_delivery(round, ticket, written).await;
             stored.and(delivery)
         };
@@ -67,7 +67,7 @@ impl FanIn {
         mut written: Written,
     ) -> Result<Delivery> {
         let store = &*self.store;
-        // In this order, because the floor rises before `used` is deleted.
+        // `used` is read before the floor, because the floor rises before `used` is deleted.
         let used = chunked::read(store, &self.round_key(round, "used")).await?;
         let is_used = match used {
             Some(used) => (from_json::<Ranges>(&used)?.0).contains(&ticket),

@@ -39,7 +39,7 @@ impl FanIn {
     ) -> Result<RoundResult> {
         let store = &*self.store;
         let earlier = async {
-            // Now, so that senders find it, and a round which never completes is removed too.
+            // The round is noted first, so that senders find it, and it is removed even if it never completes.
             self.update_kept(|kept| {
                 kept.rounds.extend((round >= kept.floor).then_some(round));
                 kept.unserved
@@ -60,7 +60,7 @@ impl FanIn {
                 let publishing = self.publish(round, contributions, combine, &mut written);
                 match publishing.await {
                     Err(error) if error.kind() == ErrorKind::Expired => {
-                        // Closing it may have put its counter back.
+                        // Closing the round may have put its counter back.
                         let removing = async {
                             if round < self.kept().await?.floor {
                                 written.remove(store).await?;
@@ -152,7 +152,7 @@ impl FanIn {
                 .add(sends.counter_key(), CLOSED as i64)
                 .await?
                 .unsigned_abs();
-            // Once more, for a resend that came just before the close.
+            // The tickets are read once more, for a resend that came just before the close.
             tickets.read(store, issued % CLOSED, true).await
         };
         let collected = deadline.run(collecting).await.unwrap_or_else(|| {

@@ -53,7 +53,7 @@ impl PendingCall {
         }
     }
 
-    /// It has no deadline. Each write is the same when it is repeated.
+    /// Runs the call, with no deadline. Each write is the same when it is repeated.
     pub(super) async fn run(&mut self, rendezvous: &Rendezvous<'_>) -> Result<Conclusion> {
         let (store, rank) = (&*rendezvous.rank.store, rendezvous.rank.member.rank);
         rendezvous.rank.check_claim().await?;
@@ -103,7 +103,7 @@ impl PendingCall {
         for (rank, (slot, head)) in slots.iter().zip(heads).enumerate() {
             let message = match chunked::read_rest(store, slot, head).await? {
                 Some(message) => unpack(message)?,
-                // It has been swept, which the monitor beside this call finds out.
+                // The slot has been swept, which the monitor beside this call finds out.
                 None => unpack(chunked::wait_for(store, slot).await?)?,
             };
             let [their_call, value] = message.try_into().map_err(|_| corrupt())?;

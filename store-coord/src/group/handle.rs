@@ -53,7 +53,7 @@ pub struct Group {
     unfinished: Option<PendingCall>,
     /// This rank's keys of the last call, which slower ranks may still be reading.
     previous_writes: Written,
-    /// Its keys of the call before that.
+    /// This rank's keys of the call before that.
     older_writes: Written,
     is_closed: bool,
 }

@@ -29,7 +29,7 @@ const DELETION_TIMEOUT: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 struct OpenRoster {
     roster: Roster,
-    /// Whether it was made after this rank began to join, and so by a live rank.
+    /// Whether the roster was made after this rank began to join, and so by a live rank.
     is_fresh: bool,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Joining<'a> {
     async fn sweep(&self, joined: &Result<Roster>) -> Result<()> {
         let (rank, mut earlier) = (self.rank, Vec::new());
         if let (Ok(formed), 0) = (joined, rank.member.rank) {
-            // Given more time, since a search that is cut short has to begin again.
+            // The search gets more time, since a search that is cut short has to begin again.
             let search = Deadline::after(self.deadline.remaining().max(SWEEP_TIMEOUT / 2));
             let found = search
                 .run(unswept_chain(rank, formed.previous.clone()))
@@ -173,7 +173,7 @@ impl<'a> Joining<'a> {
                 match read_json(store, &self.verdict_key(&roster)).await? {
                     None => {
                         if roster.purpose == Purpose::Final {
-                            // Its verdict may be missing because it has just been deleted.
+                            // The roster's verdict may be missing because it has just been deleted.
                             stored = store.try_get(&key).await?;
                             if stored.as_ref() != Some(&current) {
                                 continue;
@@ -240,7 +240,7 @@ impl<'a> Joining<'a> {
         let (maker, makers_size) = roster.maker;
         if makers_size != world_size {
             if !is_fresh {
-                // If its maker is alive, it follows, and finds the disagreement.
+                // If the roster's maker is alive, it follows, and finds the disagreement.
                 return self.replace(roster, Purpose::Gathering).await.map(Some);
             }
             let how = format!("rank {maker} says {makers_size}, and rank {rank} says {world_size}");
@@ -249,7 +249,7 @@ impl<'a> Joining<'a> {
             return Ok(Some(Verdict::Disagreement(how)));
         }
         let rendezvous = self.rendezvous(roster);
-        // Noted first, for a deadline that passes while the slot is being taken.
+        // The roster is noted first, for a deadline that passes while the slot is being taken.
         self.entered = Some((roster.clone(), false));
         let holds_slot = rendezvous.take_slot().await?;
         self.entered = Some((roster.clone(), holds_slot));
@@ -321,7 +321,7 @@ impl<'a> Joining<'a> {
             self.own_final = Some(last.id.clone());
             return self.decide(roster, Verdict::Next(last)).await;
         }
-        // So that `current` is none of those that are about to be swept.
+        // `current` must name none of the rosters that are about to be swept.
         catch_up(self.rank).await?;
         self.decide(roster, Verdict::Formed).await
     }
@@ -336,7 +336,7 @@ impl<'a> Joining<'a> {
             // The others must not go on to form a group with a rank that has left.
             Purpose::Final => match self.replace(roster, Purpose::RollCall).await? {
                 Verdict::Next(next) if next.purpose == Purpose::RollCall => {
-                    // It did come, so they are not to name it.
+                    // This rank did come, so the others must not name it as missing.
                     rendezvous = self.rendezvous(&next);
                     rendezvous.take_slot().await?;
                     rendezvous.invalidate_report().await?;

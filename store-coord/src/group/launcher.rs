@@ -4,8 +4,8 @@ use store_core::Result;
 
 use crate::errors::invalid;
 
-/// Each launcher's variables for the rank and the world size. One that runs inside another comes
-/// first, since its processes inherit the other's variables.
+/// Each launcher's variables for the rank and the world size. A launcher that runs inside another
+/// comes first, since its processes inherit the other's variables.
 const LAUNCHERS: [[&str; 2]; 5] = [
     ["RANK", "WORLD_SIZE"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],

@@ -6,7 +6,7 @@ use store_core::Result;
 use super::launcher::from_launcher;
 use crate::errors::invalid;
 
-/// More would not fit a store's calls.
+/// More ranks would not fit a store's calls.
 const LARGEST_WORLD: u32 = 1 << 24;
 
 /// Who is about to join a [`Group`](crate::Group), and on what terms.

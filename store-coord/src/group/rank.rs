@@ -17,7 +17,7 @@ pub(super) struct Rank {
     pub(super) timeout: Duration,
     /// Tells this process from any other that has or had its rank.
     pub(super) nonce: String,
-    /// Once it has joined, the key that exists until its roster is swept.
+    /// Once the rank has joined, the key that exists until its roster is swept.
     pub(super) verdict_key: Option<String>,
 }
 
@@ -34,7 +34,7 @@ impl Rank {
         }
     }
 
-    /// It holds the latest roster, or one that leads there.
+    /// The key that holds the latest roster, or one that leads there.
     pub(super) fn current_key(&self) -> String {
         format!("{}current", self.key_prefix)
     }

@@ -16,7 +16,7 @@ use crate::keys::{first_wins, read_json, remove};
 use crate::parts::compute_once;
 use crate::ranges::Ranges;
 
-/// Slots are handled in blocks of this many, so that those who never come cost next to nothing.
+/// Slots are handled in blocks of this many, so that ranks that never come cost next to nothing.
 const BLOCK: u32 = 4096;
 
 pub(super) struct Rendezvous<'a> {
@@ -24,7 +24,7 @@ pub(super) struct Rendezvous<'a> {
     /// What its keys start with.
     pub(super) key_prefix: String,
     pub(super) world_size: u32,
-    /// Whether any number of ranks may be absent. Those who come then mark their blocks, except the first.
+    /// Whether any number of ranks may be absent. The ranks that come then mark their blocks, except block 0.
     pub(super) is_join: bool,
 }
 
@@ -84,7 +84,7 @@ impl Rendezvous<'_> {
         Ok(first_wins(self.store(), &self.own_slot(), nonce).await? == nonce)
     }
 
-    /// It has no deadline.
+    /// Waits until every slot is taken, with no deadline.
     pub(super) async fn until_full(&self) -> Result<()> {
         for block in self.blocks() {
             let slots = self.slots(block);
@@ -95,7 +95,7 @@ impl Rendezvous<'_> {
         Ok(())
     }
 
-    /// Call it after taking the slot.
+    /// Calls for a new report. A rank does so after it has taken its slot.
     pub(super) async fn invalidate_report(&self) -> Result<()> {
         let version = self.key("version");
         if self.store().check(&[&version]).await? {

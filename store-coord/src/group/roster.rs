@@ -1,7 +1,8 @@
 //! A *roster* is one try at forming a group: a random id, under which each rank has a slot.
 //!
 //! The keys of old rosters go without a listing, since each roster that is over links to the one before it.
-//! Its slots follow from its world size, and the keys of its calls from the number of the call that rank 0 last began.
+//! A roster's slots follow from its world size, and the keys of its calls from the number of the call that
+//! rank 0 last began.
 
 use serde::{Deserialize, Serialize};
 use store_core::Result;
@@ -29,7 +30,7 @@ pub(super) enum Purpose {
 pub(super) struct Roster {
     pub(super) id: String,
     pub(super) purpose: Purpose,
-    /// The rank that made it, and that rank's world size.
+    /// The rank that made the roster, and that rank's world size.
     pub(super) maker: (u32, u32),
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) previous: Option<RosterLink>,

@@ -47,7 +47,7 @@ struct Saved {
     finished: Vec<(u64, u64)>,
 }
 
-/// It is checked as it is read, so that a newer format is named as such, whatever its fields.
+/// The version is checked as it is read, so that a newer format is named as such, whatever its fields.
 #[derive(Serialize, Deserialize)]
 #[serde(try_from = "u32")]
 struct Version(u32);

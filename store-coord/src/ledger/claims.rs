@@ -1,5 +1,5 @@
-//! The claims of a run without a ttl. Nobody else would get the items of one that is dropped or cannot be
-//! confirmed, so the handle keeps them for its next.
+//! The claims of a run without a ttl. Nobody else would get the items of a claim that is dropped or cannot be
+//! confirmed, so the handle keeps them for its next claim.
 
 use std::fmt;
 use std::ops::Range;

@@ -44,7 +44,7 @@ pub struct Ledger {
     claims: Arc<Claims>,
 }
 
-/// How a run of a [`Ledger`] works. Those who join it take its options from the store.
+/// How a run of a [`Ledger`] works. Workers that join it take its options from the store.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LedgerOptions {

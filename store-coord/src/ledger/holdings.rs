@@ -23,7 +23,7 @@ const NONCE_LEN: usize = 16;
 pub(super) enum Holding {
     /// The worker is in the middle of a claim, so any item may be its own.
     Changing,
-    /// Some of them may be finished.
+    /// The worker's items, some of which may be finished.
     Items(RangeSet<u64>),
 }
 
@@ -70,7 +70,7 @@ impl Holdings {
         chunked::write(self.store(), &self.keys.holding(worker), b"").await
     }
 
-    /// Only after [`begin_change`](Self::begin_change), since chunks are not replaced in one step.
+    /// Writes the journal. [`begin_change`](Self::begin_change) must come first, since chunks are not replaced in one step.
     pub(super) async fn end_change(&self, worker: &str, journal: &mut Journal) -> Result<()> {
         let (store, key) = (self.store(), self.keys.holding(worker));
         let chunk_len = chunk_len(store);
@@ -93,7 +93,7 @@ impl Holdings {
         store.set(&key, &head.concat()).await
     }
 
-    /// Others find chunks only from the first on, so they miss those that a worker added after it was written off.
+    /// Other workers find chunks only from the first on, so they miss any that a worker added after it was written off.
     pub(super) async fn remove_chunks_after(
         &self,
         chunk: u32,
@@ -111,7 +111,7 @@ impl Holdings {
         Ok(())
     }
 
-    /// Those of `workers` that have neither left nor been written off.
+    /// The holdings of the `workers` that have neither left nor been written off.
     pub(super) async fn read(&self, workers: Vec<String>) -> Result<Vec<(String, Holding)>> {
         let keys = Vec::from_iter(workers.iter().map(|worker| self.keys.holding(worker)));
         let heads = self.store().try_multi_get(&keys).await?;
@@ -133,7 +133,7 @@ impl Holdings {
         Ok(all)
     }
 
-    /// Gives `None` during a change, or if it was torn by one. A living worker then writes it again.
+    /// Gives `None` during a change, or if a change tore the holding. A living worker then writes it again.
     async fn items(&self, key: &str, head: Bytes) -> Result<Option<RangeSet<u64>>> {
         let (Some(chunks), Some(tail)) = (head.first_chunk(), head.get(4 + NONCE_LEN..)) else {
             return Ok(None);
@@ -156,7 +156,7 @@ impl Holdings {
         Ok(replay(&[&text, tail].concat()))
     }
 
-    /// From then on, what these held is held by nobody.
+    /// Deletes the holdings of these workers. From then on, nobody holds their items.
     pub(super) async fn remove(&self, workers: &[&str]) -> Result<()> {
         let store = self.store();
         let keys = Vec::from_iter(workers.iter().map(|worker| self.keys.holding(worker)));
@@ -164,7 +164,7 @@ impl Holdings {
             let emptying = keys.iter().map(|key| store.set(key, b""));
             return run_all(emptying.collect()).await.map(drop);
         }
-        // First, because it is by its holding that a worker is found.
+        // The signs of life go first, because a worker is found by its holding.
         self.liveness.forget(workers).await?;
         chunked::remove(store, keys.into_iter()).await
     }

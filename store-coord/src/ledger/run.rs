@@ -95,7 +95,7 @@ impl Run {
         let replacing = async {
             let mut earlier = store.try_get(&key).await?.unwrap_or_default();
             chunked::write(store, &run.keys.start(), &to_json(checkpoint)).await?;
-            // So that of several starts at once, each removes the run that it replaced.
+            // The swap compares, so that of several starts at once each removes the run that it replaced.
             loop {
                 let latest = store.compare_set(&key, &earlier, run.id.as_bytes());
                 match latest.await?.unwrap_or_default() {
@@ -158,7 +158,7 @@ impl Run {
         Record::read_or_default(&*self.store, &self.keys.recovery()).await
     }
 
-    /// Only a run with a ttl has them.
+    /// Only a run with a ttl has holdings.
     pub(super) fn holdings(&self) -> Option<Holdings> {
         holdings_of(&self.store, &self.name, &self.id)
     }

@@ -13,9 +13,9 @@ use crate::ranges::Ranges;
 
 #[derive(Default)]
 pub(super) struct WorkerState {
-    /// What its claims have returned, less what it has finished or released.
+    /// What the worker's claims have returned, less what it has finished or released.
     pub(super) held: RangeSet<u64>,
-    /// Where its last claim left the cursor.
+    /// Where the worker's last claim left the cursor.
     pub(super) cursor: u64,
     /// The end of the positions that are known to have items.
     pub(super) end: u64,
@@ -31,9 +31,9 @@ pub(super) struct WorkerCore {
     pub(super) run: Arc<Run>,
     pub(super) holdings: Holdings,
     pub(super) state: watch::Sender<WorkerState>,
-    /// It has none until its first claim. Whoever writes its holding has this lock.
+    /// The worker has no id until its first claim. Whoever writes its holding has this lock.
     pub(super) id: Mutex<Option<String>>,
-    /// It is locked after `id`.
+    /// The journal is locked after `id`.
     pub(super) journal: Mutex<Journal>,
     pub(super) on_wait: Notify,
 }
@@ -59,12 +59,12 @@ impl WorkerCore {
     }
 
     pub(super) async fn until(&self, is_reached: impl FnMut(&WorkerState) -> bool) {
-        // It cannot fail, since the sender is ours.
+        // The wait cannot fail, since the sender is ours.
         let _ = self.state.subscribe().wait_for(is_reached).await;
     }
 
-    /// Notes in the store that these items were `released`, or else writes anew all that it holds. It does
-    /// neither if the worker has stopped.
+    /// Notes in the store that these items were `released`, or else writes anew all that the worker holds.
+    /// It does neither if the worker has stopped.
     pub(super) async fn write_holding(&self, released: Option<&RangeSet<u64>>) -> Result<()> {
         let id = self.id.lock().await;
         let Some(id) = id

@@ -62,7 +62,7 @@ impl Task {
         }
     }
 
-    /// It begins when a claim first has to wait, since until then nobody needs the lost items.
+    /// Watching begins when a claim first has to wait, since until then nobody needs the lost items.
     async fn watch(&self) -> Infallible {
         let core = &self.core;
         let mut watcher = Watcher::new(&core.run, &core.holdings, &self.id);
@@ -111,7 +111,7 @@ impl Task {
 }
 
 impl Drop for Task {
-    /// Its runtime may have shut down, and then no call must wait for it.
+    /// The task's runtime may have shut down, and then no call must wait for the task.
     fn drop(&mut self) {
         let message =
             "the runtime of this worker's first claim has shut down; join the ledger anew";

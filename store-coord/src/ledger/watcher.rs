@@ -78,7 +78,7 @@ impl<'a> Watcher<'a> {
         Ok(())
     }
 
-    /// Or the observer would take calls that are slow for an outage, and never judge.
+    /// Runs `calls` while the looks go on. Otherwise the observer would take slow calls for an outage, and never judge.
     async fn while_looking<T>(&mut self, calls: impl Future<Output = Result<T>>) -> Result<T> {
         let interval = look_interval(self.holdings.liveness.ttl);
         let looking = async {
@@ -98,7 +98,8 @@ impl<'a> Watcher<'a> {
 
     async fn recover(&mut self, record: Record<Recovery>) -> Result<Record<Recovery>> {
         let (run, holdings, store) = (self.run, self.holdings, &*self.run.store);
-        // In the order in which an item passes through them, so that none is missed on its way.
+        // The cursor, the holdings and the log are read in the order in which an item passes through them, so
+        // that no item is missed on its way.
         let reading = async {
             let cursor: u64 = (read_json(store, &run.keys.cursor()).await?).unwrap_or(0);
             Ok((cursor, holdings.read_all().await?, run.checkpoint().await?))

@@ -19,10 +19,10 @@ use crate::ranges::Ranges;
 /// A worker that holds more ranges than this asks whether others have finished them.
 const FEW_RANGES: usize = 64;
 
-/// Dropping it gives back what it holds.
+/// Dropping a worker gives back what it holds.
 pub(super) struct Worker {
     core: Arc<WorkerCore>,
-    /// How many ranges it held when it had last asked.
+    /// How many ranges the worker still held after it last asked which are finished.
     ranges_left: AtomicUsize,
 }
 
@@ -77,7 +77,7 @@ impl Worker {
             return Ok(None);
         };
         journal.is_current = true;
-        // Only now, with no await left, so that a claim that fails or is dropped holds nothing.
+        // The items are held only once no await is left, so that a claim that fails or is dropped holds nothing.
         core.update(|state| state.held.extend(items.iter().cloned()));
         Ok((!items.is_empty()).then_some(items))
     }
@@ -94,7 +94,7 @@ impl Worker {
         Ok(id)
     }
 
-    /// Gives `None` if it has not tried, and so has written nothing.
+    /// Gives `None` if no item can be there, and then writes nothing.
     async fn take(
         &self,
         id: &str,
@@ -125,7 +125,7 @@ impl Worker {
         Ok(Some(items))
     }
 
-    /// Until another try is worth while. Workers that wait while they hold items may be waiting for
+    /// Waits until another try is worth while. Workers that wait while they hold items may be waiting for
     /// themselves or for each other, so only they have a deadline.
     async fn wait(&self) -> Result<()> {
         let (core, store) = (&self.core, &*self.core.run.store);
@@ -196,7 +196,7 @@ impl Worker {
             }
             core.state.borrow().left.clone().unwrap_or(Ok(()))
         };
-        // After a ttl, the others have found out by themselves.
+        // After a ttl, the other workers have found out by themselves.
         let timeout = store.info().timeout().min(core.holdings.liveness.ttl);
         writing_within(store, timeout, leaving).await
     }
