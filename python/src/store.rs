@@ -263,17 +263,14 @@ impl Store {
 
     #[pyo3(signature = (queue, timeout=None))]
     fn queue_pop(&self, py: Python<'_>, queue: Key, timeout: Option<Timeout>) -> Reply {
-        self.queue_pop_for(py, queue, Timeout(self.or_default(timeout)))
-    }
-
-    fn queue_pop_for(&self, py: Python<'_>, queue: Key, timeout: Timeout) -> Reply {
+        let timeout = self.or_default(timeout);
         self.call_in_session(py, move |session| async move {
             let store = &*session.store;
             if session.runner.is_async {
-                return session.pop_lines.pop(store, &queue.0, timeout.0).await;
+                return session.pop_lines.pop(store, &queue.0, timeout).await;
             }
             let queues = store.capability::<dyn Queues>()?;
-            queues.queue_pop_for(&queue.0, timeout.0).await
+            queues.queue_pop_for(&queue.0, timeout).await
         })
     }
 

@@ -43,7 +43,7 @@ def test_every_method(url_of, scheme):
             for item in "xyz":
                 store.queue_push("q", item)
             assert store.queue_len("q") == 3
-            pops = store.queue_pop("q"), store.queue_pop_for("q", 1), store.queue_try_pop("q")
+            pops = store.queue_pop("q"), store.queue_pop("q", 1), store.queue_try_pop("q")
             assert (*pops, store.queue_try_pop("q")) == (b"x", b"y", b"z", None)
     with pytest.raises(rankstore.ClosedError):
         store.get("a")

@@ -56,7 +56,6 @@ class Store(Closing[_native.Store]):
     append = awaited(_native.Store.append)
     queue_push = awaited(_native.Store.queue_push)
     queue_pop = awaited(_native.Store.queue_pop)
-    queue_pop_for = awaited(_native.Store.queue_pop_for)
     queue_try_pop = awaited(_native.Store.queue_try_pop)
     queue_len = awaited(_native.Store.queue_len)
     leases = awaited(_native.Store.leases)
