@@ -8,12 +8,14 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use rankstore::Result;
+use rankstore::backend::Deadline;
 
 use crate::engine::Engine;
 use crate::errors::{OrRaise, invalid};
@@ -48,7 +50,21 @@ impl Runner {
         self.call(py, async { work.await.map(|()| NONE) })
     }
 
-    /// For a result that takes the GIL to build.
+    /// Ends a `with` block by `leaving`, which gets no longer than a closing does. If the block
+    /// `has_failed`, an error from `leaving` is dropped, since it would hide the block's own exception.
+    pub(crate) fn leave_block(
+        self,
+        py: Python<'_>,
+        has_failed: bool,
+        leaving: impl Work<()>,
+    ) -> Reply {
+        self.perform(py, async move {
+            let left = Deadline::for_closing(Duration::MAX).run(leaving).await;
+            left.filter(|_| !has_failed).unwrap_or(Ok(()))
+        })
+    }
+
+    /// Runs work whose result takes the GIL to build.
     pub(crate) fn call_then<T: Send + 'static>(
         self,
         py: Python<'_>,

@@ -1,10 +1,8 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyIterator};
-use rankstore::backend::Deadline;
 
 use crate::arguments::Timeout;
 use crate::call::Reply;
@@ -73,15 +71,9 @@ impl Lease {
         if self.session.is_inherited() {
             return Ok(py.None());
         }
-        let (lease, has_failed) = (Arc::clone(&self.lease), kind.is_some());
-        self.session.runner.perform(py, async move {
-            // A lease that is not released runs out. So this waits no longer than closing does, and a failure
-            // does not hide the block's own exception.
-            let released = Deadline::for_closing(Duration::MAX)
-                .run(lease.release())
-                .await;
-            released.filter(|_| !has_failed).unwrap_or(Ok(()))
-        })
+        // A lease that is not released in time runs out.
+        let lease = Arc::clone(&self.lease);
+        (self.session.runner).leave_block(py, kind.is_some(), async move { lease.release().await })
     }
 }
 

@@ -1,11 +1,9 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyRange};
-use rankstore::backend::Deadline;
 
 use crate::arguments::{Handle, Timeout, is_text, wrong_type};
 use crate::call::{Reply, Work};
@@ -137,14 +135,9 @@ impl Ledger {
         if kind.is_none() || self.session.is_inherited() {
             return self.close(py);
         }
+        // Items that are not given back in time come back after the ttl.
         let ledger = self.ledger.clone();
-        self.session.runner.perform(py, async move {
-            // A failure must not hide the block's own exception. The items then come back after the ttl.
-            Deadline::for_closing(Duration::MAX)
-                .run(ledger.close())
-                .await;
-            Ok(())
-        })
+        (self.session.runner).leave_block(py, true, async move { ledger.close().await })
     }
 
     fn checkpoint(&self, py: Python<'_>) -> Reply {

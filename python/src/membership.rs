@@ -1,9 +1,7 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use rankstore::backend::Deadline;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
 use crate::arguments::{Handle, Timeout, in_range};
@@ -130,17 +128,13 @@ impl Membership {
         let Some(error) = error.filter(|error| !is_clean_exit(error)) else {
             return self.leave(py);
         };
-        let deed = format!("failed with {}", error.repr()?);
+        let reason = format!("failed with {}", error.repr()?);
         // The exception that is on its way says more than a failure to report it would.
         let Ok(mut membership) = self.claim(py) else {
             return Ok(py.None());
         };
-        self.member.session.runner.perform(py, async move {
-            Deadline::for_closing(Duration::MAX)
-                .run(membership.quit(&deed))
-                .await;
-            Ok(())
-        })
+        let quitting = async move { membership.quit(&reason).await };
+        self.member.session.runner.leave_block(py, true, quitting)
     }
 
     fn __repr__(&self) -> &str {
