@@ -9,7 +9,6 @@ use pyo3::types::{PyBool, PyByteArray, PyBytes, PyFloat, PyInt, PyMemoryView, Py
 use rankstore::backend::Deadline;
 
 use crate::errors::invalid;
-use crate::store::Store;
 
 /// A rank or a size.
 pub(crate) fn in_range(py: Python<'_>, what: &str, given: i64) -> PyResult<u32> {
@@ -179,27 +178,5 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
         Ok(Self(
             Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
         ))
-    }
-}
-
-/// Three classes are named `Store`, so the error for the wrong one has its module.
-pub(crate) struct Handle<'py>(Bound<'py, Store>);
-
-impl std::ops::Deref for Handle<'_> {
-    type Target = Store;
-
-    fn deref(&self) -> &Store {
-        self.0.get()
-    }
-}
-
-impl<'py> FromPyObject<'_, 'py> for Handle<'py> {
-    type Error = PyErr;
-
-    fn extract(store: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        match store.cast::<Store>() {
-            Ok(store) => Ok(Self(store.to_owned())),
-            Err(_) => Err(wrong_type("store must be a rankstore.Store", &store)),
-        }
     }
 }

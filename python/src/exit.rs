@@ -7,11 +7,12 @@ use crate::engine::Engine;
 /// Called once in each process that opens a store.
 pub(crate) fn watch(py: Python<'_>) -> PyResult<()> {
     let hooks = py.import("rankstore._exit")?;
-    hooks.call_method1("watch", (watch_status(),)).map(drop)
+    let arguments = (wrap_pyfunction!(close_all, py)?, watch_status());
+    hooks.call_method1("watch", arguments).map(drop)
 }
 
 #[pyfunction]
-pub(crate) fn close_all(py: Python<'_>, is_dying: bool) -> PyResult<()> {
+fn close_all(py: Python<'_>, is_dying: bool) -> PyResult<()> {
     let Some(engine) = Engine::existing() else {
         return Ok(());
     };

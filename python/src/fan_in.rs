@@ -7,10 +7,11 @@ use pyo3::prelude::*;
 use rankstore::{Bytes, Contributions, Delivery, Result};
 use tokio::sync::oneshot;
 
-use crate::arguments::{Handle, Pairs, Timeout, Value, wrong_type};
+use crate::arguments::{Pairs, Timeout, Value, wrong_type};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid};
 use crate::session::Session;
+use crate::store::StoreArgument;
 
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct RoundResult(rankstore::RoundResult);
@@ -40,7 +41,7 @@ impl FanIn {
     #[pyo3(signature = (store, name, fan_in, timeout=None, rounds_kept=None))]
     fn new(
         py: Python<'_>,
-        store: Handle<'_>,
+        store: StoreArgument<'_>,
         name: &str,
         fan_in: u32,
         timeout: Option<Timeout>,

@@ -3,11 +3,12 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use rankstore::{Member, Result};
 
-use crate::arguments::{Handle, Timeout, Value, in_range};
+use crate::arguments::{Timeout, Value, in_range};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid};
 use crate::exclusive::Exclusive;
 use crate::session::Session;
+use crate::store::StoreArgument;
 
 pub(crate) fn member(
     py: Python<'_>,
@@ -36,7 +37,7 @@ pub(crate) struct Group {
 #[pyfunction]
 pub(crate) fn join_group(
     py: Python<'_>,
-    store: Handle<'_>,
+    store: StoreArgument<'_>,
     name: String,
     rank: Option<i64>,
     world_size: Option<i64>,
@@ -69,7 +70,7 @@ impl Group {
     #[pyo3(signature = (store, name, rank=None, world_size=None, timeout=None))]
     fn new(
         py: Python<'_>,
-        store: Handle<'_>,
+        store: StoreArgument<'_>,
         name: String,
         rank: Option<i64>,
         world_size: Option<i64>,

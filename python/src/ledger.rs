@@ -5,10 +5,11 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyRange};
 
-use crate::arguments::{Handle, Timeout, is_text, wrong_type};
+use crate::arguments::{Timeout, is_text, wrong_type};
 use crate::call::{Reply, Work};
 use crate::errors::invalid;
 use crate::session::Session;
+use crate::store::StoreArgument;
 
 /// Of consecutive items, in one call. An iterable may be far longer than memory.
 const MOST_RANGES: usize = 1 << 24;
@@ -23,7 +24,7 @@ pub(crate) struct Ledger {
 impl Ledger {
     fn made_by<W: Work<rankstore::Ledger>>(
         py: Python<'_>,
-        store: &Handle<'_>,
+        store: &StoreArgument<'_>,
         make: impl FnOnce(Arc<dyn rankstore::Store>) -> W + Send + 'static,
     ) -> Reply {
         store.call_in_session(py, |session| async {
@@ -55,7 +56,7 @@ impl Ledger {
     #[pyo3(signature = (store, name, items, *, ttl=None))]
     fn start(
         py: Python<'_>,
-        store: Handle<'_>,
+        store: StoreArgument<'_>,
         name: String,
         items: u64,
         ttl: Option<Timeout>,
@@ -69,7 +70,7 @@ impl Ledger {
     #[pyo3(signature = (store, name, checkpoint, *, ttl=None))]
     fn resume(
         py: Python<'_>,
-        store: Handle<'_>,
+        store: StoreArgument<'_>,
         name: String,
         checkpoint: &Bound<'_, PyAny>,
         ttl: Option<Timeout>,
@@ -89,7 +90,7 @@ impl Ledger {
     }
 
     #[staticmethod]
-    fn join(py: Python<'_>, store: Handle<'_>, name: String) -> Reply {
+    fn join(py: Python<'_>, store: StoreArgument<'_>, name: String) -> Reply {
         Self::made_by(py, &store, move |store| async move {
             rankstore::Ledger::join(store, &name).await
         })

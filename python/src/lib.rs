@@ -47,7 +47,6 @@ mod _native {
     #[pymodule_export]
     use super::{
         call::{Call, Wakeups},
-        exit::close_all,
         fan_in::{Collected, FanIn, RoundResult, collect_round},
         group::{Group, join_group},
         job::Job,

@@ -4,12 +4,12 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use crate::arguments::{Handle, Timeout, in_range};
+use crate::arguments::{Timeout, in_range};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid, raise};
 use crate::exclusive::Exclusive;
 use crate::session::{Connection, Session};
-use crate::store::Store;
+use crate::store::{Store, StoreArgument};
 
 /// A membership, its generations and their stores share this, so the member stays while one is in use.
 pub(crate) struct Member {
@@ -47,7 +47,7 @@ impl Membership {
     #[allow(clippy::too_many_arguments)] // They are Python's keywords.
     fn new(
         py: Python<'_>,
-        store: Handle<'_>,
+        store: StoreArgument<'_>,
         name: &str,
         min_size: i64,
         max_size: Option<i64>,

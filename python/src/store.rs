@@ -10,7 +10,7 @@ use rankstore::{
     Queues, StoreExt, StoreUrl,
 };
 
-use crate::arguments::{Key, Keys, Pairs, Timeout, Url, Value};
+use crate::arguments::{Key, Keys, Pairs, Timeout, Url, Value, wrong_type};
 use crate::call::{NONE, Output, Reply, Work};
 use crate::errors::OrRaise;
 use crate::lease::{Lease, Leases};
@@ -359,5 +359,28 @@ impl Store {
 
     fn __repr__(&self) -> String {
         format!("<rankstore.Store {}>", self.url)
+    }
+}
+
+/// A recipe's `store` argument. Three classes are named `Store`, so the error for the wrong one has its
+/// module.
+pub(crate) struct StoreArgument<'py>(Bound<'py, Store>);
+
+impl std::ops::Deref for StoreArgument<'_> {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        self.0.get()
+    }
+}
+
+impl<'py> FromPyObject<'_, 'py> for StoreArgument<'py> {
+    type Error = PyErr;
+
+    fn extract(store: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        match store.cast::<Store>() {
+            Ok(store) => Ok(Self(store.to_owned())),
+            Err(_) => Err(wrong_type("store must be a rankstore.Store", &store)),
+        }
     }
 }
