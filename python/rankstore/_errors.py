@@ -12,6 +12,10 @@ class StoreError(Exception):
     """For a group's call that timed out, the ranks that never came; or those that were lost."""
     outcome_unknown: bool = False
     """Whether a write that failed may have been applied."""
+    unknown_option: str | None = None
+    """For a URL with an option that its scheme does not take, that option's name."""
+    address_in_use: tuple[str, int] | None = None
+    """For a handle that cannot host its server because the port is taken, the host and the port."""
 
 
 class StoreTimeoutError(StoreError, TimeoutError):
@@ -103,14 +107,8 @@ _BY_KIND: dict[str, type[StoreError]] = {
 }
 
 
-def from_details(
-    kind: str, text: str, missing_keys: list[str], missing_ranks: list[int], outcome_unknown: bool
-) -> StoreError:
-    error = _BY_KIND.get(kind, StoreError)(text)
-    error.missing_keys = missing_keys
-    error.missing_ranks = missing_ranks
-    error.outcome_unknown = outcome_unknown
-    return error
+def of_kind(kind: str, text: str) -> StoreError:
+    return _BY_KIND.get(kind, StoreError)(text)
 
 
 def wrong_type(expected: str, found: object) -> TypeError:

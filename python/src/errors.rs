@@ -4,14 +4,14 @@ use rankstore::{Error, ErrorKind};
 /// The exception of the error's kind.
 pub(crate) fn raise(py: Python<'_>, error: Error) -> PyErr {
     let exception = py.import("rankstore._errors").and_then(|errors| {
-        let details = (
-            format!("{:?}", error.kind()),
-            error.to_string(),
-            error.missing_keys(),
-            error.missing_ranks(),
-            error.outcome_unknown(),
-        );
-        errors.call_method1("from_details", details)
+        let kind = format!("{:?}", error.kind());
+        let exception = errors.call_method1("of_kind", (kind, error.to_string()))?;
+        exception.setattr("missing_keys", error.missing_keys())?;
+        exception.setattr("missing_ranks", error.missing_ranks())?;
+        exception.setattr("outcome_unknown", error.outcome_unknown())?;
+        exception.setattr("unknown_option", error.unknown_option())?;
+        exception.setattr("address_in_use", error.address_in_use())?;
+        Ok(exception)
     });
     exception.map_or_else(|failure| failure, PyErr::from_value)
 }

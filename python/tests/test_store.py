@@ -60,6 +60,21 @@ def test_delete_prefix(url_of, scheme):
         assert store.delete_prefix("") == 1
 
 
+def test_errors_of_opening_name_the_option_or_the_address(port):
+    def failure(url):
+        with pytest.raises(rankstore.StoreError) as raised:
+            rankstore.open(url)
+        return raised.value.unknown_option, raised.value.address_in_use
+
+    assert failure("hash://?timeout=1&Colour=red") == ("colour", None)
+    assert failure("hash://?timeout=soon") == (None, None)
+    assert failure(f"tcp://127.0.0.1:{port}?psk=half&tail=1") == (None, None)
+    with rankstore.open(f"tcp://127.0.0.1:{port}?serve=true"):
+        hosting = f"tcp://localhost:{port}?serve=true"
+        assert failure(hosting) == (None, ("localhost", port))
+        assert failure(f"{hosting}&bind=127.0.0.1") == (None, ("127.0.0.1", port))
+
+
 def test_errors_have_their_class_and_details(port):
     store = rankstore.open("hash://", timeout=timedelta(milliseconds=10))
     assert (store.timeout, rankstore.open("hash://", math.inf).timeout) == (0.01, math.inf)

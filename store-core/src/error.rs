@@ -71,6 +71,8 @@ struct Details {
     store: Option<String>,
     missing_keys: Arc<[String]>,
     missing_ranks: Arc<[u32]>,
+    unknown_option: Option<String>,
+    address_in_use: Option<(String, u16)>,
     outcome_unknown: bool,
     is_unanswered: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
@@ -85,6 +87,8 @@ impl Error {
             store: None,
             missing_keys: Arc::default(),
             missing_ranks: Arc::default(),
+            unknown_option: None,
+            address_in_use: None,
             outcome_unknown: false,
             is_unanswered: false,
             source: None,
@@ -147,6 +151,19 @@ impl Error {
         self
     }
 
+    /// Sets the option that the URL's scheme does not take. The message should name it too.
+    pub(crate) fn with_unknown_option(mut self, name: Option<&str>) -> Self {
+        self.0.unknown_option = name.map(str::to_owned);
+        self
+    }
+
+    /// Sets the address on which another server listens. The message should name it too.
+    #[must_use]
+    pub fn with_address_in_use(mut self, host: impl Into<String>, port: u16) -> Self {
+        self.0.address_in_use = Some((host.into(), port));
+        self
+    }
+
     /// Marks the failed call as a write that may have been applied.
     #[must_use]
     pub fn with_unknown_outcome(mut self) -> Self {
@@ -174,6 +191,18 @@ impl Error {
     /// has ended, those that were lost.
     pub fn missing_ranks(&self) -> &[u32] {
         &self.0.missing_ranks
+    }
+
+    /// For a URL with an option that its scheme does not take, that option's name. A name that may be
+    /// the tail of a password is not given.
+    pub fn unknown_option(&self) -> Option<&str> {
+        self.0.unknown_option.as_deref()
+    }
+
+    /// For a handle that cannot host its server because the port is taken, the host and the port.
+    pub fn address_in_use(&self) -> Option<(&str, u16)> {
+        let (host, port) = self.0.address_in_use.as_ref()?;
+        Some((host, *port))
     }
 
     /// Whether the deadline passed while the store owed an answer. The

@@ -55,13 +55,19 @@ pub(crate) fn listen_for(endpoint: &Endpoint, bind: Option<SocketAddr>) -> Resul
         None => listen_by_host(endpoint, listen),
     };
     listener.map_err(|cause| {
-        let address = bind.map_or(endpoint.to_string(), |address| address.to_string());
-        let hint = match cause.kind() {
-            io::ErrorKind::AddrInUse => " (to join a server that runs there, add serve=false)",
-            _ => "",
+        let address = bind.map_or(endpoint.clone(), |address| {
+            Endpoint::new(address.ip().to_string(), address.port())
+        });
+        let message = format!("cannot host a server on {address}");
+        let error = match cause.kind() {
+            io::ErrorKind::AddrInUse => {
+                let hint = "to join a server that runs there, add serve=false";
+                Error::new(ErrorKind::Io, format!("{message} ({hint})"))
+                    .with_address_in_use(address.host(), address.port())
+            }
+            _ => Error::new(ErrorKind::Io, message),
         };
-        let message = format!("cannot host a server on {address}{hint}");
-        Error::new(ErrorKind::Io, message).with_source(cause)
+        error.with_source(cause)
     })
 }
 

@@ -1,7 +1,6 @@
 """Shares a hosted port within a process, as `TCPStore` does with `multi_tenant`."""
 
 import os
-import re
 from collections.abc import Callable
 
 import torch.distributed as dist
@@ -10,8 +9,6 @@ import rankstore
 from rankstore import _native
 
 from ._urls import Url
-
-_PORT_IN_USE = re.compile(r"cannot host a server on \[?(.+?)\]?:(\d+) \(to join")
 
 # By process id and port.
 _hosts: dict[tuple[int, int], "Connection"] = {}
@@ -36,10 +33,9 @@ class Connection:
         try:
             return cls(open_url(url))
         except rankstore.StoreIOError as error:
-            taken = _PORT_IN_USE.search(str(error))
-            if taken is None:
+            if error.address_in_use is None:
                 raise
-            server = _own_server(taken[1], int(taken[2])) if is_multi_tenant else None
+            server = _own_server(*error.address_in_use) if is_multi_tenant else None
             if server is None:
                 raise dist.DistNetworkError(str(error)) from error
         joining = Url.parse(url)

@@ -117,12 +117,12 @@ def _connect(url: Url, open_url: Callable[[str], rankstore.Store]) -> Connection
         try:
             return Connection.open(str(url), open_url, is_multi_tenant=True)
         except rankstore.BadUrlError as error:
-            unknown = [name for name in url.options if f'unknown option "{name}"' in str(error)]
+            unknown = error.unknown_option
             # One that was meant to turn TLS on must not be dropped.
-            if not _is_stock(url) or not unknown or re.search("ssl|tls|tsl|cert", unknown[0]):
+            if not _is_stock(url) or unknown not in url.options or re.search("ssl|tls|tsl|cert", unknown):
                 raise
             _warn(f"an {error}")
-            url.pop(unknown[0])
+            url.pop(unknown)
 
 
 def _is_stock(url: Url) -> bool:

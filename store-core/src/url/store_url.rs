@@ -9,7 +9,7 @@ use super::duration::parse_duration;
 use super::endpoint::Endpoint;
 use super::options::Options;
 use super::percent::escape;
-use super::secrets::{Secrets, shown_value};
+use super::secrets::{Secrets, is_secret, shown_value};
 use crate::error::bad_url;
 use crate::info::DEFAULT_TIMEOUT;
 use crate::text::HIDDEN;
@@ -268,8 +268,16 @@ impl StoreUrl {
     pub fn finish(&self) -> Result<StoreInfo> {
         let timeout = self.timeout()?;
         self.place_in_job()?;
-        self.options.reject_unread(&self.scheme)?;
+        (self.options.reject_unread(&self.scheme))
+            .map_err(|error| error.with_unknown_option(self.first_unread_option()))?;
         Ok(StoreInfo::new(self.to_string()).with_timeout(timeout))
+    }
+
+    /// Gives `None` for an option after a secret, since its name may be that secret's tail.
+    fn first_unread_option(&self) -> Option<&str> {
+        let &(unread, _) = self.options.unread().first()?;
+        let mut names = self.options.pairs().iter().map(|(name, _)| &**name);
+        (names.find(|&name| name == unread || is_secret(name))).filter(|&name| name == unread)
     }
 
     /// The same URL, with no option asked for yet.
