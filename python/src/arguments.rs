@@ -31,9 +31,9 @@ pub(crate) fn is_text(value: &Bound<'_, PyAny>) -> bool {
         || value.is_instance_of::<PyMemoryView>()
 }
 
-pub(crate) struct Url(pub(crate) String);
+pub(crate) struct UrlText(pub(crate) String);
 
-impl<'py> FromPyObject<'_, 'py> for Url {
+impl<'py> FromPyObject<'_, 'py> for UrlText {
     type Error = PyErr;
 
     fn extract(url: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {

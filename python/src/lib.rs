@@ -20,6 +20,7 @@ mod relay;
 mod session;
 mod store;
 mod torch;
+mod url;
 
 use std::ffi::OsString;
 
@@ -60,6 +61,7 @@ mod _native {
             check_names, hosted_port, leave, open_as, peek, place, prefixed, seconds,
             timeout_seconds, wait_names,
         },
+        url::Url,
     };
 
     #[pymodule_init]

@@ -10,7 +10,7 @@ use rankstore::{
     Queues, StoreExt, StoreUrl,
 };
 
-use crate::arguments::{Key, Keys, Pairs, Timeout, Url, Value, wrong_type};
+use crate::arguments::{Key, Keys, Pairs, Timeout, UrlText, Value, wrong_type};
 use crate::call::{NONE, Output, Reply, Work};
 use crate::errors::OrRaise;
 use crate::lease::{Lease, Leases};
@@ -30,12 +30,12 @@ pub(crate) struct Store {
 
 #[pyfunction]
 #[pyo3(signature = (url, timeout=None))]
-pub(crate) fn open(py: Python<'_>, url: Url, timeout: Option<Timeout>) -> Reply {
+pub(crate) fn open(py: Python<'_>, url: UrlText, timeout: Option<Timeout>) -> Reply {
     Store::open(py, url.0.parse().or_raise(py)?, timeout, false)
 }
 
 #[pyfunction]
-pub(crate) fn open_async(py: Python<'_>, url: Url, timeout: Option<Timeout>) -> Reply {
+pub(crate) fn open_async(py: Python<'_>, url: UrlText, timeout: Option<Timeout>) -> Reply {
     Store::open(py, url.0.parse().or_raise(py)?, timeout, true)
 }
 

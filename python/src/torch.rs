@@ -13,6 +13,7 @@ use crate::call::Reply;
 use crate::errors::OrRaise;
 use crate::group::member;
 use crate::store::Store;
+use crate::url::Url;
 
 /// The rank and the world size, from the launcher where they are not given.
 #[pyfunction]
@@ -43,12 +44,12 @@ pub(crate) fn seconds(py: Python<'_>, text: &str) -> PyResult<f64> {
 #[pyfunction]
 pub(crate) fn open_as(
     py: Python<'_>,
-    url: &str,
+    url: &Url,
     rank: u32,
     world_size: Option<u32>,
     timeout: Option<Timeout>,
 ) -> Reply {
-    let url = store_tcp::with_rank(url.parse().or_raise(py)?, rank, world_size);
+    let url = store_tcp::with_rank(url.0.clone(), rank, world_size);
     Store::open(py, url, timeout, false)
 }
 

@@ -7,8 +7,7 @@ import torch.distributed as dist
 
 import rankstore
 from rankstore import _native
-
-from ._urls import Url
+from rankstore._native import Url
 
 # By process id and port.
 _hosts: dict[tuple[int, int], "Connection"] = {}
@@ -28,7 +27,7 @@ class Connection:
 
     @classmethod
     def open(
-        cls, url: str, open_url: Callable[[str], rankstore.Store], is_multi_tenant: bool
+        cls, url: Url, open_url: Callable[[Url], rankstore.Store], is_multi_tenant: bool
     ) -> "Connection":
         try:
             return cls(open_url(url))
@@ -38,9 +37,7 @@ class Connection:
             server = _own_server(*error.address_in_use) if is_multi_tenant else None
             if server is None:
                 raise dist.DistNetworkError(str(error)) from error
-        joining = Url.parse(url)
-        joining.set("serve", "false")
-        connection = cls(open_url(str(joining)), server)
+        connection = cls(open_url(url.with_options(serve="false")), server)
         if isinstance(server, Connection):
             server._users += 1
         return connection

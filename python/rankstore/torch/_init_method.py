@@ -9,13 +9,14 @@ import torch.distributed as dist
 
 import rankstore
 from rankstore import _native
+from rankstore._native import Url
 
 from . import _lifetime
 from ._attempt import on_attempts_server
 from ._connection import Connection
 from ._runs import remove_earlier_runs
 from ._store import Store, translated
-from ._urls import PREFIX, Url
+from ._urls import PREFIX, from_pytorch, without_pytorch_options
 
 _STOCK_SCHEMES = ("tcp", "env", "file")
 _SERVER_OPTIONS = {"prefix", "timeout", "serve", "reconnect", "protocol"}
@@ -40,15 +41,16 @@ def _rendezvous(
     text: str, timeout: timedelta | None = None, **_: object
 ) -> Iterator[tuple[object, int, int]]:
     global _has_joined_before
-    url = Url.parse(text)
+    url = from_pytorch(text)
     rank, world_size = _place(url)
+    url = url.with_options(rank=None, world_size=None)
     if url.scheme in _STOCK_SCHEMES:
-        _drop_what_pytorch_ignores(url)
-    attempts = _on_attempts_server(url)
-    url = attempts or url
-    if _is_agents_store(url) and url.get("serve") is None:
-        url.set("serve", "false")
-    if url.get("timeout") is not None:
+        url = _without_what_pytorch_ignores(url)
+    attempt_url = _on_attempts_server(url)
+    url = attempt_url or url
+    if _is_agents_store(url) and "serve" not in url.options:
+        url = url.with_options(serve="false")
+    if "timeout" in url.options:
         timeout = None
 
     join = partial(_join, url, rank, world_size, timeout)
@@ -64,7 +66,7 @@ def _rendezvous(
 
     _living_runs.add(run)
     # A server that a rank or an agent hosts goes with the job.
-    if rank == 0 and world_size is not None and not (release or attempts):
+    if rank == 0 and world_size is not None and not (release or attempt_url):
         remove_earlier_runs(handle, "torch/", _living_runs)
 
     def end() -> None:
@@ -91,10 +93,10 @@ def _join(
     key = (os.getpid(), str(url), rank, world_size, *environment)
     handle, release = _handles.get(key), None
     if handle is None:
-        connection = _connect(url, lambda text: _native.open_as(text, rank, world_size, timeout))
+        connection = _connect(url, lambda url: _native.open_as(url, rank, world_size, timeout))
         handle = connection.handle
-        if connection.holds_port or _is_hosted_by_rank_0(Url.parse(handle.url)):
-            linger = _LINGER if url.get("linger") is None else None
+        if connection.holds_port or _is_hosted_by_rank_0(Url(handle.url)):
+            linger = None if "linger" in url.options else _LINGER
             release = partial(connection.release, partial(_native.leave, linger=linger))
         else:
             _handles[key] = handle
@@ -111,18 +113,19 @@ def _join(
         raise
 
 
-def _connect(url: Url, open_url: Callable[[str], rankstore.Store]) -> Connection:
-    url = Url.parse(str(url))
+def _connect(url: Url, open_url: Callable[[Url], rankstore.Store]) -> Connection:
     while True:
         try:
-            return Connection.open(str(url), open_url, is_multi_tenant=True)
+            return Connection.open(url, open_url, is_multi_tenant=True)
         except rankstore.BadUrlError as error:
             unknown = error.unknown_option
-            # One that was meant to turn TLS on must not be dropped.
-            if not _is_stock(url) or unknown not in url.options or re.search("ssl|tls|tsl|cert", unknown):
+            if unknown is None or unknown not in url.options or not _is_stock(url):
+                raise
+            # An option that was meant to turn TLS on must not be dropped.
+            if re.search("ssl|tls|tsl|cert", unknown):
                 raise
             _warn(f"an {error}")
-            url.pop(unknown)
+            url = url.with_options(**{unknown: None})
 
 
 def _is_stock(url: Url) -> bool:
@@ -133,7 +136,7 @@ def _is_stock(url: Url) -> bool:
 
 def _place(url: Url) -> tuple[int, int | None]:
     """The rank and the world size. A group of `init_rpc` that ranks can join later has no size."""
-    is_dynamic = url.get("world_size") == "-1" and not os.environ.get("WORLD_SIZE")
+    is_dynamic = url.options.get("world_size") == "-1" and not os.environ.get("WORLD_SIZE")
     rank, world_size = _number(url, "rank"), _number(url, "world_size")
     if is_dynamic:
         return _native.place(rank, _LARGEST_WORLD)[0], None
@@ -141,7 +144,7 @@ def _place(url: Url) -> tuple[int, int | None]:
 
 
 def _number(url: Url, name: str) -> int | None:
-    text = url.pop(name)
+    text = url.options.get(name)
     # PyTorch writes -1 for a world size that was not given.
     if text is None or text == "-1":
         return None
@@ -150,23 +153,18 @@ def _number(url: Url, name: str) -> int | None:
     return int(text)
 
 
-def _drop_what_pytorch_ignores(url: Url) -> None:
-    # It chooses between PyTorch's own servers, and a port is shared in any case.
-    url.pop("use_libuv")
-    url.pop("multi_tenant")
-    if not url.location.startswith("//"):
-        return
-    host, slash, path = url.location[2:].partition("/")
-    if url.scheme == "tcp" and "@" in host:
+def _without_what_pytorch_ignores(url: Url) -> Url:
+    has_host = url.authority not in ("", "localhost" if url.scheme == "file" else "")
+    if url.scheme == "tcp" and url.has_credentials:
         _warn("the user in a tcp:// URL")
-        host = host.rpartition("@")[2]
-    elif url.scheme != "tcp" and host not in ("", "localhost" if url.scheme == "file" else ""):
+    elif url.scheme != "tcp" and (url.has_credentials or has_host):
         _warn(f"the host, which is what follows the two slashes of {url.scheme}://")
-        host = ""
-    if url.scheme != "file" and path.strip("/"):
+        url = url.with_authority("")
+    if url.scheme != "file" and url.path:
         _warn(f"the path in {url.scheme}://; for a namespace write ?prefix=NAME")
-        path = ""
-    url.location = f"//{host}{slash}{path}"
+        url = url.without_path()
+    # An `init_method` shares its port whatever `multi_tenant` says.
+    return without_pytorch_options(url.without_credentials())
 
 
 def _warn(what: str) -> None:
@@ -178,19 +176,21 @@ def _on_attempts_server(url: Url) -> Url | None:
     # Any other option is meant for the job's store.
     if url.scheme != "env" or url.options.keys() - _SERVER_OPTIONS:
         return None
-    server = on_attempts_server(Url.parse(os.environ.get("RANKSTORE_URL", "")))
-    if server is not None:
-        if (prefix := url.get("prefix")) is not None:
-            server.set("prefix", prefix and f"{server.get('prefix')}/{prefix}")
-        server.options = {**url.options, **server.options}
-    return server
+    server = on_attempts_server(os.environ.get("RANKSTORE_URL", ""))
+    if server is None:
+        return None
+    options = {**url.options, **server.options}
+    if (prefix := url.options.get("prefix")) is not None:
+        # An empty prefix stays empty, for `open` to refuse.
+        options["prefix"] = prefix and f"{options['prefix']}/{prefix}"
+    return server.with_options(**options)
 
 
 def _is_agents_store(url: Url) -> bool:
     port = os.environ.get("MASTER_PORT")
     is_hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return is_hosted and url.scheme == "tcp" and url.location.rstrip("/").endswith(f":{port}")
+    return is_hosted and url.scheme == "tcp" and url.authority.endswith(f":{port}")
 
 
 def _is_hosted_by_rank_0(url: Url) -> bool:
-    return url.scheme == "tcp" and url.get("rank") is not None and url.get("serve") is None
+    return url.scheme == "tcp" and "rank" in url.options and "serve" not in url.options

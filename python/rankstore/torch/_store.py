@@ -1,16 +1,16 @@
 from collections.abc import Callable, Mapping, Sequence, Sized
 from datetime import timedelta
 from typing import ParamSpec, TypeVar
-from urllib.parse import unquote
 
 import torch.distributed as dist
 
 import rankstore
 from rankstore import _native
 from rankstore._errors import wrong_type
+from rankstore._native import Url
 
 from ._connection import Connection
-from ._urls import Url
+from ._urls import without_pytorch_options
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -27,10 +27,6 @@ _NETWORK_ERRORS = (
     rankstore.CredentialsRefusedError,
     rankstore.StoreResetError,
 )
-_SWITCH = {
-    **dict.fromkeys(("true", "1", "yes", "on"), True),
-    **dict.fromkeys(("false", "0", "no", "off"), False),
-}
 
 # PyTorch's C++ does not keep a store's Python object alive, and never says when it is done with it.
 _instances: list["Store"] = []
@@ -59,19 +55,12 @@ def _check_text(name: str, given: object) -> None:
 
 def _connect(text: str, timeout: float | timedelta | None) -> Connection:
     """Also takes the arguments of `TCPStore` that only make sense beside PyTorch."""
-    url = Url.parse(text)
-    # It chooses between PyTorch's own servers.
-    use_libuv, multi_tenant = url.pop("use_libuv"), url.pop("multi_tenant")
-    if use_libuv is not None or multi_tenant is not None:
-        text = str(url)
-        if url.repeated:
-            raise rankstore.BadUrlError(f"the option {url.repeated[0]!r} is given twice")
-    is_multi_tenant = _SWITCH.get("false" if multi_tenant is None else multi_tenant.strip().lower())
-    if is_multi_tenant is None:
-        raise rankstore.BadUrlError(
-            f"bad option multi_tenant={multi_tenant!r}: write true or false"
-        )
-    return Connection.open(text, lambda text: rankstore.open(text, timeout), is_multi_tenant)
+    url = Url(text)
+    return Connection.open(
+        without_pytorch_options(url),
+        lambda url: rankstore.open(str(url), timeout),
+        is_multi_tenant=bool(url.bool_option("multi_tenant")),
+    )
 
 
 class Store(dist.Store):
@@ -98,23 +87,23 @@ class Store(dist.Store):
     @property
     def host(self) -> str:
         """As on `TCPStore`. Only `tcp://` has it."""
-        return self._location("tcp").rpartition(":")[0].strip("[]")
+        return self._url("tcp").endpoint()[0]
 
     @property
     def port(self) -> int:
         """As on `TCPStore`, so the real port if that was 0. Only `tcp://` has it."""
-        return int(self._location("tcp").rpartition(":")[2])
+        return self._url("tcp").endpoint()[1]
 
     @property
     def path(self) -> str:
         """As on `FileStore`. Only `file://` has it."""
-        return self._location("file").removeprefix("localhost")
+        return self._url("file").path
 
-    def _location(self, scheme: str) -> str:
-        url = Url.parse(self.handle.url)
+    def _url(self, scheme: str) -> Url:
+        url = Url(self.handle.url)
         if url.scheme != scheme:
             raise AttributeError(f"only a {scheme}:// store has this attribute")
-        return unquote(url.location.removeprefix("//"))
+        return url
 
     def set(self, key: _Text, value: _Text) -> None:
         translated(self.handle.set, key, value)

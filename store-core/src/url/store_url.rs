@@ -134,6 +134,11 @@ impl StoreUrl {
         self.options.read(name)
     }
 
+    /// All options, decoded and in their order. Listing them makes no name known.
+    pub fn options(&self) -> impl Iterator<Item = (&str, &str)> {
+        (self.options.pairs().iter()).map(|(name, value)| (&**name, &**value))
+    }
+
     /// An option, parsed by its type.
     pub fn parsed_option<T: FromStr<Err: fmt::Display>>(&self, name: &str) -> Result<Option<T>> {
         self.option_with(name, T::from_str)
@@ -236,6 +241,27 @@ impl StoreUrl {
         self
     }
 
+    /// Removes an option, if it is set.
+    #[must_use]
+    pub fn without_option(mut self, name: &str) -> Self {
+        self.options.take(name);
+        self
+    }
+
+    /// Removes the user and the password.
+    #[must_use]
+    pub fn without_credentials(mut self) -> Self {
+        (self.username, self.password) = (None, None);
+        self
+    }
+
+    /// Removes the path.
+    #[must_use]
+    pub fn without_path(mut self) -> Self {
+        self.path.clear();
+        self
+    }
+
     /// Sets the `timeout` option. [`Duration::MAX`] means no deadline.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
@@ -276,8 +302,8 @@ impl StoreUrl {
     /// Gives `None` for an option after a secret, since its name may be that secret's tail.
     fn first_unread_option(&self) -> Option<&str> {
         let &(unread, _) = self.options.unread().first()?;
-        let mut names = self.options.pairs().iter().map(|(name, _)| &**name);
-        (names.find(|&name| name == unread || is_secret(name))).filter(|&name| name == unread)
+        let mut earlier = self.options().take_while(|&(name, _)| name != unread);
+        (!earlier.any(|(name, _)| is_secret(name))).then_some(unread)
     }
 
     /// The same URL, with no option asked for yet.

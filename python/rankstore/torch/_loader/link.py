@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import rankstore
 from rankstore import _native
+from rankstore._native import Url
 
 from .._attempt import on_attempts_server
-from .._urls import Url
 
 _Result = TypeVar("_Result")
 
@@ -22,11 +22,11 @@ def _copied(store: rankstore.Store) -> rankstore.Store | None:
 
 class Link:
     def __init__(self, store: rankstore.Store) -> None:
-        url = Url.parse(store.url)
+        url = Url(store.url)
         # A closed handle cannot be copied. This connects only if it is used.
         self._spare = _copied(store)
         # A generation's store is more than its URL: it ends with the generation.
-        if self._spare is not None and (server := on_attempts_server(url)):
+        if self._spare is not None and (server := on_attempts_server(store.url)):
             store = rankstore.open(str(server), store.timeout)
             self._spare = _copied(store)
         self._store, self.url, self.timeout = store, store.url, store.timeout

@@ -13,9 +13,9 @@ from torch.distributed.elastic import rendezvous
 
 import rankstore
 from rankstore import _native
+from rankstore._native import Url
 
 from .._attempt import SERVER_VARIABLE
-from .._urls import Url
 from .agent_store import AgentStore
 from .settings import Settings, bracketed, log
 from .worker_server import WorkerServer, is_hosted_by_agent
@@ -23,6 +23,8 @@ from .worker_server import WorkerServer, is_hosted_by_agent
 _UNNAMED = "none"
 # An agent that hosts the store says so here.
 _HOSTED = "torchrun/hosted"
+# The options that describe this agent, and so must not reach its workers.
+_AGENT_OPTIONS = ("serve", "bind", "linger", "rank", "world_size", "wait_for_workers")
 _FIRST_REPORT = 10.0
 _RAREST_REPORT = 600.0
 # How often a wait looks at its deadline and at the store's health, in seconds.
@@ -31,16 +33,15 @@ _TIME_TO_RESUME = 2.0
 
 
 def _open(settings: Settings) -> rankstore.Store:
-    url = Url.parse(str(settings.url))
-    if (settings.hosts_if_free or url.get("serve") == "true") and url.get("linger") is None:
+    url = settings.url
+    may_host = settings.hosts_if_free or url.options.get("serve") == "true"
+    if may_host and "linger" not in url.options:
         # A host that has finished serves for as long as the others need.
-        url.set("linger", "none")
+        url = url.with_options(linger="none")
     if settings.hosts_if_free:
-        hosting = Url.parse(str(url))
-        hosting.set("serve", "true")
         # Otherwise a server is there, or another agent of this machine was quicker.
         with contextlib.suppress(rankstore.StoreIOError):
-            return rankstore.open(str(hosting), settings.read_timeout)
+            return rankstore.open(str(url.with_options(serve="true")), settings.read_timeout)
     return rankstore.open(str(url), settings.read_timeout)
 
 
@@ -151,22 +152,19 @@ class Handler(rendezvous.RendezvousHandler):
         """They inherit the agent's environment."""
         url = self._url_for_workers(attempt)
         # Not a relay: behind one, `rankstore status` cannot tell which ranks wait.
-        server = Url.parse(f"tcp://{bracketed(host)}:{port}")
-        server.set("serve", "false")
-        server.set("prefix", url.get("prefix"))
+        server = Url(f"tcp://{bracketed(host)}:{port}?serve=false")
+        server = server.with_options(prefix=url.options["prefix"])
         os.environ["RANKSTORE_URL"] = str(url)
         os.environ[SERVER_VARIABLE] = str(server) if is_hosted_by_agent() else ""
 
     def _url_for_workers(self, attempt: str) -> Url:
-        url = Url.parse(str(self._settings.url))
+        url = self._settings.url
         if url.scheme == "tcp":
             # With the real port, if that was 0.
-            url.location = Url.parse(self._store.url).location
-        for option in ("serve", "bind", "linger", "rank", "world_size", "wait_for_workers"):
-            url.pop(option)
-        parts = [url.get("prefix"), self._settings.run_id, f"attempt-{attempt}"]
-        url.set("prefix", "/".join(filter(None, parts)))
-        return url
+            url = url.with_authority(Url(self._store.url).authority)
+        parts = [url.options.get("prefix"), self._settings.run_id, f"attempt-{attempt}"]
+        prefix = "/".join(filter(None, parts))
+        return url.with_options(**dict.fromkeys(_AGENT_OPTIONS), prefix=prefix)
 
     def _join(self) -> rankstore.Generation:
         began = reported = time.monotonic()

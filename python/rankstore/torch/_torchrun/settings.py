@@ -16,8 +16,9 @@ from torch.distributed.elastic.rendezvous.utils import (
 )
 
 from rankstore import _native
+from rankstore._native import Url
 
-from .._urls import Url
+from .._urls import from_pytorch
 from .worker_server import is_hosted_by_agent
 
 log = logging.getLogger("rankstore.torchrun")
@@ -80,13 +81,13 @@ def _endpoint(text: str, conf: _Conf) -> tuple[Url, bool]:
     if not text or text.lower().startswith("env://"):
         text = os.environ.get("RANKSTORE_URL", "").strip() or text
     if ":/" in text:
-        url = Url.parse(text)
+        url = from_pytorch(text)
     elif store_type == "file":
         path = text or os.path.join(tempfile.mkdtemp(), "store")
-        url = Url.parse("file://" + quote(os.path.abspath(path)))
+        url = Url("file://" + quote(os.path.abspath(path)))
     else:
         host, port = parse_rendezvous_endpoint(text, _C10D_PORT)
-        url = Url.parse(f"tcp://{bracketed(host)}:{port}")
+        url = Url(f"tcp://{bracketed(host)}:{port}")
         if is_host is None:
             return url, _matches_machine_hostname(host)
     if url.scheme in ("env", "hash"):
@@ -95,7 +96,7 @@ def _endpoint(text: str, conf: _Conf) -> tuple[Url, bool]:
             "processes can share, such as tcp://HOST:PORT or redis://HOST"
         )
     if is_host and url.scheme == "tcp":
-        url.set("serve", "true")
+        url = url.with_options(serve="true")
     elif is_host:
         log.warning("--rdzv-conf is_host has no effect on a %s:// store", url.scheme)
     return url, False
