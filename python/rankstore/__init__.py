@@ -71,6 +71,6 @@ __all__ = [
     "open",
 ]
 
-# So that tracebacks and pickles name no private module.
+# Tracebacks and pickles must name no private module.
 for _error in (StoreError, *StoreError.__subclasses__()):
     _error.__module__ = __name__

@@ -60,13 +60,13 @@ class Store:
 
     @property
     def url(self) -> str:
-        """Without its password."""
+        """The URL, without its password."""
     @property
     def timeout(self) -> float:
         """The default deadline, in seconds."""
     @property
     def capabilities(self) -> frozenset[str]:
-        """The names of those that it has, such as Queues and PrefixDeletion."""
+        """The names of the store's capabilities, such as Queues and PrefixDeletion."""
     def set(self, key: _Key, value: _Value) -> None: ...
     def get(self, key: _Key, timeout: _Timeout | None = None) -> bytes:
         """Waits for the key."""
@@ -81,9 +81,9 @@ class Store:
     def multi_set(self, pairs: _Pairs) -> None: ...
     def num_keys(self) -> int: ...
     def delete_key(self, key: _Key) -> bool:
-        """Gives whether it existed."""
+        """Gives whether the key existed."""
     def delete_prefix(self, prefix: _Key) -> int:
-        """Deletes the keys and queues whose names start with it. Gives the number of keys."""
+        """Deletes the keys and queues whose names start with `prefix`, and counts the keys."""
     def list_keys(self, prefix: _Key | None = None) -> list[str]: ...
     def append(self, key: _Key, value: _Value) -> None: ...
     def queue_push(self, queue: _Key, item: _Value) -> None: ...
@@ -108,13 +108,13 @@ class Store:
 
 @final
 class Lease:
-    """Renewed in the background, until it is released or its store is closed, kept or not."""
+    """A lease is renewed in the background, kept or not, until released or its store closes."""
 
     @property
     def token(self) -> int:
-        """Higher than that of every earlier holder of the name."""
+        """A number higher than that of every earlier holder of the name."""
     def lost(self, timeout: _Timeout | None = None) -> bool:
-        """Waits until it has ended, or gives False after `timeout`. `None` means no deadline."""
+        """Waits until the lease ends, or gives False after `timeout`. `None` means no deadline."""
     def release(self) -> None: ...
     def __enter__(self) -> Lease: ...
     def __exit__(
@@ -152,7 +152,7 @@ class Group:
     def world_size(self) -> int: ...
     @property
     def id(self) -> str:
-        """The same on all ranks, and new at each join."""
+        """An id that is the same on all ranks, and new at each join."""
     def set_timeout(self, timeout: _Timeout) -> None: ...
     def barrier(self) -> None: ...
     def broadcast(self, value: _Value | None = None, root: int = 0) -> bytes: ...
@@ -201,14 +201,14 @@ class Generation:
     def size(self) -> int: ...
     @property
     def store(self) -> Store:
-        """It starts empty. Once the generation ends, its calls raise `AbortedError`."""
+        """The store starts empty, and raises `AbortedError` once the generation has ended."""
     @property
     def waiting(self) -> int:
         """How many others wait to join."""
     def members(self) -> list[str]:
         """The labels, by rank."""
     def wait_ended(self, timeout: _Timeout | None = None) -> StoreError | None:
-        """Gives the cause once it has ended, or `None` after the timeout."""
+        """Gives the cause once the generation has ended, or `None` after the timeout."""
     def abort(self, reason: str) -> None: ...
 
 @final
@@ -217,7 +217,7 @@ class RoundResult:
     def value(self) -> bytes: ...
     @property
     def senders(self) -> list[str]:
-        """Those whose values counted."""
+        """The senders whose values counted."""
 
 @final
 class FanIn:
@@ -258,7 +258,7 @@ class Ledger:
     @property
     def items(self) -> int: ...
     def claim(self, count: int = 1) -> list[int]:
-        """Gives none once all are handed out. With a `ttl`, it waits until all are finished."""
+        """Gives no items once all are handed out. With a `ttl`, waits until all are finished."""
     def finish(self, items: Iterable[int]) -> None: ...
     def release(self, items: Iterable[int]) -> None:
         """Gives items back, to be handed out again. It needs a `ttl`."""

@@ -10,7 +10,7 @@ use rankstore::backend::Deadline;
 
 use crate::errors::invalid;
 
-/// A rank or a size.
+/// Checks a rank or a size.
 pub(crate) fn in_range(py: Python<'_>, what: &str, given: i64) -> PyResult<u32> {
     u32::try_from(given).map_err(|_| invalid(py, format!("{what} {given} is out of range")))
 }
@@ -23,7 +23,7 @@ pub(crate) fn wrong_type(expected: &str, found: &Bound<'_, PyAny>) -> PyErr {
     }
 }
 
-/// Whether it is one key or value, which would also pass for a list of letters or numbers.
+/// Whether `value` is one key or value, which would also pass for a list of letters or numbers.
 pub(crate) fn is_text(value: &Bound<'_, PyAny>) -> bool {
     value.is_instance_of::<PyString>()
         || value.is_instance_of::<PyBytes>()
@@ -47,7 +47,7 @@ impl<'py> FromPyObject<'_, 'py> for UrlText {
     }
 }
 
-/// A copy, so that a call holds no Python object and can end without the GIL.
+/// A copy of a value's bytes, so that a call holds no Python object and can end without the GIL.
 #[derive(Default)]
 pub(crate) struct Value(pub(crate) Vec<u8>);
 
@@ -110,7 +110,7 @@ impl<'py> FromPyObject<'_, 'py> for Keys {
     }
 }
 
-/// From a mapping, or from pairs.
+/// Keys with their values, from a mapping or from pairs.
 pub(crate) struct Pairs(Vec<(Key, Value)>);
 
 impl Pairs {
@@ -143,7 +143,7 @@ impl<'py> FromPyObject<'_, 'py> for Pairs {
     }
 }
 
-/// From seconds or a `timedelta`.
+/// A timeout, from seconds or a `timedelta`.
 pub(crate) struct Timeout(pub(crate) Duration);
 
 impl Timeout {
@@ -161,7 +161,7 @@ impl<'py> FromPyObject<'_, 'py> for Timeout {
         if timeout.is_instance_of::<PyBool>() {
             return Err(mistake());
         }
-        // By a look first, since an exception costs as much as the rest of a call.
+        // The type is checked first, since an exception costs as much as the rest of a call.
         let is_number = timeout.is_instance_of::<PyFloat>() || timeout.is_instance_of::<PyInt>();
         let total_seconds = || timeout.call_method0(intern!(timeout.py(), "total_seconds"));
         let seconds: f64 = match is_number {

@@ -45,7 +45,7 @@ impl Runner {
         self.call_then(py, work, |py, result| result.into_py_any(py))
     }
 
-    /// For work that has no result.
+    /// Runs work that has no result.
     pub(crate) fn perform(self, py: Python<'_>, work: impl Work<()>) -> Reply {
         self.call(py, async { work.await.map(|()| NONE) })
     }
@@ -133,11 +133,11 @@ impl Drop for Call {
 /// The calls of one event loop that are worth polling again.
 #[pyclass(frozen, module = "rankstore._native")]
 pub(crate) struct Wakeups {
-    due: Arc<Due>,
+    due: Arc<DueCalls>,
 }
 
 /// Both ends stay open while a waker is left, so that a late one raises no SIGPIPE.
-struct Due {
+struct DueCalls {
     ids: Mutex<Vec<u64>>,
     writer: UnixStream,
     reader: UnixStream,
@@ -151,7 +151,7 @@ impl Wakeups {
         reader.set_nonblocking(true)?;
         writer.set_nonblocking(true)?;
         let ids = Mutex::default();
-        let due = Arc::new(Due {
+        let due = Arc::new(DueCalls {
             ids,
             writer,
             reader,
@@ -171,7 +171,7 @@ impl Wakeups {
 }
 
 struct CallWaker {
-    due: Arc<Due>,
+    due: Arc<DueCalls>,
     id: u64,
 }
 

@@ -24,9 +24,9 @@ use crate::forks::this_process;
 /// How often a call that blocks the main thread looks for Ctrl-C.
 const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
 /// While calls end this quickly, a caller stays awake for its answer, since waking would take a
-/// quarter of the time. Over a real network few do, and it sleeps at once.
+/// quarter of the time. Over a real network few do, and a caller sleeps at once.
 const SPIN: Duration = Duration::from_micros(75);
-/// Staying awake in vain may have kept the server off this very core, so it is not soon tried again.
+/// Staying awake in vain may have kept the server off this very core, so a spin is not soon tried again.
 const STREAK_TO_SPIN: u8 = 8;
 const POLLS_PER_YIELD: u32 = 6;
 const IDLE_AFTER: Duration = Duration::from_millis(10);
@@ -90,7 +90,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// This process's, if it has one.
+    /// This process's engine, if it has one.
     pub(crate) fn existing() -> Option<&'static Self> {
         CURRENT.lock().filter(|engine| !engine.is_inherited())
     }
@@ -175,7 +175,7 @@ impl Engine {
                     break;
                 }
                 if polls.is_multiple_of(POLLS_PER_YIELD) {
-                    // To our own tasks only. On a busy core, yielding the thread would lose a time slice.
+                    // This yields to our tasks only. On a busy core, a yielding thread loses a time slice.
                     tokio::task::yield_now().await;
                 }
             }
@@ -210,7 +210,7 @@ impl Engine {
             .await;
     }
 
-    /// For when there is no interpreter left.
+    /// Runs a call when there is no interpreter left.
     pub(crate) fn block_on(&self, call: impl Future<Output = ()>) {
         self.runtime.block_on(call);
     }

@@ -1,4 +1,4 @@
-//! For the objects that take one call at a time.
+//! A lock for the objects that take one call at a time.
 
 use std::sync::Arc;
 

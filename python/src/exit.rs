@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 
 use crate::engine::Engine;
 
-/// Called once in each process that opens a store.
+/// Installs the exit hooks. Each process that opens a store calls this once.
 pub(crate) fn watch(py: Python<'_>) -> PyResult<()> {
     let hooks = py.import("rankstore._exit")?;
     let arguments = (wrap_pyfunction!(close_all, py)?, watch_status());

@@ -47,7 +47,7 @@ impl FanIn {
         timeout: Option<Timeout>,
         rounds_kept: Option<usize>,
     ) -> PyResult<Self> {
-        let session = store.connection.session(py)?;
+        let session = store.connector.session(py)?;
         let mut rounds =
             rankstore::FanIn::new(Arc::clone(&session.store), name, fan_in).or_raise(py)?;
         if let Some(Timeout(timeout)) = timeout {

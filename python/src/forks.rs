@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 /// How many forks lie between this process and the one that loaded the module.
-static GENERATION: AtomicU32 = AtomicU32::new(0);
+static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
 
 /// For each descriptor, the inode of the last socket of ours that had it. A child can take no lock
 /// and free no memory, so this is a plain table. Only the pages that are written to take memory.
@@ -20,7 +20,7 @@ static INODES_IN_USE: AtomicUsize = AtomicUsize::new(0);
 /// Asking for the process's id is a system call, which would be half the cost of a call on `hash://`.
 static ARE_FORKS_COUNTED: LazyLock<bool> = LazyLock::new(|| {
     extern "C" fn in_child() {
-        GENERATION.fetch_add(1, Ordering::Relaxed);
+        FORK_DEPTH.fetch_add(1, Ordering::Relaxed);
         drop_inherited_sockets();
     }
     store_tcp::watch_sockets(note_socket);
@@ -28,10 +28,10 @@ static ARE_FORKS_COUNTED: LazyLock<bool> = LazyLock::new(|| {
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) == 0 }
 });
 
-/// A number that differs in a child.
+/// A number for this process, which differs in a forked child.
 pub(crate) fn this_process() -> u32 {
     match *ARE_FORKS_COUNTED {
-        true => GENERATION.load(Ordering::Relaxed),
+        true => FORK_DEPTH.load(Ordering::Relaxed),
         false => std::process::id(),
     }
 }

@@ -9,14 +9,14 @@ use store_coord::supervised::Outcome;
 
 use crate::arguments::Timeout;
 use crate::errors::{OrRaise, invalid};
-use crate::membership::{Generation, Member, Membership};
+use crate::membership::{Generation, Membership, SharedMembership};
 use crate::session::Session;
 use crate::store::Store;
 
 #[pyclass(module = "rankstore._native")]
 pub(crate) struct Job {
     job: store_job::Job,
-    member: Arc<Member>,
+    member: Arc<SharedMembership>,
     session: Arc<Session>,
 }
 
@@ -37,7 +37,7 @@ impl Job {
         membership: &Membership,
         is_repeatable: bool,
     ) -> PyResult<Self> {
-        let url = store.connection.visitor_url().or_raise(py)?;
+        let url = store.connector.visitor_url().or_raise(py)?;
         let inner = membership.member.membership.claim()?.take();
         let inner = inner.ok_or_else(|| invalid(py, "this membership belongs to a job"))?;
         let reopen = move || {

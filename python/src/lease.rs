@@ -29,7 +29,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // Its release takes locks, which the parent's renewal thread may have held at the fork.
+        // Releasing the lease takes locks, which the parent's renewal thread may have held at the fork.
         if self.session.is_inherited() {
             std::mem::forget(Arc::clone(&self.lease));
         }
@@ -77,7 +77,7 @@ impl Lease {
     }
 }
 
-/// A native class cannot inherit from `Mapping`, so it passes those methods on to a dict.
+/// A native class cannot inherit from `Mapping`, so it passes the methods of one on to a dict.
 #[pyclass(frozen, mapping, module = "rankstore")]
 pub(crate) struct Leases {
     pub(crate) snapshot: Arc<rankstore::Leases>,

@@ -11,7 +11,7 @@ use crate::errors::invalid;
 use crate::session::Session;
 use crate::store::StoreArgument;
 
-/// Of consecutive items, in one call. An iterable may be far longer than memory.
+/// The most ranges of consecutive items that one call takes. An iterable may be far longer than memory.
 const MOST_RANGES: usize = 1 << 24;
 const ITEMS_BETWEEN_SIGNAL_CHECKS: usize = 1 << 16;
 
@@ -154,7 +154,8 @@ impl Ledger {
     }
 }
 
-/// It stops at the first item that is not below `end`, for the ledger to refuse.
+/// Gathers `items` into ranges. The first item that is not below `end` is given alone, for the ledger
+/// to refuse.
 fn ranges_of(items: &Bound<'_, PyAny>, end: u64) -> PyResult<Vec<RangeInclusive<u64>>> {
     let py = items.py();
     let too_many = || {
@@ -228,7 +229,7 @@ fn try_extend(range: &mut RangeInclusive<u64>, next: &RangeInclusive<u64>) -> bo
     touches
 }
 
-/// Gives how many remain.
+/// Merges the ranges that touch, and gives how many remain.
 fn merge(ranges: &mut Vec<RangeInclusive<u64>>) -> usize {
     ranges.sort_unstable_by_key(|range| *range.start());
     ranges.dedup_by(|next, range| try_extend(range, next));

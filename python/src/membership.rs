@@ -8,26 +8,26 @@ use crate::arguments::{Timeout, in_range};
 use crate::call::Reply;
 use crate::errors::{OrRaise, invalid, raise};
 use crate::exclusive::Exclusive;
-use crate::session::{Connection, Session};
+use crate::session::{Connector, Session};
 use crate::store::{Store, StoreArgument};
 
 /// A membership, its generations and their stores share this, so the member stays while one is in use.
-pub(crate) struct Member {
-    /// It is taken when this is dropped, or becomes a job.
+pub(crate) struct SharedMembership {
+    /// The membership is taken out when the last user goes, or when it becomes a job.
     pub(crate) membership: Exclusive<Option<rankstore::Membership>>,
     pub(crate) session: Arc<Session>,
 }
 
-impl Member {
+impl SharedMembership {
     /// A handle on `store`, which no other process can use.
     pub(crate) fn view(self: &Arc<Self>, store: Arc<dyn rankstore::Store>) -> Store {
-        Store::new(Connection::view(self.session.runner, self.clone(), store))
+        Store::new(Connector::view(self.session.runner, self.clone(), store))
     }
 }
 
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct Membership {
-    pub(crate) member: Arc<Member>,
+    pub(crate) member: Arc<SharedMembership>,
     text: String,
 }
 
@@ -44,7 +44,7 @@ impl Membership {
 impl Membership {
     #[new]
     #[pyo3(signature = (store, name, min_size, max_size=None, *, ttl=None, label=None, settle=None, rejoin=None, rank=None, timeout=None))]
-    #[allow(clippy::too_many_arguments)] // They are Python's keywords.
+    #[allow(clippy::too_many_arguments)] // The arguments are Python's keywords.
     fn new(
         py: Python<'_>,
         store: StoreArgument<'_>,
@@ -60,7 +60,7 @@ impl Membership {
     ) -> PyResult<Self> {
         use rankstore::Membership as Inner;
         let (session, sizes) = (
-            store.connection.session(py)?,
+            store.connector.session(py)?,
             in_range(py, "size", min_size)?..=in_range(py, "size", max_size.unwrap_or(min_size))?,
         );
         let mut membership = Inner::new(Arc::clone(&session.store), name, sizes).or_raise(py)?;
@@ -83,7 +83,7 @@ impl Membership {
         }
         Ok(Self {
             text: format!("<rankstore.{membership:?}>"),
-            member: Arc::new(Member {
+            member: Arc::new(SharedMembership {
                 membership: Exclusive::new(Some(membership)),
                 session,
             }),
@@ -114,7 +114,7 @@ impl Membership {
         error: Option<Bound<'_, PyAny>>,
         _traceback: Py<PyAny>,
     ) -> Reply {
-        // The member is the parent.
+        // After a fork, the parent is still the member.
         if self.member.session.is_inherited() {
             return Ok(py.None());
         }
@@ -142,7 +142,7 @@ impl Membership {
     }
 }
 
-impl Drop for Member {
+impl Drop for SharedMembership {
     fn drop(&mut self) {
         let (membership, session) = (Arc::clone(&self.membership.0), Arc::clone(&self.session));
         self.session.runner.engine.spawn(async move {
@@ -157,7 +157,7 @@ impl Drop for Member {
 #[pyclass(frozen, module = "rankstore")]
 pub(crate) struct Generation {
     pub(crate) generation: rankstore::Generation,
-    pub(crate) member: Arc<Member>,
+    pub(crate) member: Arc<SharedMembership>,
 }
 
 #[pymethods]

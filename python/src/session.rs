@@ -22,9 +22,9 @@ pub(crate) struct Session {
 }
 
 enum Owner {
-    /// It is registered with the engine under this id.
+    /// The store is registered with the engine under this id.
     Engine(u64),
-    /// It is a view, and needs this to last: another session, or a member that has one.
+    /// The store is a view, which needs its base to last: another session, or a member that has one.
     Base { _base: Arc<dyn Send + Sync> },
 }
 
@@ -64,15 +64,15 @@ pub(crate) fn runner(py: Python<'_>, is_async: bool) -> PyResult<Runner> {
 }
 
 /// A session of one process, which the first call opens if it is not open yet.
-pub(crate) struct Link {
+pub(crate) struct LazySession {
     pub(crate) runner: Runner,
     session: OnceCell<Arc<Session>>,
     url: Option<StoreUrl>,
 }
 
-impl Link {
+impl LazySession {
     pub(crate) async fn session(&self) -> Result<&Arc<Session>> {
-        // Boxed, or each call's future would have room for it.
+        // The opening is boxed, or each call's future would have room for it.
         let open = || {
             Box::pin(async {
                 Session::open(self.runner, self.url.clone().ok_or_else(closed)?).await
@@ -86,40 +86,41 @@ fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the handle is closed")
 }
 
-/// How a handle fares in another process.
+/// Whether a handle can open its store again in another process.
 #[derive(Clone)]
-enum Elsewhere {
-    /// It opens this URL, as an outsider to the job.
-    Visits(Box<StoreUrl>),
-    Fails(&'static str),
+enum Reopening {
+    /// The handle opens this URL, as an outsider to the job.
+    AsVisitor(Box<StoreUrl>),
+    Refused(&'static str),
 }
 
-pub(crate) struct Connection {
-    link: Mutex<Option<Arc<Link>>>,
-    elsewhere: Mutex<Elsewhere>,
+/// Gives a handle its session, and opens a new one after a fork or unpickling.
+pub(crate) struct Connector {
+    lazy: Mutex<Option<Arc<LazySession>>>,
+    reopening: Mutex<Reopening>,
     is_async: bool,
 }
 
-impl Connection {
+impl Connector {
     pub(crate) async fn open(runner: Runner, url: StoreUrl) -> Result<(Self, Arc<Session>)> {
         // Another process may have other variables.
         let mut url = rankstore::registry().resolve(url)?;
         let session = Session::open(runner, url.clone()).await?;
         if let Some(tcp) = session.store.backend::<TcpStore>() {
-            // With the real port, if that was 0.
+            // The store's own URL has the real port, if the given one was 0.
             let actual: StoreUrl = tcp.info().url().parse()?;
             url = url.with_authority(actual.authority());
         }
-        let elsewhere = match url.scheme() {
-            "hash" => Elsewhere::Fails(
+        let reopening = match url.scheme() {
+            "hash" => Reopening::Refused(
                 "hash:// lives in one process, and outlasts neither a fork nor pickling; to share a store, open tcp://127.0.0.1:0?serve=true",
             ),
-            _ => Elsewhere::Visits(Box::new(url.into_visitor())),
+            _ => Reopening::AsVisitor(Box::new(url.into_visitor())),
         };
-        Ok(Self::to(session, elsewhere))
+        Ok(Self::to(session, reopening))
     }
 
-    /// To `store`, which lasts as long as `base`.
+    /// A connector to `store`, which lasts as long as `base`.
     pub(crate) fn view(
         runner: Runner,
         base: Arc<dyn Send + Sync>,
@@ -128,42 +129,42 @@ impl Connection {
         let refusal = "a generation's store cannot leave its member's process";
         Self::to(
             Session::new(runner, store, Owner::Base { _base: base }),
-            Elsewhere::Fails(refusal),
+            Reopening::Refused(refusal),
         )
     }
 
-    /// To a namespace within this store, over the same connection.
+    /// A connector to a namespace within this store, over the same connection.
     pub(crate) fn prefixed(&self, py: Python<'_>, prefix: &str) -> PyResult<(Self, Arc<Session>)> {
         let base = self.session(py)?;
         let store = Arc::new(PrefixStore::new(prefix, Arc::clone(&base.store)));
-        let elsewhere = match self.elsewhere.lock().clone() {
-            Elsewhere::Visits(url) => Elsewhere::Visits(Box::new(url.with_prefix(prefix))),
-            fails => fails,
+        let reopening = match self.reopening.lock().clone() {
+            Reopening::AsVisitor(url) => Reopening::AsVisitor(Box::new(url.with_prefix(prefix))),
+            refused => refused,
         };
         let session = Session::new(base.runner, store, Owner::Base { _base: base });
-        Ok(Self::to(session, elsewhere))
+        Ok(Self::to(session, reopening))
     }
 
-    fn to(session: Arc<Session>, elsewhere: Elsewhere) -> (Self, Arc<Session>) {
-        let link = Link {
+    fn to(session: Arc<Session>, reopening: Reopening) -> (Self, Arc<Session>) {
+        let lazy = LazySession {
             runner: session.runner,
             session: OnceCell::from(Arc::clone(&session)),
             url: None,
         };
-        let connection = Self {
-            link: Mutex::new(Some(Arc::new(link))),
-            elsewhere: Mutex::new(elsewhere),
+        let connector = Self {
+            lazy: Mutex::new(Some(Arc::new(lazy))),
+            reopening: Mutex::new(reopening),
             is_async: session.runner.is_async,
         };
-        (connection, session)
+        (connector, session)
     }
 
-    /// It connects at its first call. An error while unpickling would hang a pool of workers.
+    /// The handle connects at its first call, since an error while unpickling would hang a pool of workers.
     pub(crate) fn unpickle((url, is_async): (String, bool)) -> Result<Self> {
         let url = url.parse::<StoreUrl>()?.into_visitor();
         Ok(Self {
-            link: Mutex::new(None),
-            elsewhere: Mutex::new(Elsewhere::Visits(Box::new(url))),
+            lazy: Mutex::new(None),
+            reopening: Mutex::new(Reopening::AsVisitor(Box::new(url))),
             is_async,
         })
     }
@@ -175,53 +176,53 @@ impl Connection {
     }
 
     pub(crate) fn visitor_url(&self) -> Result<StoreUrl> {
-        match &*self.elsewhere.lock() {
-            Elsewhere::Visits(url) => Ok((**url).clone()),
-            Elsewhere::Fails(cause) => Err(Error::new(ErrorKind::Closed, *cause)),
+        match &*self.reopening.lock() {
+            Reopening::AsVisitor(url) => Ok((**url).clone()),
+            Reopening::Refused(cause) => Err(Error::new(ErrorKind::Closed, *cause)),
         }
     }
 
-    fn own_link(&self) -> Option<Arc<Link>> {
-        (self.link.lock().clone()).filter(|link| !link.runner.engine.is_inherited())
+    fn own_lazy_session(&self) -> Option<Arc<LazySession>> {
+        (self.lazy.lock().clone()).filter(|lazy| !lazy.runner.engine.is_inherited())
     }
 
-    pub(crate) fn link(&self, py: Python<'_>) -> PyResult<Arc<Link>> {
-        if let Some(link) = self.own_link() {
-            return Ok(link);
+    pub(crate) fn lazy_session(&self, py: Python<'_>) -> PyResult<Arc<LazySession>> {
+        if let Some(lazy) = self.own_lazy_session() {
+            return Ok(lazy);
         }
         let url = self.visitor_url().map_err(|error| raise(py, error))?;
-        let link = Arc::new(Link {
+        let lazy = Arc::new(LazySession {
             runner: runner(py, self.is_async)?,
             session: OnceCell::new(),
             url: Some(url),
         });
         // Starting the engine runs Python, during which another thread may have come by.
-        Ok(self.own_link().unwrap_or_else(|| {
-            *self.link.lock() = Some(Arc::clone(&link));
-            link
+        Ok(self.own_lazy_session().unwrap_or_else(|| {
+            *self.lazy.lock() = Some(Arc::clone(&lazy));
+            lazy
         }))
     }
 
-    /// It blocks if it has to connect.
+    /// Gives the session, and blocks if it has to connect for that.
     pub(crate) fn session(&self, py: Python<'_>) -> PyResult<Arc<Session>> {
-        let link = self.link(py)?;
-        match link.session.get() {
+        let lazy = self.lazy_session(py)?;
+        match lazy.session.get() {
             Some(session) => Ok(Arc::clone(session)),
-            None => link.runner.engine.run(py, link.session()).cloned(),
+            None => lazy.runner.engine.run(py, lazy.session()).cloned(),
         }
     }
 
     /// The session that this process has opened, if any.
     pub(crate) fn open_session(&self) -> Option<Arc<Session>> {
-        self.own_link()?.session.get().cloned()
+        self.own_lazy_session()?.session.get().cloned()
     }
 
-    /// No session is opened from now on. It gives the one that is left to close.
+    /// Stops sessions from being opened, and gives the one that is left to close.
     pub(crate) fn retire(&self) -> Option<Arc<Session>> {
-        *self.elsewhere.lock() = Elsewhere::Fails("the handle is closed");
+        *self.reopening.lock() = Reopening::Refused("the handle is closed");
         let session = self.open_session();
-        if session.is_none() && self.own_link().is_some() {
-            self.link.lock().take();
+        if session.is_none() && self.own_lazy_session().is_some() {
+            self.lazy.lock().take();
         }
         session
     }

@@ -14,14 +14,14 @@ use crate::arguments::{Key, Keys, Pairs, Timeout, UrlText, Value, wrong_type};
 use crate::call::{NONE, Output, Reply, Work};
 use crate::errors::OrRaise;
 use crate::lease::{Lease, Leases};
-use crate::session::{Connection, Session, runner};
+use crate::session::{Connector, Session, runner};
 
 #[pyclass(frozen, weakref, module = "rankstore")]
 pub(crate) struct Store {
-    pub(crate) connection: Connection,
+    pub(crate) connector: Connector,
     /// The session, if this is a blocking handle on `hash://`.
     in_memory: Option<Arc<Session>>,
-    // A handle that has not connected in this process knows these too.
+    // A handle that has not connected in this process knows its URL, timeout and capabilities too.
     #[pyo3(get)]
     url: String,
     timeout: Duration,
@@ -50,9 +50,9 @@ pub(crate) fn unpickle_store(
     timeout: Timeout,
     capabilities: Vec<String>,
 ) -> PyResult<Store> {
-    let connection = Connection::unpickle(connection).or_raise(py)?;
+    let connector = Connector::unpickle(connection).or_raise(py)?;
     Ok(Store {
-        connection,
+        connector,
         in_memory: None,
         url,
         timeout: timeout.0,
@@ -72,16 +72,16 @@ impl Store {
         }
         let runner = runner(py, is_async)?;
         runner.call(py, async move {
-            Connection::open(runner, url).await.map(Self::new)
+            Connector::open(runner, url).await.map(Self::new)
         })
     }
 
-    pub(crate) fn new((connection, session): (Connection, Arc<Session>)) -> Self {
+    pub(crate) fn new((connector, session): (Connector, Arc<Session>)) -> Self {
         let (info, capabilities) = (session.store.info(), session.store.capabilities());
         let is_in_memory =
             !session.runner.is_async && session.store.downcast_ref::<HashStore>().is_some();
         Self {
-            connection,
+            connector,
             url: info.url().to_owned(),
             timeout: info.timeout(),
             capabilities: capabilities.into_iter().map(str::to_owned).collect(),
@@ -101,11 +101,11 @@ impl Store {
         work: impl FnOnce(Arc<Session>) -> W + Send + 'static,
         convert: fn(Python<'_>, T) -> Reply,
     ) -> Reply {
-        let link = self.connection.link(py)?;
-        let runner = link.runner;
+        let lazy = self.connector.lazy_session(py)?;
+        let runner = lazy.runner;
         runner.call_then(
             py,
-            async move { work(Arc::clone(link.session().await?)).await },
+            async move { work(Arc::clone(lazy.session().await?)).await },
             convert,
         )
     }
@@ -126,7 +126,7 @@ impl Store {
         self.call_in_session(py, |session| work(Arc::clone(&session.store)))
     }
 
-    /// For work that has no result.
+    /// Runs work that has no result.
     pub(crate) fn perform<W: Work<()>>(
         &self,
         py: Python<'_>,
@@ -321,7 +321,7 @@ impl Store {
     }
 
     pub(crate) fn close(&self, py: Python<'_>) -> Reply {
-        let Some(session) = self.connection.retire() else {
+        let Some(session) = self.connector.retire() else {
             return Ok(py.None());
         };
         (session.runner).perform(py, async move { session.store.close().await })
@@ -338,10 +338,10 @@ impl Store {
         _value: Py<PyAny>,
         _traceback: Py<PyAny>,
     ) -> Reply {
-        let Some(session) = kind.and_then(|_| self.connection.retire()) else {
+        let Some(session) = kind.and_then(|_| self.connector.retire()) else {
             return self.close(py);
         };
-        // An exception must not wait for peers. If it is caught, they are served in the background.
+        // An exception must not wait for peers. If it is caught, the peers are served in the background.
         session.runner.perform(py, async move {
             poll_immediate(session.store.close()).await;
             Ok(())
@@ -353,7 +353,7 @@ impl Store {
         let (url, capabilities) = (self.url.clone(), self.capabilities.clone());
         Ok((
             unpickle,
-            (self.connection.pickle()?, url, self.timeout(), capabilities),
+            (self.connector.pickle()?, url, self.timeout(), capabilities),
         ))
     }
 

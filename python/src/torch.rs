@@ -56,19 +56,19 @@ pub(crate) fn open_as(
 /// A handle on a namespace within `store`. Closing it leaves `store` open.
 #[pyfunction]
 pub(crate) fn prefixed(py: Python<'_>, store: &Store, prefix: &str) -> PyResult<Store> {
-    store.connection.prefixed(py, prefix).map(Store::new)
+    store.connector.prefixed(py, prefix).map(Store::new)
 }
 
 #[pyfunction]
 pub(crate) fn hosted_port(store: &Store) -> Option<u16> {
-    let session = store.connection.open_session()?;
+    let session = store.connector.open_session()?;
     Some(session.store.backend::<TcpStore>()?.hosted_addr()?.port())
 }
 
 /// Closes the store. A host serves only the clients that it has, and for no longer than `linger`.
 #[pyfunction]
 pub(crate) fn leave(py: Python<'_>, store: &Store, linger: Option<Timeout>) -> Reply {
-    if let Some(session) = store.connection.open_session() {
+    if let Some(session) = store.connector.open_session() {
         let host = session.store.backend::<TcpStore>();
         host.iter().for_each(|host| host.stop_accepting());
         let deadline = Timeout::or_never(linger);

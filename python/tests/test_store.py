@@ -68,7 +68,7 @@ def test_errors_of_opening_name_the_option_or_the_address(port):
 
     assert failure("hash://?timeout=1&Colour=red") == ("colour", None)
     assert failure("hash://?timeout=soon") == (None, None)
-    assert failure(f"tcp://127.0.0.1:{port}?psk=half&tail=1") == (None, None)
+    assert failure(f"redis://127.0.0.1:{port}?password=half&tail=1") == (None, None)
     with rankstore.open(f"tcp://127.0.0.1:{port}?serve=true"):
         hosting = f"tcp://localhost:{port}?serve=true"
         assert failure(hosting) == (None, ("localhost", port))

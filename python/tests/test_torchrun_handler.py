@@ -33,7 +33,12 @@ def environment(monkeypatch):
         ("localhost:7", {"is_host": "True"}, "tcp://localhost:7?serve=true", False),
         ("tcp://localhost:7", {}, "tcp://localhost:7", False),
         ("rankstore+tcp://localhost:7?rank=1&rank=2", {}, "tcp://localhost:7?rank=2", False),
-        ("redis://:a%2Fb@[::1]?prefix=a/b-c%26d", {}, "redis://:a%2Fb@[::1]?prefix=a/b-c%26d", False),
+        (
+            "redis://:a%2Fb@[::1]?prefix=a/b-c%26d",
+            {},
+            "redis://:a%2Fb@[::1]?prefix=a/b-c%26d",
+            False,
+        ),
         ("/shared/a b", {"store_type": "file"}, "file:///shared/a%20b", False),
     ],
 )

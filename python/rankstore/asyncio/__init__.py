@@ -9,6 +9,6 @@ from ._store import Lease, Store, open
 
 __all__ = ["FanIn", "Generation", "Group", "Lease", "Ledger", "Membership", "Store", "open"]
 
-# So that pickles name no private module.
+# Pickles must name no private module.
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -73,7 +73,7 @@ class Wrapper(Generic[_Native]):
 
 
 class Closing(Wrapper[_Native]):
-    """For `async with`, which ends as `with` does."""
+    """A wrapper for `async with`, which ends as `with` does."""
 
     async def __aenter__(self: _Self) -> _Self:
         return self

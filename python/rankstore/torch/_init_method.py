@@ -13,14 +13,14 @@ from rankstore._native import Url
 
 from . import _lifetime
 from ._attempt import on_attempts_server
-from ._connection import Connection
+from ._port_sharing import CountedHandle
 from ._runs import remove_earlier_runs
 from ._store import Store, translated
 from ._urls import PREFIX, from_pytorch, without_pytorch_options
 
 _STOCK_SCHEMES = ("tcp", "env", "file")
 _SERVER_OPTIONS = {"prefix", "timeout", "serve", "reconnect", "protocol"}
-# The seconds for which a host that is done serves its peers. PyTorch's own does not wait at all.
+# The seconds for which a host that is done serves its peers. PyTorch's host does not wait at all.
 _LINGER = 1.0
 _LARGEST_WORLD = 1 << 24
 _STORE_IS_GONE = (rankstore.ConnectionLostError, rankstore.StoreResetError, rankstore.ClosedError)
@@ -78,9 +78,9 @@ def _rendezvous(
     store = Store(_native.prefixed(handle, f"torch/{run}"), timeout)
     # PyTorch reaches no queue through a PrefixStore, so its waits need not look for one.
     store._sees_queues = False
-    # Unlike `store`, this is collected once nobody holds it.
+    # Unlike `store`, the wrapper is collected once nobody holds it.
     wrapper = dist.PrefixStore("", store)
-    # `init_process_group` drops this generator, and so this, once it has made its group.
+    # `init_process_group` drops this generator, and so this token, once it has made its group.
     _in_setup = _lifetime.watch(store, wrapper, end)
     yield wrapper, rank, -1 if world_size is None else world_size
 
@@ -93,11 +93,11 @@ def _join(
     key = (os.getpid(), str(url), rank, world_size, *environment)
     handle, release = _handles.get(key), None
     if handle is None:
-        connection = _connect(url, lambda url: _native.open_as(url, rank, world_size, timeout))
-        handle = connection.handle
-        if connection.holds_port or _is_hosted_by_rank_0(Url(handle.url)):
+        counted = _connect(url, lambda url: _native.open_as(url, rank, world_size, timeout))
+        handle = counted.handle
+        if counted.holds_port or _is_hosted_by_rank_0(Url(handle.url)):
             linger = None if "linger" in url.options else _LINGER
-            release = partial(connection.release, partial(_native.leave, linger=linger))
+            release = partial(counted.release, partial(_native.leave, linger=linger))
         else:
             _handles[key] = handle
     if world_size is None:
@@ -113,10 +113,10 @@ def _join(
         raise
 
 
-def _connect(url: Url, open_url: Callable[[Url], rankstore.Store]) -> Connection:
+def _connect(url: Url, open_url: Callable[[Url], rankstore.Store]) -> CountedHandle:
     while True:
         try:
-            return Connection.open(url, open_url, is_multi_tenant=True)
+            return CountedHandle.open(url, open_url, is_multi_tenant=True)
         except rankstore.BadUrlError as error:
             unknown = error.unknown_option
             if unknown is None or unknown not in url.options or not _is_stock(url):

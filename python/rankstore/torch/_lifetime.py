@@ -1,6 +1,6 @@
 """Tells when PyTorch is done with the store of an `init_method`.
 
-Its C++ gives no sign of that, so this follows the Python objects that stand for the store's users.
+PyTorch's C++ gives no sign, so this module follows the Python objects of the store's users.
 """
 
 import weakref
@@ -13,7 +13,7 @@ class _Token:
     """An object whose end is watched."""
 
 
-# Of stores whose users cannot be seen. They stay open until the process ends.
+# The tokens of stores whose users cannot be seen. Such stores stay open until the process ends.
 _kept: list[_Token] = []
 
 
@@ -30,7 +30,7 @@ def watch(store: dist.Store, wrapper: dist.Store, release: Callable[[], None]) -
 
 
 def _follow_groups(store: dist.Store, in_use: _Token) -> None:
-    # First, so that the store stays open if a later PyTorch keeps its groups elsewhere.
+    # The token is kept first, so the store stays open if a later PyTorch keeps groups elsewhere.
     _kept.append(in_use)
     groups = list(dist.distributed_c10d._world.pg_map.items())
     users = [(group, wrapper) for group, (_, wrapper) in groups if _innermost(wrapper) is store]

@@ -9,7 +9,7 @@ import rankstore
 
 _log = logging.getLogger("rankstore")
 _RUN = re.compile("[0-9a-f]{16}(?=/)")
-# Some stores search all their keys for it, so after these seconds it goes on in the background.
+# The removal can search all of a store, so after these seconds it goes on in the background.
 _PATIENCE = 2.0
 
 

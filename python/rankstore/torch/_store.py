@@ -9,7 +9,7 @@ from rankstore import _native
 from rankstore._errors import wrong_type
 from rankstore._native import Url
 
-from ._connection import Connection
+from ._port_sharing import CountedHandle
 from ._urls import without_pytorch_options
 
 _Arguments = ParamSpec("_Arguments")
@@ -48,15 +48,15 @@ def translated(
 
 
 def _check_text(name: str, given: object) -> None:
-    """For the arguments that the handle knows by another name."""
+    """Checks an argument that the handle knows by another name."""
     if not isinstance(given, _TEXT_TYPES):
         raise wrong_type(f"{name} must be str or bytes", given)
 
 
-def _connect(text: str, timeout: float | timedelta | None) -> Connection:
-    """Also takes the arguments of `TCPStore` that only make sense beside PyTorch."""
+def _connect(text: str, timeout: float | timedelta | None) -> CountedHandle:
+    """Opens a URL, which may have the options of `TCPStore` that only PyTorch needs."""
     url = Url(text)
-    return Connection.open(
+    return CountedHandle.open(
         without_pytorch_options(url),
         lambda url: rankstore.open(str(url), timeout),
         is_multi_tenant=bool(url.bool_option("multi_tenant")),
@@ -86,17 +86,17 @@ class Store(dist.Store):
 
     @property
     def host(self) -> str:
-        """As on `TCPStore`. Only `tcp://` has it."""
+        """The server's host, as on `TCPStore`. Only `tcp://` has one."""
         return self._url("tcp").endpoint()[0]
 
     @property
     def port(self) -> int:
-        """As on `TCPStore`, so the real port if that was 0. Only `tcp://` has it."""
+        """The server's real port, as on `TCPStore`. Only `tcp://` has one."""
         return self._url("tcp").endpoint()[1]
 
     @property
     def path(self) -> str:
-        """As on `FileStore`. Only `file://` has it."""
+        """The file's path, as on `FileStore`. Only `file://` has one."""
         return self._url("file").path
 
     def _url(self, scheme: str) -> Url:
@@ -159,7 +159,7 @@ class Store(dist.Store):
     def num_keys(self) -> int:
         return translated(self.handle.num_keys)
 
-    # The names under which C++ looks for those two.
+    # The names under which C++ looks for `delete_key` and `num_keys`.
     deleteKey = delete_key
     getNumKeys = num_keys
 
@@ -183,7 +183,7 @@ class Store(dist.Store):
         return translated(self.handle.queue_len, key)
 
     def clone(self) -> "Store":
-        """It has a timeout of its own. The handle is shared, since no wait holds up another."""
+        """A clone has its own timeout. The handle is shared, since no wait holds up another."""
         clone = Store(self.handle, self.timeout)
         clone._opened, clone._owns_handle = self._opened, self._owns_handle
         clone._sees_queues = self._sees_queues

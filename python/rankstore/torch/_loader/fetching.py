@@ -23,7 +23,7 @@ class _Tasks:
 
 
 class _Batches:
-    """The dataset. `get_worker_info().dataset` is this, so it passes on all else."""
+    """The dataset. `get_worker_info().dataset` is this, so other attributes are passed on."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
         vars(self)["_rankstore_arguments"] = dataset, collate, is_batched
@@ -61,7 +61,7 @@ class Fetcher:
         batches = _Batches(dataset, options.pop("collate_fn", None) or default, is_batched)
         fixed = {"batch_size": None, "collate_fn": _unchanged}
         self._new_loader = partial(DataLoader, batches, **fixed, **options)
-        # It has any persistent workers, and is `None` while a loop uses it.
+        # This loader has any persistent workers, and is `None` while a loop uses it.
         self._idle: DataLoader[Any] | None = self._new_loader(sampler=_Tasks())
         self.keeps_order = options.get("in_order", True) or self._idle.num_workers == 0
 

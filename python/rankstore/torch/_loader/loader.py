@@ -18,8 +18,8 @@ from rankstore import _native
 from rankstore._errors import wrong_type
 
 from .._store import Store
+from .access import StoreAccess
 from .fetching import Fetcher, Task
-from .link import Link
 from .meeting import Meeting
 from .plan import Pass, Plan
 from .reports import Reports
@@ -78,7 +78,7 @@ class ResumableLoader:
         self._meeting: Meeting | None = None
         self._reports: Reports | None = None
         if self._world_size > 1:
-            self._connect(Link(handle))
+            self._connect(StoreAccess(handle))
         self._next_number = 0
         # The pass of the open loop that is past its first batch.
         self._running: Pass | None = None
@@ -86,8 +86,8 @@ class ResumableLoader:
         self._first_steps: list[Pass] = []
         self._start(0, [range(self._length)])
 
-    def _connect(self, link: Link) -> None:
-        place = link, self._name, self._rank, self._world_size
+    def _connect(self, access: StoreAccess) -> None:
+        place = access, self._name, self._rank, self._world_size
         # In order, the number of a rank's batches says which they were.
         if not self._fetcher.keeps_order:
             self._reports = Reports(*place)
@@ -97,7 +97,7 @@ class ResumableLoader:
 
     @property
     def epoch(self) -> int:
-        """The one that the next batch belongs to. It grows by one when a loop runs to its end."""
+        """The epoch of the next batch. It grows by one when a loop runs to its end."""
         return self._current.epoch
 
     def __len__(self) -> int:
@@ -192,7 +192,7 @@ class ResumableLoader:
         order, plan, rank = self._order(own.epoch), own.plan, self._rank
         before = copy.deepcopy(own.progress)
 
-        # It must not hold `self`: in a cycle, persistent workers take seconds each to stop.
+        # The tasks must not hold `self`: in a cycle, persistent workers take seconds each to stop.
         def make_tasks() -> Iterator[Task]:
             for step in before.left_of(plan.steps):
                 positions = plan.positions(step, rank)

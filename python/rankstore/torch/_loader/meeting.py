@@ -1,7 +1,7 @@
 """The ranks meet once, to compare their loaders and to get an id for the run.
 
 A look at one batch must need no other rank, so they meet only when one asks for its second batch,
-or for the others' reports. That one calls the others, which may be long at their first step.
+or for the others' reports. That rank calls the others, which may be long at their first step.
 """
 
 import contextlib
@@ -15,11 +15,11 @@ from urllib.parse import quote
 import rankstore
 
 from .._runs import remove_earlier_runs
-from .link import Link
+from .access import StoreAccess
 
 # How soon the thread that waits for a call notices that it is not needed, in seconds.
 _LOOK = 1.0
-# Follows the digest in the call of a rank that needs the others' reports.
+# This mark follows the digest in the call of a rank that needs the others' reports.
 _TO_SAVE = " save"
 
 # Of a process's loaders with one store, name and rank, only the one that was last in use answers.
@@ -30,10 +30,15 @@ class Meeting:
     """A loader that keeps keys gives `on_met`, which gets the prefix for those of this run."""
 
     def __init__(
-        self, link: Link, name: str, rank: int, size: int, on_met: Callable[[str], None] | None
+        self,
+        access: StoreAccess,
+        name: str,
+        rank: int,
+        size: int,
+        on_met: Callable[[str], None] | None,
     ) -> None:
-        self._link, self._name, self._rank, self._size = link, name, rank, size
-        self._on_met, self._place = on_met, (link.url, name, rank)
+        self._access, self._name, self._rank, self._size = access, name, rank, size
+        self._on_met, self._place = on_met, (access.url, name, rank)
         self._prefix = f"loader/v1/{quote(name, safe='')}/"
         self._call_key = f"{self._prefix}call"
         self._digest, self._lock = "", threading.Lock()
@@ -59,7 +64,7 @@ class Meeting:
                 raise error
             if not self._has_met:
                 self._digest = digest
-                self._link.call(partial(self._call_and_join, digest + _TO_SAVE * to_save))
+                self._access.call(partial(self._call_and_join, digest + _TO_SAVE * to_save))
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -77,7 +82,7 @@ class Meeting:
     def _listen(self) -> None:
         while self._is_expected:
             try:
-                call = self._link.call(lambda store: store.get(self._call_key, _LOOK))
+                call = self._access.call(lambda store: store.get(self._call_key, _LOOK))
                 with self._lock:
                     if self._is_expected and self._is_meant_by(call):
                         self._answer()
@@ -87,13 +92,13 @@ class Meeting:
             except rankstore.StoreTimeoutError:
                 continue
             except rankstore.StoreError:
-                # `attend` reports it, if it lasts.
+                # `attend` reports the error, if it lasts.
                 pass
             time.sleep(_LOOK)
 
     def _answer(self) -> None:
         try:
-            self._link.call(self._join)
+            self._access.call(self._join)
         except rankstore.DisagreementError as error:
             self._disagreement = error
 

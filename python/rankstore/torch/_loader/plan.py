@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-# How many of a rank's latest steps can be taken back exactly, for a state that one that lags saves.
+# How many of a rank's latest steps can be taken back exactly, for a state that a slower rank saves.
 _RECENT = 64
 
 
@@ -114,6 +114,6 @@ class Pass:
     number: int
     epoch: int
     plan: Plan
-    # It is equal on ranks that deal out the same samples.
+    # The digest is equal on ranks that deal out the same samples.
     digest: str
     progress: Progress = field(default_factory=Progress)

@@ -12,14 +12,14 @@ from functools import partial
 
 import rankstore
 
-from .link import Link
+from .access import StoreAccess
 from .meeting import disagreement
 from .plan import Pass, Progress
 
 _log = logging.getLogger("rankstore")
 # How long a step waits for its report. A store that is away must not stop the training.
 _PATIENCE = 1.0
-# The same for a loader that ends, and removes its keys.
+# How long a loader that ends waits for the removal of its keys.
 _PATIENCE_AT_END = 2.0
 # How often a rank that takes no steps looks whether the store still has its report, in seconds.
 _LOOK = 1.0
@@ -28,8 +28,8 @@ _LOOK = 1.0
 class Reports:
     """A thread does the writing, from `start` until `close`."""
 
-    def __init__(self, link: Link, name: str, rank: int, size: int) -> None:
-        self._link, self._name, self._rank, self._size = link, name, rank, size
+    def __init__(self, access: StoreAccess, name: str, rank: int, size: int) -> None:
+        self._access, self._name, self._rank, self._size = access, name, rank, size
         self._prefix, self._writer = "", threading.Thread()
         self._changed = threading.Condition()
         # By the number of the pass: this rank's reports, and those that the store is known to have.
@@ -92,7 +92,7 @@ class Reports:
                 self._changed.wait_for(lambda: self._is_closed or not self._is_idle(), _LOOK)
                 is_last = self._is_closed
             try:
-                self._link.call(self._catch_up)
+                self._access.call(self._catch_up)
                 has_warned = False
             except rankstore.ClosedError:
                 return self._tidy_up()
@@ -113,16 +113,16 @@ class Reports:
         """The program has closed the store, so this rank saves no more."""
         with self._changed:
             self._leaving = self._begun + 2
-        if store := self._link.visit():
+        if store := self._access.visit():
             with contextlib.suppress(rankstore.StoreError), store:
                 self._catch_up(store)
 
     def _catch_up(self, store: rankstore.Store) -> None:
         """Makes the store hold what it should. With nothing to write, it still sees a reset."""
         with self._changed:
-            if self._resets != self._link.resets:
+            if self._resets != self._access.resets:
                 # A slower rank may yet save the last pass that this one has left.
-                self._resets, self._stored = self._link.resets, {}
+                self._resets, self._stored = self._access.resets, {}
                 self._left = min([self._left, *self._own])
             own, leaving, is_idle = dict(self._own), self._leaving, self._is_idle()
         if is_idle:
@@ -157,9 +157,11 @@ class Reports:
     def collect(self, current: Pass) -> list[Progress]:
         """Each rank's progress when it had yielded as many batches as this one has."""
         count, found = current.progress.count, {self._rank: current.progress}
-        deadline, pause = time.monotonic() + self._link.timeout, 0.001
+        deadline, pause = time.monotonic() + self._access.timeout, 0.001
         while late := [rank for rank in range(self._size) if rank not in found]:
-            for rank, report in self._link.call(partial(self._read, current.number, late)).items():
+            for rank, report in self._access.call(
+                partial(self._read, current.number, late)
+            ).items():
                 digest, fields = json.loads(report)
                 progress = Progress(**fields)
                 if digest == current.digest and progress.count >= count:
@@ -186,7 +188,7 @@ class Reports:
     def _timeout(self, missing: list[int], count: int) -> rankstore.StoreTimeoutError:
         error = rankstore.StoreTimeoutError(
             f"cannot save the loader {self._name!r}: rank {self._rank} has taken {count} batches, "
-            f"and after {self._link.timeout:g}s the ranks {missing} have taken fewer"
+            f"and after {self._access.timeout:g}s the ranks {missing} have taken fewer"
         )
         error.missing_ranks = missing
         return error

@@ -39,7 +39,7 @@ def _open(settings: Settings) -> rankstore.Store:
         # A host that has finished serves for as long as the others need.
         url = url.with_options(linger="none")
     if settings.hosts_if_free:
-        # Otherwise a server is there, or another agent of this machine was quicker.
+        # Hosting fails if a server is there, or another agent of this machine was quicker.
         with contextlib.suppress(rankstore.StoreIOError):
             return rankstore.open(str(url.with_options(serve="true")), settings.read_timeout)
     return rankstore.open(str(url), settings.read_timeout)
@@ -107,7 +107,7 @@ class Handler(rendezvous.RendezvousHandler):
     def next_rendezvous(self) -> Any:
         while True:
             generation = self._join()
-            # Only now have the workers of all nodes stopped using it.
+            # Only now have the workers of all nodes stopped using the last server.
             if self._server is not None:
                 self._server.stop()
             self._server = WorkerServer(self._settings.local_addr) if generation.rank == 0 else None
@@ -149,9 +149,9 @@ class Handler(rendezvous.RendezvousHandler):
         return rendezvous.RendezvousStoreInfo("127.0.0.1", self._relay.port)
 
     def _tell_workers(self, attempt: str, host: str, port: int) -> None:
-        """They inherit the agent's environment."""
+        """Sets the agent's environment, which the workers inherit."""
         url = self._url_for_workers(attempt)
-        # Not a relay: behind one, `rankstore status` cannot tell which ranks wait.
+        # Workers skip the relay: behind one, `rankstore status` cannot tell which ranks wait.
         server = Url(f"tcp://{bracketed(host)}:{port}?serve=false")
         server = server.with_options(prefix=url.options["prefix"])
         os.environ["RANKSTORE_URL"] = str(url)
@@ -160,7 +160,7 @@ class Handler(rendezvous.RendezvousHandler):
     def _url_for_workers(self, attempt: str) -> Url:
         url = self._settings.url
         if url.scheme == "tcp":
-            # With the real port, if that was 0.
+            # The store's own URL has the real port, if the endpoint's was 0.
             url = url.with_authority(Url(self._store.url).authority)
         parts = [url.options.get("prefix"), self._settings.run_id, f"attempt-{attempt}"]
         prefix = "/".join(filter(None, parts))
@@ -198,7 +198,7 @@ class Handler(rendezvous.RendezvousHandler):
             if not self._job.has_succeeded:
                 raise rendezvous.RendezvousClosedError(str(error)) from None
             if self.get_run_id() == _UNNAMED and self._job.came_late:
-                # That was the job before this one, and its last nodes were slow to finish.
+                # The success was that of the job before, whose last nodes were slow to finish.
                 self._job = self._new_job()
                 return None
             if self._job.has_taken_part:
@@ -240,13 +240,13 @@ class Handler(rendezvous.RendezvousHandler):
             "noticed, and that ends the job. Allow restarts, so that it can recover."
         )
 
-    def _leave(self, deed: str, ends_job: bool) -> bool:
+    def _leave(self, reason: str, ends_job: bool) -> bool:
         if self._has_left:
             return True
         self._has_left = True
         try:
             if not self._has_lost_its_host():
-                self._job.leave(deed, ends_job)
+                self._job.leave(reason, ends_job)
                 self._remove_workers_keys()
             return True
         except rankstore.StoreError as error:

@@ -1,4 +1,4 @@
-"""What the command line asks for. It takes all that `--rdzv-backend c10d` does."""
+"""What the command line asks for, which may be all that `--rdzv-backend c10d` takes."""
 
 import inspect
 import logging
@@ -24,7 +24,7 @@ from .worker_server import is_hosted_by_agent
 log = logging.getLogger("rankstore.torchrun")
 
 _C10D_PORT = 29400
-# They tune parts of c10d's rendezvous that ours does not have. torchrun itself adds the last.
+# These keys tune parts of c10d's rendezvous that ours lacks. torchrun itself adds `timeout`.
 _WITHOUT_EFFECT = {"heartbeat_timeout", "cas_backoff_max_seconds", "use_libuv", "timeout"}
 _TLS_KEYS = {"ca_cert", "cacert", "ca", "ssl_cert", "cert", "ssl_cert_key", "key", "tls"}
 
@@ -74,7 +74,7 @@ def _ttl(conf: _Conf) -> float:
 
 
 def _endpoint(text: str, conf: _Conf) -> tuple[Url, bool]:
-    """Also says whether to host the store if its port is free."""
+    """Gives the store's URL, and whether to host the store if its port is free."""
     is_host, store_type = conf.switch("is_host"), conf.unread.pop("store_type", "tcp").lower()
     if store_type not in ("tcp", "file"):
         raise ValueError(f"--rdzv-conf store_type={store_type}: write tcp or file, or give a URL")
@@ -107,7 +107,7 @@ def bracketed(host: str) -> str:
 
 
 def _max_restarts() -> float:
-    """torchrun does not tell a handler, but the function that makes one knows."""
+    """torchrun gives `--max-restarts` to its agent alone, so this reads it from the caller."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "launch_agent":
         frame = frame.f_back

@@ -9,16 +9,16 @@ import rankstore
 from rankstore import _native
 from rankstore._native import Url
 
-# By process id and port.
-_hosts: dict[tuple[int, int], "Connection"] = {}
+# The handles that host a server, by process id and port.
+_hosts: dict[tuple[int, int], "CountedHandle"] = {}
 
 
-class Connection:
-    """A handle. If it hosts a server, it stays open until all that share the server are done."""
+class CountedHandle:
+    """A handle and its users. One that hosts a server stays open until all of them are done."""
 
     def __init__(self, handle: rankstore.Store, server: object = None) -> None:
         self.handle = handle
-        # The `Connection` or `TCPStore` of this process whose server this one shares.
+        # The `CountedHandle` or `TCPStore` of this process whose server this one shares.
         self._server = server
         self._users = 1
         self._port = _native.hosted_port(handle)
@@ -28,7 +28,7 @@ class Connection:
     @classmethod
     def open(
         cls, url: Url, open_url: Callable[[Url], rankstore.Store], is_multi_tenant: bool
-    ) -> "Connection":
+    ) -> "CountedHandle":
         try:
             return cls(open_url(url))
         except rankstore.StoreIOError as error:
@@ -37,10 +37,10 @@ class Connection:
             server = _own_server(*error.address_in_use) if is_multi_tenant else None
             if server is None:
                 raise dist.DistNetworkError(str(error)) from error
-        connection = cls(open_url(url.with_options(serve="false")), server)
-        if isinstance(server, Connection):
+        counted = cls(open_url(url.with_options(serve="false")), server)
+        if isinstance(server, CountedHandle):
             server._users += 1
-        return connection
+        return counted
 
     @property
     def holds_port(self) -> bool:
@@ -56,7 +56,7 @@ class Connection:
         try:
             close(self.handle)
         finally:
-            if isinstance(server, Connection):
+            if isinstance(server, CountedHandle):
                 server.release(close)
 
 

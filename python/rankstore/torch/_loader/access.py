@@ -20,10 +20,10 @@ def _copied(store: rankstore.Store) -> rankstore.Store | None:
         return None
 
 
-class Link:
+class StoreAccess:
     def __init__(self, store: rankstore.Store) -> None:
         url = Url(store.url)
-        # A closed handle cannot be copied. This connects only if it is used.
+        # A closed handle cannot be copied. The copy connects only if it is used.
         self._spare = _copied(store)
         # A generation's store is more than its URL: it ends with the generation.
         if self._spare is not None and (server := on_attempts_server(store.url)):
