@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import inspect
 import os
 import pickle
@@ -99,6 +100,30 @@ def test_ten_thousand_tasks_wait_without_a_thread(url_of, scheme):
         assert await gets == await pops == [name.encode() for name in names]
 
     on_store(url_of(scheme), body)
+
+
+@pytest.mark.parametrize("scheme", ["hash", "tcp"])
+def test_an_item_wakes_one_taker_however_many_wait(url_of, scheme):
+    takers, waits = 300, 0
+
+    class CountingLoop(asyncio.SelectorEventLoop):
+        # A call makes one future for each time that it is polled in vain.
+        def create_future(self):
+            nonlocal waits
+            waits += 1
+            return super().create_future()
+
+    async def main():
+        async with await aio.open(url_of(scheme), timeout=60) as store:
+            pops = [asyncio.create_task(store.queue_pop("q")) for _ in range(takers)]
+            await asyncio.sleep(0)
+            for number, pop in enumerate(pops):
+                await store.queue_push("q", str(number))
+                assert await asyncio.wait_for(pop, 10) == str(number).encode()
+
+    with contextlib.closing(CountingLoop()) as loop:
+        loop.run_until_complete(main())
+    assert waits < 20 * takers
 
 
 def test_a_pop_that_times_out_in_line_names_its_queue():
