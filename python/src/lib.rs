@@ -15,7 +15,6 @@ mod job;
 mod lease;
 mod ledger;
 mod membership;
-mod pops;
 mod relay;
 mod session;
 mod store;

@@ -11,13 +11,11 @@ use tokio::sync::OnceCell;
 use crate::call::Runner;
 use crate::engine::Engine;
 use crate::errors::raise;
-use crate::pops::PopLines;
 
 /// An open store. When the last Python object that uses it goes, it closes in the background.
 pub(crate) struct Session {
     pub(crate) runner: Runner,
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) pop_lines: PopLines,
     owner: Owner,
 }
 
@@ -30,11 +28,9 @@ enum Owner {
 
 impl Session {
     fn new(runner: Runner, store: Arc<dyn Store>, owner: Owner) -> Arc<Self> {
-        let pop_lines = PopLines::default();
         Arc::new(Self {
             runner,
             store,
-            pop_lines,
             owner,
         })
     }

@@ -264,26 +264,16 @@ impl Store {
     #[pyo3(signature = (queue, timeout=None))]
     fn queue_pop(&self, py: Python<'_>, queue: Key, timeout: Option<Timeout>) -> Reply {
         let timeout = self.or_default(timeout);
-        self.call_in_session(py, move |session| async move {
-            let store = &*session.store;
-            if session.runner.is_async {
-                return session.pop_lines.pop(store, &queue.0, timeout).await;
-            }
+        self.call(py, move |store| async move {
             let queues = store.capability::<dyn Queues>()?;
             queues.queue_pop_for(&queue.0, timeout).await
         })
     }
 
     fn queue_try_pop(&self, py: Python<'_>, queue: Key) -> Reply {
-        self.call_in_session(py, move |session| async move {
-            let store = &*session.store;
-            if session.runner.is_async {
-                return session.pop_lines.try_pop(store, &queue.0).await;
-            }
-            store
-                .capability::<dyn Queues>()?
-                .queue_try_pop(&queue.0)
-                .await
+        self.call(py, move |store| async move {
+            let queues = store.capability::<dyn Queues>()?;
+            queues.queue_try_pop(&queue.0).await
         })
     }
 

@@ -201,7 +201,7 @@ impl QueueSource for HashDriver {
         (self.call(Plain::Push(&name, item), reply!(Reply::Done => ()))).await
     }
 
-    /// It does not yield, since a taker that was woken must use its wake-up in the same step.
+    /// It does not yield, so a pop that is dropped has taken nothing.
     async fn pop(&self, queue: &str) -> Result<Option<Bytes>> {
         let name = queue_name(queue);
         (self.0).apply(
@@ -217,10 +217,7 @@ impl QueueSource for HashDriver {
 
     /// The table wakes one taker for each item.
     async fn until_item(&self, queue: &str) -> Result<Wake> {
-        let name = queue_name(queue);
-        let wait = Command::Wait(std::iter::once(&name[..]));
-        self.0.wait(wait, Some(&name)).await?;
-        Ok(Wake::default())
+        self.0.until_item(queue_name(queue)).await
     }
 }
 

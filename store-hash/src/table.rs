@@ -1,10 +1,11 @@
 //! A table that the tasks of a process share, and the means to wake them.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use store_core::backend::add_to_counter;
+use store_core::backend::{Wake, add_to_counter};
 use store_core::{Bytes, Error, ErrorKind, Result};
 use store_proto::{
     Caller, Command, List, Lookup, RefusalKind, Reply, Rules, SessionId, Table, Waits, token_floor,
@@ -72,6 +73,11 @@ impl State {
         })
     }
 
+    fn pass_on(&mut self, queue: &[u8]) {
+        self.table.pass_on(queue, &mut self.waits);
+        self.wake_released();
+    }
+
     fn wake_released(&mut self) {
         for released in self.waits.take_released() {
             if let Some(waiter) = self.waiters.remove(&released.caller.request) {
@@ -106,6 +112,17 @@ impl SharedTable {
         (state.table.next_lease_end()).map_or(Duration::MAX, |end| {
             end.saturating_sub(state.started.elapsed())
         })
+    }
+
+    /// Ends when `queue` has an item. A wake-up that no pop uses goes to the next taker.
+    pub(crate) async fn until_item(self: &Arc<Self>, queue: Vec<u8>) -> Result<Wake> {
+        let wait = Command::Wait(std::iter::once(&queue[..]));
+        self.wait(wait, Some(&queue)).await?;
+        let unused = UnusedWake {
+            table: Arc::clone(self),
+            queue: Some(queue),
+        };
+        Ok(Wake::exclusive(move || unused.forget()))
     }
 
     /// Carries out a command that may be parked. If dropped, it passes on a wake-up from `queue`.
@@ -154,8 +171,27 @@ impl Drop for Parked<'_> {
         let state = &mut *self.table.0.lock();
         state.waiters.remove(&self.request);
         if let (false, Some(queue)) = (state.waits.cancel(caller(self.request)), self.queue) {
-            state.table.pass_on(queue, &mut state.waits);
-            state.wake_released();
+            state.pass_on(queue);
+        }
+    }
+}
+
+/// Wakes the queue's next taker when it is dropped.
+struct UnusedWake {
+    table: Arc<SharedTable>,
+    queue: Option<Vec<u8>>,
+}
+
+impl UnusedWake {
+    fn forget(mut self) {
+        self.queue = None;
+    }
+}
+
+impl Drop for UnusedWake {
+    fn drop(&mut self) {
+        if let Some(queue) = &self.queue {
+            self.table.0.lock().pass_on(queue);
         }
     }
 }

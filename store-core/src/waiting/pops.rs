@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
-use super::takers::{Takers, runtime_gone};
+use super::takers::{Takers, Turn, runtime_gone};
 use super::{QueueSource, Wake};
-use crate::call::{Backoff, Deadline};
+use crate::call::Deadline;
 use crate::{Error, ErrorKind, Result, StoreInfo};
 
 /// How long the item of a dropped pop waits for the handle's next pop, which would keep the queue's order.
@@ -31,7 +31,6 @@ struct QueueState {
     on_change: Notify,
     /// The tasks that pop hold it in turn, so that each answer wakes only the next of them.
     fetching: tokio::sync::Mutex<()>,
-    takers: Takers,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,6 +134,7 @@ impl Drop for QueueRef {
 pub(crate) struct Pops {
     source: Arc<dyn QueueSource>,
     states: QueueStates,
+    takers: Arc<Takers>,
     /// Set before the items are pushed back, since nobody would return one that came later.
     is_closed: Arc<AtomicBool>,
     /// A store in memory has none. It hands an item over in the step that takes it, so nothing is buffered.
@@ -146,6 +146,7 @@ impl Pops {
         Self {
             source,
             states: QueueStates::default(),
+            takers: Arc::default(),
             is_closed: Arc::default(),
             runtime,
         }
@@ -179,10 +180,18 @@ impl Pops {
 
     /// For [`Queues::queue_try_pop`](crate::Queues::queue_try_pop). It has no deadline.
     pub(crate) async fn try_pop(&self, queue: &str) -> Result<Option<Bytes>> {
+        // A store in memory never blocks, so a caller's loop would otherwise starve its runtime.
+        tokio::task::coop::consume_budget().await;
+        self.pop_once(queue, None).await
+    }
+
+    /// A waiting pop's `turn` ends with the store's answer, whether or not its taker is polled.
+    async fn pop_once(&self, queue: &str, turn: Option<Turn>) -> Result<Option<Bytes>> {
+        let end_turn = |has_item| turn.into_iter().for_each(|turn| turn.end(has_item));
         let Some(runtime) = &self.runtime else {
-            // Nothing here ever blocks, so a caller's loop would otherwise starve its runtime.
-            tokio::task::coop::consume_budget().await;
-            return self.source.pop(queue).await;
+            let popped = self.source.pop(queue).await?;
+            end_turn(popped.is_some());
+            return Ok(popped);
         };
         let (used, token) = (self.state(queue), Arc::new(()));
         let claimant = Arc::downgrade(&token);
@@ -194,11 +203,15 @@ impl Pops {
         let (mut caller, fetched) = oneshot::channel();
         let (pops, fetching, fetched_for) = (self.clone(), self.state(queue), claimant.clone());
         runtime.spawn(async move {
-            let _turn = tokio::select! {
-                turn = fetching.state.fetching.lock() => turn,
+            let _fetching = tokio::select! {
+                locked = fetching.state.fetching.lock() => locked,
                 () = caller.closed() => return,
             };
-            drop(caller.send(pops.fetch(&fetching, fetched_for).await));
+            let has_item = pops.fetch(&fetching, fetched_for).await;
+            if let Ok(has_item) = has_item {
+                end_turn(has_item);
+            }
+            drop(caller.send(has_item));
         });
         let has_item = fetched.await.unwrap_or_else(|_| Err(runtime_gone()));
         let own = (used.state.buffer.lock()).take(|fetched| fetched.caller.ptr_eq(&claimant));
@@ -257,7 +270,8 @@ impl Pops {
     }
 
     async fn pop_when_ready(&self, queue: &str) -> Result<Bytes> {
-        let Some(runtime) = &self.runtime else {
+        let Some(runtime) = (self.runtime.clone()).or_else(|| Handle::try_current().ok()) else {
+            // A line needs a task, so without any runtime each taker waits for itself.
             loop {
                 if let Some(item) = self.source.pop(queue).await? {
                     return Ok(item);
@@ -265,22 +279,13 @@ impl Pops {
                 self.source.until_item(queue).await?.used();
             }
         };
-        let used = Arc::new(self.state(queue));
-        let place = used.state.takers.join();
-        if let Some(item) = self.try_pop(queue).await? {
-            return Ok(item);
-        }
-        let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
+        let place = self.takers.join(&runtime, queue);
+        let (source, used) = (Arc::clone(&self.source), Arc::new(self.state(queue)));
+        let until_item = move || until_item(Arc::clone(&source), Arc::clone(&used));
         loop {
-            let (source, awaited) = (Arc::clone(&self.source), Arc::clone(&used));
-            let until_item = move || until_item(Arc::clone(&source), Arc::clone(&awaited));
-            let turn = place.turn(runtime, until_item).await?;
-            let item = self.try_pop(queue).await?;
-            turn.used();
-            match item {
-                Some(item) => return Ok(item),
-                // Another taker was quicker, or a key has this name and ends every wait at once.
-                None => pauses.pause().await,
+            let turn = place.turn(&until_item).await?;
+            if let Some(item) = self.pop_once(queue, Some(turn)).await? {
+                return Ok(item);
             }
         }
     }

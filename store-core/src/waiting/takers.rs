@@ -1,142 +1,282 @@
-//! The pops of one handle that wait for an item of one queue. An item wakes only the one that came first.
+//! The waiting pops of one handle, which are served in the order in which they came.
 //!
-//! A task waits at the store for all of them, since a pop that is no longer polled must hold up no other.
+//! The takers of a queue stand in a line, and one of them pops at a time. A task waits at the store for all of
+//! them, and wakes the first. A taker that is woken and is then no longer polled must hold up no other, so after
+//! [`TIME_TO_POP`] the task wakes the next too. If the first was only slow, it still pops first: its executor polls
+//! them in the order of waking, and no taker pops while an earlier one waits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
-use tokio::sync::oneshot;
+use tokio::runtime::{self, Handle};
+use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use super::Wake;
+use crate::call::Backoff;
 use crate::{Error, ErrorKind, Result};
 
-/// A taker that was woken, and has not popped by then, may never be polled again. The next is woken too.
 const TIME_TO_POP: Duration = Duration::from_millis(100);
 
+/// A line's task runs on one runtime, so takers on another, which may outlive it, have a line of their own.
+type LineKey = (runtime::Id, String);
+
+/// Each line, and the number of its takers.
 #[derive(Default)]
-pub(super) struct Takers(Arc<Mutex<Line>>);
+pub(super) struct Takers(Mutex<HashMap<LineKey, (usize, Arc<Line>)>>);
 
 #[derive(Default)]
 struct Line {
-    /// By the order in which they came.
-    waiting: BTreeMap<u64, oneshot::Sender<Result<Turn>>>,
-    last_place: u64,
-    /// All that have a [`Place`], also while they pop.
-    takers: usize,
-    task: Option<AbortHandle>,
+    state: Mutex<LineState>,
+    /// Tells the task that the state has changed.
+    on_change: Notify,
 }
 
-/// A taker's turn to pop. Dropping it passes the turn on.
-pub(super) struct Turn {
-    wake: Wake,
-    _over: oneshot::Sender<()>,
+#[derive(Default)]
+struct LineState {
+    /// What wakes each taker that waits, by its number.
+    waiting: BTreeMap<u64, Arc<Notify>>,
+    last_number: u64,
+    /// The number of the taker that was woken last, and the store's wake-up, until a pop uses that.
+    woken: Option<(u64, Wake)>,
+    /// The number of the taker whose pop is unanswered, and what wakes it while it stays in the line.
+    popping: Option<(u64, Option<Arc<Notify>>)>,
+    /// Whether the latest pop found an item, so that the queue may have more.
+    has_found_item: bool,
+    task: Option<WakingTask>,
 }
 
-impl Turn {
-    pub(super) fn used(self) {
-        self.wake.used();
+/// A line's task, which ends only with an error for those who wait.
+struct WakingTask {
+    /// The line owns the work, so that its wait at the store ends with the last taker, though the runtime be idle.
+    _work: Arc<Mutex<BoxFuture<'static, Error>>>,
+    handle: AbortHandle,
+    failure: Shared<BoxFuture<'static, Error>>,
+}
+
+impl WakingTask {
+    fn spawn(runtime: &Handle, work: BoxFuture<'static, Error>) -> Self {
+        let work = Arc::new(Mutex::new(work));
+        let borrowed = Arc::downgrade(&work);
+        let task = runtime.spawn(poll_fn(move |context| match borrowed.upgrade() {
+            Some(work) => work.lock().poll_unpin(context),
+            None => Poll::Pending,
+        }));
+        Self {
+            _work: work,
+            handle: task.abort_handle(),
+            failure: (task
+                .map(|ended| ended.unwrap_or_else(|_| runtime_gone()))
+                .boxed())
+            .shared(),
+        }
     }
 }
 
-/// A taker's place in the line, which it keeps if another handle gets the item that woke it.
+/// A taker's place in its line, which it keeps if another handle gets the item that woke it.
 pub(super) struct Place<'a> {
-    line: &'a Arc<Mutex<Line>>,
+    takers: &'a Takers,
+    key: LineKey,
+    runtime: &'a Handle,
+    line: Arc<Line>,
     number: u64,
+    bell: Arc<Notify>,
+}
+
+/// A taker's turn to pop. Dropping it lets the next one pop.
+pub(super) struct Turn {
+    line: Arc<Line>,
+    wake: Option<Wake>,
 }
 
 impl Takers {
-    pub(super) fn join(&self) -> Place<'_> {
-        let mut line = self.0.lock();
-        (line.last_place, line.takers) = (line.last_place + 1, line.takers + 1);
+    pub(super) fn join<'a>(&'a self, runtime: &'a Handle, queue: &str) -> Place<'a> {
+        let (key, bell) = ((runtime.id(), queue.to_owned()), Arc::new(Notify::new()));
+        let mut lines = self.0.lock();
+        let (takers, line) = lines.entry(key.clone()).or_default();
+        *takers += 1;
+        let number = line.change(|state| {
+            state.last_number += 1;
+            match takers {
+                1 => bell.notify_one(),
+                _ => drop(state.waiting.insert(state.last_number, Arc::clone(&bell))),
+            }
+            state.last_number
+        });
         Place {
-            line: &self.0,
-            number: line.last_place,
+            takers: self,
+            key,
+            runtime,
+            line: Arc::clone(line),
+            number,
+            bell,
         }
     }
 }
 
 impl Place<'_> {
-    /// Waits until this taker is the first, and `until_item` has ended.
+    /// Waits for this taker's turn. `until_item` is how the line's task waits at the store.
     pub(super) async fn turn<Waiting>(
         &self,
-        runtime: &Handle,
-        until_item: impl Fn() -> Waiting + Send + 'static,
+        until_item: &(impl Fn() -> Waiting + Clone + Send + 'static),
     ) -> Result<Turn>
     where
         Waiting: Future<Output = Result<Wake>> + Send + 'static,
     {
-        let (waker, woken) = oneshot::channel();
-        {
-            let mut line = self.line.lock();
-            line.waiting.insert(self.number, waker);
-            line.task.get_or_insert_with(|| {
-                let waking = wake_in_turn(Arc::clone(self.line), until_item);
-                runtime.spawn(waking).abort_handle()
-            });
+        loop {
+            // The task starts only once a taker has to wait.
+            let failure = async { self.task(until_item).await };
+            tokio::select! {
+                biased;
+                () = self.bell.notified() => {}
+                error = failure => return Err(error),
+            }
+            if let Some(turn) = self.line.change(|state| self.take_turn(state)) {
+                return Ok(turn);
+            }
         }
-        woken.await.unwrap_or_else(|_| Err(runtime_gone()))
+    }
+
+    fn take_turn(&self, state: &mut LineState) -> Option<Turn> {
+        let bell = Arc::clone(&self.bell);
+        if state.popping.is_some() || state.waiting.range(..self.number).next().is_some() {
+            state.waiting.insert(self.number, bell);
+            state.woken.take_if(|(number, _)| *number == self.number);
+            return None;
+        }
+        state.popping = Some((self.number, Some(bell)));
+        Some(Turn {
+            line: Arc::clone(&self.line),
+            wake: state.woken.take().map(|(_, wake)| wake),
+        })
+    }
+
+    fn task<Waiting>(
+        &self,
+        until_item: &(impl Fn() -> Waiting + Clone + Send + 'static),
+    ) -> Shared<BoxFuture<'static, Error>>
+    where
+        Waiting: Future<Output = Result<Wake>> + Send + 'static,
+    {
+        let mut state = self.line.state.lock();
+        let task = state.task.get_or_insert_with(|| {
+            let waking = Arc::clone(&self.line).wake_in_turn(until_item.clone());
+            WakingTask::spawn(self.runtime, waking.boxed())
+        });
+        task.failure.clone()
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        let mut line = self.line.lock();
-        line.waiting.remove(&self.number);
-        line.takers -= 1;
-        if line.takers == 0 {
-            line.task.take().inspect(AbortHandle::abort);
+        let mut lines = self.takers.0.lock();
+        let is_last = lines.get_mut(&self.key).is_none_or(|(takers, _)| {
+            *takers -= 1;
+            *takers == 0
+        });
+        if is_last {
+            lines.remove(&self.key);
+        }
+        drop(lines);
+        let task = self.line.change(|state| {
+            state.waiting.remove(&self.number);
+            (state.woken).take_if(|(number, _)| is_last || *number == self.number);
+            if let Some((_, bell)) = state.popping.as_mut().filter(|(n, _)| *n == self.number) {
+                *bell = None;
+            }
+            state.task.take_if(|_| is_last)
+        });
+        task.inspect(|task| task.handle.abort());
+    }
+}
+
+impl Turn {
+    /// The store has answered the pop. A taker that got no item waits again at once, so that it keeps its
+    /// place however late it is polled.
+    pub(super) fn end(mut self, has_found_item: bool) {
+        self.wake.take().into_iter().for_each(Wake::used);
+        let mut state = self.line.state.lock();
+        state.has_found_item = has_found_item;
+        if let (false, Some((number, Some(bell)))) = (has_found_item, state.popping.clone()) {
+            state.waiting.insert(number, bell);
         }
     }
 }
 
-/// Fails the takers if their task is dropped, as it is when its runtime shuts down.
-struct WakingTask<'a>(&'a Mutex<Line>, tokio::task::Id);
-
-impl WakingTask<'_> {
-    /// Says whether this was still the line's task.
-    fn unlist(&self, line: &mut Line) -> bool {
-        line.task.take_if(|task| task.id() == self.1).is_some()
-    }
-}
-
-impl Drop for WakingTask<'_> {
+impl Drop for Turn {
     fn drop(&mut self) {
-        let mut line = self.0.lock();
-        if self.unlist(&mut line) {
-            line.waiting.clear();
-        }
+        self.line.change(|state| state.popping = None);
     }
 }
 
-async fn wake_in_turn<Waiting: Future<Output = Result<Wake>>>(
-    line: Arc<Mutex<Line>>,
-    until_item: impl Fn() -> Waiting,
-) {
-    let task = WakingTask(&line, tokio::task::id());
-    loop {
-        match until_item().await {
-            Ok(wake) => {
-                let (_over, over) = oneshot::channel();
-                let first = line.lock().waiting.pop_first();
-                if let Some((_, taker)) = first {
-                    drop(taker.send(Ok(Turn { wake, _over })));
-                    let _ = tokio::time::timeout(TIME_TO_POP, over).await;
-                }
-            }
-            Err(error) => {
-                for taker in std::mem::take(&mut line.lock().waiting).into_values() {
-                    drop(taker.send(Err(error.clone())));
-                }
+impl Line {
+    fn change<T>(&self, change: impl FnOnce(&mut LineState) -> T) -> T {
+        let outcome = change(&mut self.state.lock());
+        self.on_change.notify_one();
+        outcome
+    }
+
+    /// Waits until `look` finds what it wants, at a time when no taker pops.
+    async fn until<T>(&self, mut look: impl FnMut(&mut LineState) -> Option<T>) -> T {
+        loop {
+            let found = Some(self.state.lock())
+                .filter(|state| state.popping.is_none())
+                .and_then(|mut state| look(&mut state));
+            match found {
+                Some(found) => return found,
+                None => self.on_change.notified().await,
             }
         }
-        let mut line = line.lock();
-        if line.waiting.is_empty() {
-            task.unlist(&mut line);
-            return;
+    }
+
+    async fn wake_in_turn<Waiting: Future<Output = Result<Wake>>>(
+        self: Arc<Self>,
+        until_item: impl Fn() -> Waiting,
+    ) -> Error {
+        let no_pauses = || Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
+        let mut pauses = no_pauses();
+        loop {
+            let may_have_more = self.until(|state| {
+                (!state.waiting.is_empty()).then(|| std::mem::take(&mut state.has_found_item))
+            });
+            let may_have_more = may_have_more.await;
+            let wake = match may_have_more {
+                true => Ok(Wake::default()),
+                false => until_item().await,
+            };
+            let mut wake = match wake {
+                Ok(wake) => Some(wake),
+                Err(error) => {
+                    self.state.lock().task = None;
+                    return error;
+                }
+            };
+            let waking = self.until(|state| {
+                if let Some((number, bell)) = state.waiting.pop_first() {
+                    state.woken = wake.take().map(|wake| (number, wake));
+                    bell.notify_one();
+                }
+                Some(())
+            });
+            waking.await;
+            let answered = self.until(|state| state.woken.is_none().then_some(()));
+            let _ = tokio::time::timeout(TIME_TO_POP, answered).await;
+            let has_found_item = self.until(|state| {
+                state.woken = None;
+                Some(state.has_found_item)
+            });
+            if has_found_item.await {
+                pauses = no_pauses();
+            } else if !may_have_more {
+                // Another handle was quicker, or a key has the queue's name and ends every wait at once.
+                pauses.pause().await;
+            }
         }
     }
 }
