@@ -7,7 +7,7 @@
 //! | Its capabilities | [`AppendSource`], [`DeleteSource`], [`CountSource`], [`ListSource`], [`PrefixDeleteSource`], [`QueueSource`], [`LeaseSource`] |
 //! | A [`Store`](crate::Store) written by hand | [`Lifecycle`], [`read_when_present`] |
 //! | Waiting | [`Wakeups`], [`until_present`], [`Deadline`] |
-//! | A store across a network | [`Reconnection`], [`outage`], [`Cached`], [`TlsFiles`], [`batches`] |
+//! | A store across a network | [`Reconnection`], [`outage`], [`Cached`], [`watchdog`], [`TlsFiles`], [`batches`] |
 //! | A capability of your own | [`ExtensionRequest`], [`Scope`] |
 
 pub use crate::call::fence::Fence;
@@ -22,8 +22,8 @@ pub use crate::ext::borrowed;
 pub use crate::lease::{LeaseClaim, LeaseSource};
 pub use crate::reading::read_when_present;
 pub use crate::remote::{
-    Cached, Reconnection, TlsFiles, TlsPems, batches, nonce, off_runtime, outage, unique_number,
-    written_in_parts,
+    Cached, Reconnection, Silent, TlsFiles, TlsPems, batches, nonce, off_runtime, outage,
+    unique_number, watchdog, written_in_parts,
 };
 pub use crate::values::{add_to_counter, compare_matches, not_an_integer};
 pub use crate::waiting::{Listener, QueueSource, Wake, Wakeups, until_present};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use redis::aio::{MultiplexedConnection, SendError};
 use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, PushInfo, PushKind, RedisResult, Value};
-use store_core::backend::Wakeups;
+use store_core::backend::{Silent, Wakeups, watchdog};
 use tokio::sync::watch;
 
 use crate::replication::Checks;
@@ -18,8 +18,8 @@ const UNSENT_REQUESTS: usize = 1 << 14;
 const PROBE_AFTER_SILENCE: Duration = Duration::from_secs(2);
 /// After this long it is taken for dead, whatever a new one does.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
-/// How often silence is looked for, and how long after a new connection the old one may answer.
-const TICK: Duration = Duration::from_secs(1);
+/// How often a request that still waits marks the connection as silent again.
+const MARK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long after the last sign of a slow network no connection is replaced early.
 const SLOW_PERIOD: Duration = Duration::from_secs(60);
 /// How often a connection that is in use asks for the server's replicas and eviction policy.
@@ -186,7 +186,7 @@ impl Shared {
         let awaiting = async {
             loop {
                 self.silent_since.lock().get_or_insert_with(Instant::now);
-                tokio::time::sleep(TICK).await;
+                tokio::time::sleep(MARK_INTERVAL).await;
             }
         };
         tokio::select! {
@@ -218,36 +218,27 @@ impl Shared {
         config: &AsyncConnectionConfig,
         last_replaced: &LastReplaced,
     ) {
+        let silent_since =
+            || (*self.silent_since.lock()).filter(|since| since.elapsed() >= PROBE_AFTER_SILENCE);
+        // The caller that awaited the reply may have left, so that nobody would notice it.
+        let ping = || async { drop(self.query::<()>(&redis::cmd("PING")).await) };
         let mut last_slow = *last_replaced.lock();
-        loop {
-            tokio::time::sleep(TICK).await;
-            let since = *self.silent_since.lock();
-            if since.is_none_or(|since| since.elapsed() < PROBE_AFTER_SILENCE) {
-                continue;
-            }
+        let dial = || {
             last_slow =
                 (last_slow.filter(|slow| slow.elapsed() < SLOW_PERIOD)).map(|_| Instant::now());
-            let probe = async {
+            let is_slow = last_slow.is_some();
+            async move {
                 let connecting = client.get_multiplexed_async_connection_with_config(config);
-                if last_slow.is_some() || connecting.await.is_err() {
+                if is_slow || connecting.await.is_err() {
+                    // The old connection then gets the full time.
                     std::future::pending::<()>().await;
                 }
-                tokio::time::sleep(TICK).await;
-            };
-            // Whoever awaited the reply may have left, so that nobody would notice it.
-            let ping = redis::cmd("PING");
-            let was_probe_answered = tokio::select! {
-                biased;
-                _ = self.query::<()>(&ping) => continue,
-                () = probe => true,
-                () = tokio::time::sleep(LONGEST_SILENCE - PROBE_AFTER_SILENCE) => false,
-            };
-            if *self.silent_since.lock() == since {
-                if was_probe_answered {
-                    *last_replaced.lock() = Some(Instant::now());
-                }
-                return;
+                true
             }
+        };
+        let patience = LONGEST_SILENCE - PROBE_AFTER_SILENCE;
+        if watchdog(patience, silent_since, ping, dial).await == Silent::Connection {
+            *last_replaced.lock() = Some(Instant::now());
         }
     }
 }

@@ -4,7 +4,7 @@
 //! finds it idle writes and reads for itself, which spares two hops between tasks. That task is
 //! woken beside that caller, so one that is no longer polled holds up no other.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-use store_core::backend::{Backoff, Deadline};
+use store_core::backend::{Backoff, Silent, watchdog};
 use store_core::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
@@ -23,7 +23,6 @@ use super::dial::Target;
 use super::socket::{Socket, name_hang_up};
 use super::transport::Transport;
 
-const LOOK_FOR_SILENCE: Duration = Duration::from_secs(1);
 /// The time for a second connection to show that the server answers.
 const SECOND_CONNECTION: Duration = Duration::from_secs(10);
 
@@ -225,30 +224,19 @@ impl<C: Calls> IoTask<C> {
     /// only slow or stopped keeps its connection, since replacing that costs it more work, and
     /// over c10d leaves writes in doubt.
     async fn until_silent(&self, target: &Target) {
-        let mut is_server_alive = false;
-        loop {
-            tokio::time::sleep(LOOK_FOR_SILENCE).await;
-            let is_silent = {
-                let State {
-                    calls, connection, ..
-                } = &mut *self.0.state.lock();
-                calls.second_passed();
-                connection
-                    .as_mut()
-                    .is_some_and(|connection| connection.is_silent(calls))
-            };
-            if is_silent && is_server_alive {
-                return;
+        let silent_since = || {
+            let state = &mut *self.0.state.lock();
+            // The watchdog's looks are also the clock by which calls send their own pings.
+            state.calls.second_passed();
+            state.connection.as_mut()?.silent_since(&state.calls)
+        };
+        let dial = || async {
+            match Box::pin(target.connect()).await {
+                Ok(_) => true,
+                Err(error) => error.kind() == ErrorKind::StoreReset,
             }
-            is_server_alive = is_silent
-                && match Deadline::after(SECOND_CONNECTION)
-                    .run(Box::pin(target.connect()))
-                    .await
-                {
-                    Some(Err(error)) => error.kind() == ErrorKind::StoreReset,
-                    connected => connected.is_some(),
-                };
-        }
+        };
+        while watchdog(SECOND_CONNECTION, silent_since, pending, dial).await == Silent::Server {}
     }
 
     async fn advance_until(&self, is_reached: impl Fn(&State<C>) -> bool) {

@@ -46,16 +46,15 @@ impl Transport {
         }
     }
 
-    /// Whether a reply has been owed for too long. The time counts from the first call that finds one owed.
-    pub(super) fn is_silent(&mut self, calls: &impl Calls) -> bool {
+    /// Since when a reply has been owed, if that is too long. The time counts from the first call of
+    /// this that finds one owed.
+    pub(super) fn silent_since(&mut self, calls: &impl Calls) -> Option<std::time::Instant> {
+        if !calls.is_owed_reply() {
+            return None;
+        }
         let upload = Duration::from_secs(self.silence.bytes_sent / SLOWEST_UPLOAD);
-        calls.is_owed_reply()
-            && self
-                .silence
-                .noticed
-                .get_or_insert_with(Instant::now)
-                .elapsed()
-                > SILENCE + upload
+        let noticed = self.silence.noticed.get_or_insert_with(Instant::now);
+        (noticed.elapsed() > SILENCE + upload).then(|| noticed.into_std())
     }
 
     /// Reads and writes what it can. `cx` is woken when there is more to do.
