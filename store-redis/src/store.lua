@@ -77,11 +77,8 @@ elseif operation == 'leave_line' then
   if call('EXISTS', key) == 1 then wake_taker(KEYS[6]) end
   return answer(0)
 elseif operation == 'take_turn' then
-  -- A holder that leaves the value empty does not renew the history, so its turn does not count.
-  if call('GET', key) == 'history' then return answer(0) end
   -- A full server refuses this, and then everyone renews.
-  redis.pcall('SET', key, 'history', 'PX', argument)
-  return answer(1)
+  return answer(redis.pcall('SET', key, '', 'NX', 'PX', argument) and 1 or 0)
 elseif operation == 'renew' then
   return answer(each(function(name)
     local left = call('PTTL', name)

@@ -77,10 +77,8 @@ pub async fn a_demoted_master_is_left(program: &Path) {
 pub async fn the_history_lasts_beside_a_handle_that_does_not_renew_it(program: &Path) {
     let redis = RedisService::single(program);
     let server = &redis.masters[0];
-    // As such a handle takes its turn.
-    server
-        .run_words::<()>(&["SET", "rankstore:v1:{00}:t:4000:", ""])
-        .unwrap();
+    // It takes the turn, so the second handle renews nothing as it opens.
+    let _first = open(&format!("{}ttl=4s", redis.url)).await;
     let store = open(&format!("{}ttl=4s", redis.url)).await;
     store.set("k", b"v").await.unwrap();
     server.run::<()>("SET clock tick EX 5");
