@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use redis::aio::{MultiplexedConnection, SendError};
 use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, PushInfo, PushKind, RedisResult, Value};
 use store_core::backend::{Silent, Wakeups, watchdog};
-use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::replication::Checks;
 use crate::server_info::ServerInfo;
@@ -42,7 +42,7 @@ struct Shared {
     /// Since when a reply has been awaited with none coming.
     silent_since: Mutex<Option<Instant>>,
     inner: MultiplexedConnection,
-    is_lost: watch::Sender<bool>,
+    lost: CancellationToken,
 }
 
 impl Connection {
@@ -54,12 +54,12 @@ impl Connection {
         last_replaced: LastReplaced,
     ) -> RedisResult<Self> {
         let opened = Instant::now();
-        let is_lost = watch::Sender::new(false);
-        let to_lose = is_lost.clone();
+        let lost = CancellationToken::new();
+        let to_lose = lost.clone();
         let on_push = move |push: PushInfo| {
             match (push.kind, push.data.first()) {
                 (PushKind::Message, Some(Value::BulkString(channel))) => wakeups.wake(channel),
-                (PushKind::Disconnection, _) => drop(to_lose.send_replace(true)),
+                (PushKind::Disconnection, _) => to_lose.cancel(),
                 _ => {}
             }
             Ok::<_, SendError>(())
@@ -75,14 +75,14 @@ impl Connection {
         let connecting = client.get_multiplexed_async_connection_with_config(&listening);
         let shared = Arc::new(Shared {
             inner: connecting.await?,
-            is_lost,
+            lost,
             silent_since: Mutex::default(),
         });
         let watched = Arc::clone(&shared);
         tokio::spawn(async move {
             tokio::select! {
-                () = watched.lost() => {}
-                () = watched.until_dead(&client, &config, &last_replaced) => watched.abort(),
+                () = watched.lost.cancelled() => {}
+                () = watched.until_dead(&client, &config, &last_replaced) => watched.lost.cancel(),
             }
         });
         Ok(Self {
@@ -115,16 +115,16 @@ impl Connection {
     }
 
     pub(crate) async fn lost(&self) {
-        self.shared.lost().await;
+        self.shared.lost.cancelled().await;
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        *self.shared.is_lost.borrow()
+        self.shared.lost.is_cancelled()
     }
 
     /// Fails all that is pending.
     pub(crate) fn abort(&self) {
-        self.shared.abort();
+        self.shared.lost.cancel();
     }
 
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
@@ -169,14 +169,6 @@ impl Drop for Connection {
 }
 
 impl Shared {
-    async fn lost(&self) {
-        drop(self.is_lost.subscribe().wait_for(|is_lost| *is_lost).await);
-    }
-
-    fn abort(&self) {
-        self.is_lost.send_replace(true);
-    }
-
     /// The crate never answers a request that it takes just as its connection breaks.
     async fn unless_lost<T>(
         &self,
@@ -195,7 +187,7 @@ impl Shared {
                 self.silent_since.lock().take();
                 reply
             }
-            () = self.lost() => {
+            () = self.lost.cancelled() => {
                 let cause = "the connection broke or fell silent";
                 Err(std::io::Error::new(std::io::ErrorKind::ConnectionReset, cause).into())
             }

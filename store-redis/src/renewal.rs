@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use redis::Value;
 use store_core::{Error, ErrorKind, Result};
-use tokio::sync::oneshot;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::client::Client;
 use crate::layout::Kind;
@@ -13,14 +13,17 @@ const KEYS_PER_RENEWAL: usize = 1000;
 
 /// Dropping it stops the renewals.
 pub(crate) struct Renewer {
-    _stop: oneshot::Sender<()>,
+    _stop: DropGuard,
 }
 
 impl Renewer {
     /// It has its own thread and connections, so a rank that computes for long loses nothing.
     pub(crate) fn start(handle: &Client, ttl: Duration) -> Result<Self> {
         let client = handle.with_own_connections();
-        let (stop, stopped) = oneshot::channel();
+        let stop = CancellationToken::new();
+        let renewer = Self {
+            _stop: stop.clone().drop_guard(),
+        };
         let renewing = async move {
             loop {
                 tokio::time::sleep(ttl / 8).await;
@@ -36,19 +39,14 @@ impl Renewer {
             .enable_all()
             .build()
         {
-            Ok(runtime) => runtime.block_on(async {
-                tokio::select! {
-                    () = renewing => {}
-                    _ = stopped => {}
-                }
-            }),
+            Ok(runtime) => _ = runtime.block_on(stop.run_until_cancelled(renewing)),
             Err(cause) => tracing::warn!("cannot renew the ttl: {cause}"),
         };
         let thread = std::thread::Builder::new().name("rankstore-ttl".into());
         thread.spawn(work).map_err(|cause| {
             Error::new(ErrorKind::Io, "cannot start a thread to renew the ttl").with_source(cause)
         })?;
-        Ok(Self { _stop: stop })
+        Ok(renewer)
     }
 }
 

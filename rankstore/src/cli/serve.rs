@@ -3,6 +3,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use store_core::backend::off_runtime;
 use store_core::text::shown_address;
 
@@ -62,20 +63,15 @@ struct Limits {
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let unit = match &text[number.len()..] {
-        // A fraction of bytes is a unit that was forgotten.
-        "" | "b" if !number.contains('.') => Some(0),
-        "k" | "ki" | "kib" => Some(10),
-        "m" | "mi" | "mib" => Some(20),
-        "g" | "gi" | "gib" => Some(30),
-        "t" | "ti" | "tib" => Some(40),
-        _ => None,
+    let stem = (text.strip_suffix("ib").or(text.strip_suffix('i'))).unwrap_or(&text);
+    let size = match stem.ends_with(['k', 'm', 'g', 't']) {
+        // Every unit is binary here, while `bytesize` takes a bare letter for a power of 1000.
+        true => format!("{stem}ib").parse().ok().map(|ByteSize(size)| size),
+        // A fraction of bytes is refused, since its unit was probably forgotten.
+        false => text.strip_suffix('b').unwrap_or(&text).trim().parse().ok(),
     };
-    let size = number.trim().parse::<f64>().ok().zip(unit);
-    let size = size.map(|(number, unit)| number * 2_f64.powi(unit));
-    (size.filter(|size| (64.0..usize::MAX as f64).contains(size)))
-        .map(|size| size as usize)
+    (size.and_then(|size| usize::try_from(size).ok()))
+        .filter(|size| (64..usize::MAX).contains(size))
         .ok_or("write a size from 64 bytes up, in bytes, KiB, MiB or GiB, such as 8MiB")
 }
 
@@ -229,4 +225,26 @@ fn stop_signal() -> io::Result<impl Future<Output = ()>> {
 #[cfg(not(unix))]
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn units_are_binary_however_they_are_written() {
+        for (text, size) in [
+            ("64", 64),
+            ("100 B", 100),
+            ("64k", 64 << 10),
+            (" 512 Mi\n", 512 << 20),
+            ("1G", 1 << 30),
+            ("1.5GiB", 3 << 29),
+        ] {
+            assert_eq!(parse_size(text), Ok(size), "{text}");
+        }
+        for text in ["", "k", "63", "100.5", "100ib", "8MB", "1PiB", "-1k", "1kk"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
 }
