@@ -65,7 +65,7 @@ impl Engine {
         if let Some(engine) = current.filter(|engine| !engine.is_inherited()) {
             return Ok(engine);
         }
-        rankstore::cli::log_to_stderr("warn");
+        rankstore::log_to_stderr("warn");
         let engine: &Self = Box::leak(Box::new(Self {
             process: this_process(),
             runtime: tokio::runtime::Builder::new_current_thread()

@@ -27,7 +27,7 @@ use pyo3::prelude::*;
 
 #[pyfunction]
 fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| rankstore::cli::main(arguments))
+    py.detach(|| rankstore::run_command_with(&rankstore::registry(), arguments))
 }
 
 #[pyfunction]

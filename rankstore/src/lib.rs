@@ -35,11 +35,12 @@
 
 pub mod blocking;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
+mod cli;
 
 use std::sync::Arc;
 
+#[cfg(feature = "cli")]
+pub use cli::log_to_stderr;
 pub use store_coord::{
     Checkpoint, Contributions, Delivery, FanIn, Generation, Group, Ledger, LedgerOptions, Member,
     Membership, RoundResult,
@@ -100,7 +101,18 @@ pub fn registry() -> Registry {
 /// ```
 #[cfg(feature = "cli")]
 pub fn run_command(registry: &Registry) -> std::process::ExitCode {
-    cli::main_over(registry, std::env::args_os().collect()).into()
+    run_command_with(registry, std::env::args_os().collect()).into()
+}
+
+/// As [`run_command`], on `args`, the first of which is the command's own name. It gives the exit status.
+///
+/// ```
+/// let args = ["rankstore", "check", "hash://", "missing"].map(Into::into);
+/// assert_eq!(rankstore::run_command_with(&rankstore::registry(), args.into()), 1);
+/// ```
+#[cfg(feature = "cli")]
+pub fn run_command_with(registry: &Registry, args: Vec<std::ffi::OsString>) -> u8 {
+    cli::main(registry, args)
 }
 
 /// Closes a group whose work is done. Keys that stay are no failure of the job, and a host that does not

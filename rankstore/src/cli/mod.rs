@@ -1,4 +1,4 @@
-//! The `rankstore` command, which the Python package carries too. It is no part of the API.
+//! The `rankstore` command, which the Python package carries too.
 
 mod args;
 mod conform;
@@ -22,11 +22,7 @@ use args::{Args, Command};
 use exit::{Answer, Failure};
 
 /// Runs the command, whose first argument is its own name, and gives the exit status.
-pub fn main(arguments: Vec<OsString>) -> u8 {
-    main_over(&crate::registry(), arguments)
-}
-
-pub(crate) fn main_over(registry: &Registry, mut arguments: Vec<OsString>) -> u8 {
+pub(crate) fn main(registry: &Registry, mut arguments: Vec<OsString>) -> u8 {
     log_to_stderr("info");
     variables::add_flags(&mut arguments);
     let args = match args::parse(&arguments) {
@@ -36,7 +32,9 @@ pub(crate) fn main_over(registry: &Registry, mut arguments: Vec<OsString>) -> u8
     exit::status(run(registry, args))
 }
 
-/// Logs at `level`, unless `RANKSTORE_LOG` names another. Only the first call counts.
+/// Sends this process's `tracing` events to standard error, as the command does. It logs from `level`
+/// up, such as `"warn"`, unless `RANKSTORE_LOG` names another. It does nothing if the process already
+/// has a subscriber.
 pub fn log_to_stderr(level: &str) {
     let filter = EnvFilter::try_from_env("RANKSTORE_LOG").unwrap_or_else(|_| EnvFilter::new(level));
     let _ = tracing_subscriber::fmt()

@@ -100,7 +100,7 @@ fn main() -> std::process::ExitCode {
         restarts::an_older_dump_is_a_reset_under_sentinels_and_in_a_cluster,
         restarts::a_dump_from_before_an_earlier_restart_is_a_reset,
         restarts::a_demoted_master_is_left,
-        restarts::the_history_lasts_beside_a_handle_that_does_not_renew_it,
+        restarts::the_history_outlasts_the_ttl,
         spellings::other_clients_urls_open_the_same_store,
         spellings::a_unix_socket,
         spellings::what_cannot_be_followed_shows_our_spelling,

@@ -74,7 +74,7 @@ pub async fn a_demoted_master_is_left(program: &Path) {
     assert_eq!(adder.add("n", 1).await.unwrap(), 2);
 }
 
-pub async fn the_history_lasts_beside_a_handle_that_does_not_renew_it(program: &Path) {
+pub async fn the_history_outlasts_the_ttl(program: &Path) {
     let redis = RedisService::single(program);
     let server = &redis.masters[0];
     // It takes the turn, so the second handle renews nothing as it opens.
