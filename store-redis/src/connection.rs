@@ -9,8 +9,8 @@ use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, PushInfo, PushKind, Redi
 use store_core::backend::{Silent, Wakeups, watchdog};
 use tokio_util::sync::CancellationToken;
 
-use crate::replication::Checks;
 use crate::server_info::ServerInfo;
+use crate::verdict::SharedChecks;
 
 /// A caller that waits for room here keeps its place while it is not polled, and so holds up others.
 const UNSENT_REQUESTS: usize = 1 << 14;
@@ -32,7 +32,9 @@ pub(crate) struct Connection {
     /// As it was when the connection was made.
     pub(crate) server: ServerInfo,
     pub(crate) opened: Instant,
-    pub(crate) checks: Checks,
+    pub(crate) checks: SharedChecks,
+    /// When the sentinels or the other nodes last confirmed that its server is the master.
+    pub(crate) confirmed_as_master: Mutex<Option<Instant>>,
     /// When the server was last asked for news, and the replicas that it had.
     news: Mutex<(Instant, Option<u16>)>,
     shared: Arc<Shared>,
@@ -88,7 +90,8 @@ impl Connection {
         Ok(Self {
             server: ServerInfo::default(),
             opened,
-            checks: Checks::default(),
+            checks: SharedChecks::default(),
+            confirmed_as_master: Mutex::default(),
             news: Mutex::new((opened, None)),
             shared,
         })

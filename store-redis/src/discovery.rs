@@ -14,7 +14,7 @@ use crate::dial::{Dialler, Mode};
 use crate::eviction;
 use crate::failure::{classify, outage};
 use crate::layout::{self, Shard};
-use crate::replication::KnownReplicas;
+use crate::replicas::KnownReplicas;
 use crate::settings::{Login, Settings, Topology};
 
 /// How long a sentinel or node has to answer before the next is asked.

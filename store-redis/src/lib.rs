@@ -19,6 +19,7 @@ mod receipts;
 mod redis_py;
 mod refusals;
 mod renewal;
+mod replicas;
 mod replication;
 mod routes;
 mod scan;
@@ -27,6 +28,7 @@ mod server_info;
 mod settings;
 mod subscriptions;
 mod takers;
+mod verdict;
 
 use store_core::Registry;
 

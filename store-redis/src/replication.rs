@@ -4,19 +4,19 @@
 //! So a write waits for every replica that keeps up. When one drops out, the master must be shown to be
 //! the master still.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, WeakShared};
-use parking_lot::Mutex;
 use store_core::{Endpoint, Error, ErrorKind, Result};
 
 use crate::connection::Connection;
 use crate::discovery::Discovery;
 use crate::failure::{classify, outage};
+use crate::quorum;
+use crate::replicas::{Replicas, Shortage};
 use crate::settings::Topology;
+use crate::verdict::Verdict;
 
 /// `WAIT` holds up the whole connection, so it is short, and is repeated instead.
 const WAIT_MS: u32 = 250;
@@ -32,60 +32,6 @@ const TRUST: Duration = Duration::from_secs(5);
 /// A replica that has been away for this long was not promoted.
 const LONGEST_DOUBT: Duration = Duration::from_secs(60);
 
-/// What is known of the writes that a connection has made.
-#[derive(Clone, Copy)]
-pub(crate) enum Verdict {
-    Safe,
-    /// They have no replica, and too few sentinels or nodes say who the master is.
-    Doubtful,
-    /// The address may lead elsewhere by now, so they must be sent on a new connection.
-    Redial,
-    /// Safe, but the next ones must be sent on a new connection.
-    SafeUntilRedial,
-}
-
-/// What a handle knows of one master's replicas.
-#[derive(Clone, Copy, Default)]
-struct Replicas {
-    /// How many confirmed the last write.
-    confirming: u16,
-    /// Until when no more than those are waited for.
-    settled_until: Option<Instant>,
-    shortage: Option<Shortage>,
-}
-
-#[derive(Clone, Copy)]
-struct Shortage {
-    since: Instant,
-    /// How many there were before.
-    of: u16,
-}
-
-impl Replicas {
-    fn record(&mut self, confirming: u16, now: Instant) {
-        if confirming < self.confirming {
-            let (since, of) = (now, self.confirming);
-            self.shortage = Some(Shortage { since, of });
-        }
-        self.shortage.take_if(|shortage| confirming >= shortage.of);
-        self.confirming = confirming;
-    }
-}
-
-/// By a master's address and run. It outlasts connections, as a new one cannot see who has left.
-#[derive(Default)]
-pub(crate) struct KnownReplicas(Mutex<HashMap<(Endpoint, String), Replicas>>);
-
-type Checking = BoxFuture<'static, Result<Verdict>>;
-
-/// A connection's part in this.
-#[derive(Default)]
-pub(crate) struct Checks {
-    under_way: Mutex<Option<WeakShared<Checking>>>,
-    /// When others last backed its server as the master.
-    backed: Mutex<Option<Instant>>,
-}
-
 /// One check of the writes that a connection has made so far.
 #[derive(Clone)]
 pub(crate) struct Check {
@@ -95,27 +41,11 @@ pub(crate) struct Check {
 }
 
 impl Check {
-    /// Writes share checks, so a thousand at once wait about as long as one.
     pub(crate) async fn verdict(self) -> Result<Verdict> {
-        let under_way = &self.connection.checks.under_way;
-        let ongoing = |check: &Option<WeakShared<Checking>>| {
-            let check = check.as_ref().and_then(WeakShared::upgrade);
-            check.filter(|check: &Shared<Checking>| check.peek().is_none())
-        };
-        // This one began too early to cover the caller's write.
-        let earlier = ongoing(&under_way.lock());
-        if let Some(earlier) = earlier {
-            earlier.await?;
-        }
-        let check = {
-            let mut under_way = under_way.lock();
-            ongoing(&under_way).unwrap_or_else(|| {
-                let check = self.clone().run().boxed().shared();
-                *under_way = check.downgrade();
-                check
-            })
-        };
-        check.await
+        self.connection
+            .checks
+            .join(|| self.clone().run().boxed())
+            .await
     }
 
     async fn run(self) -> Result<Verdict> {
@@ -142,13 +72,8 @@ impl Check {
 
     fn update(&self, change: impl FnOnce(&mut Replicas)) -> Replicas {
         let master = (self.address.clone(), self.connection.server.run_id.clone());
-        let mut known = self.discovery.replicas.0.lock();
-        let replicas = known.entry(master).or_insert(Replicas {
-            confirming: self.connection.replicas().unwrap_or(0),
-            ..Replicas::default()
-        });
-        change(replicas);
-        *replicas
+        let attached = self.connection.replicas().unwrap_or(0);
+        self.discovery.replicas.update(master, attached, change)
     }
 
     async fn await_replicas(&self) -> Result<Replicas> {
@@ -174,7 +99,7 @@ impl Check {
     async fn is_made_up(&self, shortage: Shortage) -> Result<bool> {
         let is_in_grace = || shortage.since.elapsed() < GRACE;
         if is_in_grace() {
-            self.discovery.backs(&self.address).await?;
+            quorum::confirms_master(&self.discovery, &self.address).await?;
         }
         while is_in_grace() {
             let confirming = self.wait(shortage.of, WAIT_MS).await?;
@@ -204,15 +129,16 @@ impl Check {
     async fn ask_others(&self, known: Replicas) -> Result<Verdict> {
         let since = known.shortage.map(|shortage| shortage.since);
         let is_whole = since.is_none() && known.confirming > 0;
-        let backed = *self.connection.checks.backed.lock();
+        let backed = *self.connection.confirmed_as_master.lock();
         if backed > since && (is_whole || backed.is_some_and(|at| at.elapsed() < TRUST)) {
             return Ok(Verdict::Safe);
         }
         let asked = Instant::now();
-        if !self.discovery.backs(&self.address).await? && known.confirming == 0 {
+        if !quorum::confirms_master(&self.discovery, &self.address).await? && known.confirming == 0
+        {
             return Ok(Verdict::Doubtful);
         }
-        *self.connection.checks.backed.lock() = Some(asked);
+        *self.connection.confirmed_as_master.lock() = Some(asked);
         self.forget_old_shortage(asked);
         Ok(Verdict::Safe)
     }

@@ -12,10 +12,12 @@ use crate::connection::Connection;
 use crate::eviction;
 use crate::failure::{classify, code, is_refusal, outage, unexpected_reply};
 use crate::history::{LastSeen, Position};
-use crate::replication::{Check, Verdict};
+use crate::quorum;
+use crate::replication::Check;
 use crate::routes::Routes;
 use crate::server_info::ServerInfo;
 use crate::settings::Topology;
+use crate::verdict::Verdict;
 
 const SOURCE: &str = concat!(
     include_str!("deadlines.lua"),
@@ -168,7 +170,7 @@ impl Invocation<'_> {
             // The name may lead to the new master by now.
             Some("READONLY") => routes.discard(address, connection),
             // A sentinel that is behind can send us back to the old master.
-            Some("RESET" | "ROLLBACK") => _ = discovery.backs(address).await?,
+            Some("RESET" | "ROLLBACK") => _ = quorum::confirms_master(discovery, address).await?,
             _ => {}
         }
         Ok(Err(error))
