@@ -19,6 +19,7 @@ use crate::layout::Layout;
 use crate::leases::{EtcdLeases, find_min_ttl};
 use crate::members::Members;
 use crate::messages::{Authenticate, Compare, Delete, KeyValue, NO_DELETIONS, Operation, Range};
+use crate::prefixes;
 use crate::race::Race;
 use crate::takers;
 use crate::url::reject_inner_schemes;
@@ -342,10 +343,7 @@ impl CountSource for Etcd {
 impl ListSource for Etcd {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let prefix_len = self.client.layout.key("").len();
-        let names = self
-            .client
-            .names_under(self.client.layout.key(prefix))
-            .await?;
+        let names = prefixes::names_under(&self.client, self.client.layout.key(prefix)).await?;
         let keys = names.iter().filter_map(|name| name.get(prefix_len..));
         Ok(keys
             .flat_map(|key| String::from_utf8(key.to_vec()))
@@ -360,7 +358,7 @@ impl ListSource for Etcd {
 #[async_trait]
 impl PrefixDeleteSource for Etcd {
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
-        self.client.delete_prefix(prefix).await
+        prefixes::delete_prefix(&self.client, prefix).await
     }
 }
 

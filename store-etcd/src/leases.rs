@@ -16,6 +16,7 @@ use crate::members::{Member, Members};
 use crate::messages::{
     Compare, Ignored, KeyValue, LeaseGrant, LeaseId, LeaseReply, Operation, Range, Txn, TxnReply,
 };
+use crate::prefixes::read_in_pages;
 use crate::receipts::{GRANT, REVOKE};
 use crate::watches::Watches;
 
@@ -154,10 +155,8 @@ impl EtcdLeases {
     /// Gives a revision at or before the reads too.
     async fn read(&self, prefix: &str) -> Result<(i64, Leases)> {
         let layout = &self.client.layout;
-        let (revision, entries) = self
-            .client
-            .read_in_pages(Range::under(layout.lease(prefix)))
-            .await?;
+        let (revision, entries) =
+            read_in_pages(&self.client, Range::under(layout.lease(prefix))).await?;
         let name_start = layout.lease("").len();
         let held = entries.into_iter().filter_map(|entry| {
             let name = str::from_utf8(entry.key.get(name_start..)?).ok()?;

@@ -20,6 +20,7 @@ use crate::failure::unexpected_reply;
 use crate::layout::{Kind, Shard};
 use crate::leases::RedisLeases;
 use crate::renewal::{self, Renewer};
+use crate::scan::scan;
 use crate::settings::Settings;
 use crate::subscriptions::Subscriptions;
 use crate::takers;
@@ -268,14 +269,14 @@ impl DeleteSource for Redis {
 #[async_trait]
 impl CountSource for Redis {
     async fn count(&self) -> Result<u64> {
-        Ok(self.client.scan(&[Kind::Key], "").await?.len() as u64)
+        Ok(scan(&self.client, &[Kind::Key], "").await?.len() as u64)
     }
 }
 
 #[async_trait]
 impl ListSource for Redis {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let names = self.client.scan(&[Kind::Key], prefix).await?;
+        let names = scan(&self.client, &[Kind::Key], prefix).await?;
         let keys = names
             .iter()
             .filter_map(|name| self.client.layout().split(name));
@@ -290,7 +291,7 @@ impl PrefixDeleteSource for Redis {
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
         let layout = self.client.layout();
         let mut groups = BTreeMap::<(Shard, bool), Vec<String>>::new();
-        for name in self.client.scan(&[Kind::Key, Kind::Queue], prefix).await? {
+        for name in scan(&self.client, &[Kind::Key, Kind::Queue], prefix).await? {
             let shard = layout.split(&name).map(|(shard, _)| shard);
             if let Some(shard) = shard.filter(|shard| layout.shards().contains(shard)) {
                 let is_key = name.starts_with(&layout.name(shard, Kind::Key, ""));

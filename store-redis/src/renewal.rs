@@ -8,6 +8,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::client::Client;
 use crate::layout::Kind;
+use crate::scan::scan;
 
 const KEYS_PER_RENEWAL: usize = 1000;
 
@@ -64,7 +65,7 @@ pub(crate) async fn renew(client: &Client, ttl: Duration) -> Result<()> {
     }
     // Each shard's epoch comes first, so that it is the first to go and no loss is silent.
     let mut shards = Vec::from_iter(layout.shards().map(|shard| layout.records(shard).to_vec()));
-    for name in client.scan(&[Kind::Key, Kind::Queue], layout.job()).await? {
+    for name in scan(client, &[Kind::Key, Kind::Queue], layout.job()).await? {
         let shard = layout.split(&name).map(|(shard, _)| usize::from(shard));
         if let Some(names) = shard.and_then(|shard| shards.get_mut(shard)) {
             names.push(name);

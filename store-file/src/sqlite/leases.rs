@@ -8,6 +8,7 @@ use store_core::{Leases, Result, async_trait};
 
 use super::clock::Clock;
 use super::database::{Database, Settings};
+use super::lease_table::LeaseTable;
 use crate::engine::Attempt;
 use crate::worker::Worker;
 
@@ -32,11 +33,11 @@ impl SqliteLeases {
     async fn write<T: Send + 'static>(
         &self,
         claim: &LeaseClaim,
-        change: fn(&Database, &LeaseClaim, &Clock) -> Attempt<T>,
+        change: fn(LeaseTable<'_>, &LeaseClaim) -> Attempt<T>,
     ) -> Result<T> {
         let _pending = self.settings.lease_writes.begin();
         let (claim, clock) = (claim.clone(), self.clock.clone());
-        let body = move |db: &mut Database| change(db, &claim, &clock);
+        let body = move |db: &mut Database| change(LeaseTable::new(db, &clock), &claim);
         self.worker.transact(Effect::Write, body).await
     }
 }
@@ -58,20 +59,20 @@ impl LeaseSource for SqliteLeases {
     }
 
     async fn acquire(&self, claim: &LeaseClaim) -> Result<Option<u64>> {
-        self.write(claim, Database::acquire_lease).await
+        self.write(claim, |table, claim| table.acquire(claim)).await
     }
 
     async fn renew(&self, claim: &LeaseClaim) -> Result<bool> {
-        self.write(claim, Database::renew_lease).await
+        self.write(claim, |table, claim| table.renew(claim)).await
     }
 
     async fn release(&self, claim: &LeaseClaim) -> Result<()> {
-        self.write(claim, Database::release_lease).await
+        self.write(claim, |table, claim| table.release(claim)).await
     }
 
     async fn list(&self, prefix: &str) -> Result<Leases> {
         let (prefix, clock) = (prefix.to_owned(), self.clock.clone());
-        let body = move |db: &mut Database| db.leases(&prefix, &clock);
+        let body = move |db: &mut Database| LeaseTable::new(db, &clock).list(&prefix);
         self.worker.transact(Effect::Read, body).await
     }
 
