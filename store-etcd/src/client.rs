@@ -10,11 +10,11 @@ use store_core::{Bytes, Error, ErrorKind, Result};
 use crate::failure::{is_full, restored, unexpected_reply};
 use crate::history::{History, KnownPut, new_epoch};
 use crate::layout::Layout;
-use crate::members::{Member, Members};
+use crate::members::{MemberConnection, Members};
 use crate::messages::{
     Compare, Delete, DeleteReply, KeyValue, Operation, Range, RangeReply, Txn, TxnReply,
 };
-use crate::receipts::{Lease, Receipts, Slot};
+use crate::receipts::{ReceiptLease, Receipts, Slot};
 
 pub(crate) const TXN: &str = "/etcdserverpb.KV/Txn";
 const DELETE: &str = "/etcdserverpb.KV/DeleteRange";
@@ -22,7 +22,7 @@ const APPLIED: &[u8] = b"applied";
 const NOT_APPLIED: &[u8] = b"not applied";
 const RANGES_IN_FLIGHT: usize = 16;
 
-pub(crate) struct Reading {
+pub(crate) struct ReadReply {
     /// At or before all of the reads.
     pub(crate) revision: i64,
     pub(crate) raft_term: u64,
@@ -81,7 +81,7 @@ impl Client {
         }
     }
 
-    pub(crate) async fn read(&self, ranges: Vec<Range>) -> Result<Reading> {
+    pub(crate) async fn read(&self, ranges: Vec<Range>) -> Result<ReadReply> {
         let attempt = || async {
             let seen = self.history.seen();
             let all = ranges.iter().cloned().chain(seen.probes()).collect();
@@ -103,7 +103,7 @@ impl Client {
         Ok(reading)
     }
 
-    async fn fetch(&self, ranges: Vec<Range>) -> Result<Reading> {
+    async fn fetch(&self, ranges: Vec<Range>) -> Result<ReadReply> {
         let count = ranges.len();
         let txn = Txn {
             success: ranges.iter().cloned().map(Operation::range).collect(),
@@ -122,7 +122,7 @@ impl Client {
             Ok(reply) => (reply.header.clone(), reply.into_ranges().collect()),
         };
         (ranges.len() == count)
-            .then_some(Reading {
+            .then_some(ReadReply {
                 revision: header.revision,
                 raft_term: header.raft_term,
                 ranges,
@@ -132,7 +132,7 @@ impl Client {
 
     /// Gives the revision that was read too.
     pub(crate) async fn read_one(&self, range: Range) -> Result<(i64, RangeReply)> {
-        let Reading {
+        let ReadReply {
             revision,
             mut ranges,
             ..
@@ -142,7 +142,7 @@ impl Client {
 
     /// Deletes in the one way that a full etcd allows. That leaves no receipt, so it is never sent again.
     pub(crate) async fn delete_once(&self, delete: Delete) -> Result<DeleteReply> {
-        let deleting = |member: Arc<Member>| async move {
+        let deleting = |member: Arc<MemberConnection>| async move {
             let reply = member.call(DELETE, delete).await;
             reply.map_err(|status| self.members.failed(&member, &status))
         };
@@ -151,7 +151,7 @@ impl Client {
             .await
     }
 
-    pub(crate) async fn lease(&self) -> Result<Arc<Lease>> {
+    pub(crate) async fn lease(&self) -> Result<Arc<ReceiptLease>> {
         let attempt = || self.receipts.lease(&self.members);
         self.reconnection.retry(attempt).await
     }
@@ -195,7 +195,7 @@ impl Client {
     /// Gives the revision of any changes and the slot's new version, or `None` if the lease is gone.
     async fn send_copy(
         &self,
-        lease: &Lease,
+        lease: &ReceiptLease,
         slot: Slot,
         conditions: &[Compare],
         changes: &[Operation],

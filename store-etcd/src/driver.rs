@@ -14,13 +14,13 @@ use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
 use crate::client::Client;
 use crate::failure::is_full;
-use crate::fronts::Fronts;
 use crate::layout::Layout;
 use crate::leases::{EtcdLeases, find_min_ttl};
 use crate::members::Members;
 use crate::messages::{Authenticate, Compare, Delete, KeyValue, NO_DELETIONS, Operation, Range};
 use crate::prefixes;
-use crate::race::Race;
+use crate::queue_heads::QueueHeads;
+use crate::race::WriteRace;
 use crate::takers;
 use crate::url::reject_inner_schemes;
 use crate::watches::Watches;
@@ -44,7 +44,7 @@ pub type EtcdStore = Driven<Etcd>;
 pub struct Etcd {
     client: Arc<Client>,
     watches: Arc<Watches>,
-    fronts: Fronts,
+    queue_heads: QueueHeads,
     min_lease_ttl: Duration,
 }
 
@@ -86,7 +86,7 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
     let (history, min_lease_ttl) = reconnection.open(&info, loading).await?;
     let driver = Etcd {
         client: Arc::new(Client::new(members, reconnection, layout, history)),
-        fronts: Fronts::default(),
+        queue_heads: QueueHeads::default(),
         watches: Arc::default(),
         min_lease_ttl,
     };
@@ -94,8 +94,8 @@ pub(crate) async fn open(url: StoreUrl) -> Result<EtcdStore> {
 }
 
 impl Etcd {
-    fn race(&self, action: &str, name: &str) -> Race<'_> {
-        Race::new(&self.client, self.client.layout.turn(action, name))
+    fn race(&self, action: &str, name: &str) -> WriteRace<'_> {
+        WriteRace::new(&self.client, self.client.layout.turn(action, name))
     }
 
     /// `decide` gives the outcome, and any new value. The comparison is by revision, so that two
@@ -125,7 +125,7 @@ impl Etcd {
     }
 
     /// Deletes what `race` has found, and gives its value, unless it is time to read again.
-    async fn take(&self, race: &mut Race<'_>, found: KeyValue) -> Result<Option<Bytes>> {
+    async fn take(&self, race: &mut WriteRace<'_>, found: KeyValue) -> Result<Option<Bytes>> {
         let unchanged = Compare::modified_at(found.key.clone(), found.mod_revision);
         match (race.commit(unchanged, Operation::delete(found.key.clone()))).await {
             Err(error) if is_full(&error) && !error.outcome_unknown() => {
@@ -388,8 +388,8 @@ impl QueueSource for Etcd {
 
     async fn pop(&self, queue: &str) -> Result<Option<Bytes>> {
         let (mut race, layout) = (self.race("pop", queue), &self.client.layout);
-        while let Some(front) = self.fronts.find(&mut race, layout, queue).await? {
-            if let Some(item) = self.take(&mut race, front).await? {
+        while let Some(head) = self.queue_heads.find(&mut race, layout, queue).await? {
+            if let Some(item) = self.take(&mut race, head).await? {
                 return Ok(Some(item));
             }
         }

@@ -28,7 +28,7 @@ pub(crate) struct KnownPut {
 
 /// What a handle has seen. A request is checked against a copy that was made before it was sent.
 #[derive(Clone)]
-pub(crate) struct Seen {
+pub(crate) struct SeenHistory {
     epoch_key: Bytes,
     epoch: Bytes,
     revision: i64,
@@ -38,7 +38,7 @@ pub(crate) struct Seen {
     read: Option<KnownPut>,
 }
 
-impl Seen {
+impl SeenHistory {
     fn known_puts(&self) -> impl Iterator<Item = &KnownPut> {
         self.written.iter().chain(&self.read)
     }
@@ -63,7 +63,7 @@ impl Seen {
 }
 
 pub(crate) struct History {
-    seen: Mutex<Seen>,
+    seen: Mutex<SeenHistory>,
     /// The time in the epoch, or 0 if it has none. Revisions grow more slowly than microseconds do, so with
     /// this added they go on growing in a namespace that takes this one's place.
     pub(crate) began: u64,
@@ -82,7 +82,7 @@ fn time_of(epoch: &[u8]) -> Option<u64> {
 impl History {
     pub(crate) fn new(epoch: KeyValue, revision: i64) -> Self {
         let began = time_of(&epoch.value).unwrap_or(0);
-        let seen = Mutex::new(Seen {
+        let seen = Mutex::new(SeenHistory {
             epoch_key: epoch.key,
             epoch: epoch.value,
             revision,
@@ -92,7 +92,7 @@ impl History {
         Self { seen, began }
     }
 
-    pub(crate) fn seen(&self) -> Seen {
+    pub(crate) fn seen(&self) -> SeenHistory {
         self.seen.lock().clone()
     }
 
@@ -118,7 +118,7 @@ impl History {
     }
 
     /// Fails if a reply's `revision` is older than one that came before its request was sent.
-    pub(crate) fn advance(&self, before: &Seen, revision: i64) -> Result<()> {
+    pub(crate) fn advance(&self, before: &SeenHistory, revision: i64) -> Result<()> {
         if revision < before.revision {
             return Err(restored());
         }
@@ -131,7 +131,7 @@ impl History {
     pub(crate) async fn verify(
         &self,
         members: &Arc<Members>,
-        before: &Seen,
+        before: &SeenHistory,
         revision: i64,
         answers: &[RangeReply],
     ) -> Result<()> {

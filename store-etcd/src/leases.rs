@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use crate::client::{Client, TXN};
-use crate::members::{Member, Members};
+use crate::members::{MemberConnection, Members};
 use crate::messages::{
     Compare, Ignored, KeyValue, LeaseGrant, LeaseId, LeaseReply, Operation, Range, Txn, TxnReply,
 };
@@ -64,7 +64,7 @@ fn check_ttl(claim: &LeaseClaim, granted: &LeaseReply) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidArgument, message))
 }
 
-async fn keep_alive(member: &Member, id: i64) -> Result<LeaseReply, Status> {
+async fn keep_alive(member: &MemberConnection, id: i64) -> Result<LeaseReply, Status> {
     // `grpc-proxy` does not answer once the requests have ended, so they end only with this call.
     let (_open, ended) = oneshot::channel::<()>();
     let until_ended = stream::once(ended).filter_map(|_| async { None });

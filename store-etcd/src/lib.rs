@@ -3,13 +3,13 @@
 mod client;
 mod driver;
 mod failure;
-mod fronts;
 mod history;
 mod layout;
 mod leases;
 mod members;
 mod messages;
 mod prefixes;
+mod queue_heads;
 mod race;
 mod receipts;
 mod takers;

@@ -23,13 +23,13 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const PING_INTERVAL: Duration = Duration::from_secs(6);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Member {
+pub(crate) struct MemberConnection {
     pub(crate) endpoint: Endpoint,
     channel: Channel,
     token: Option<AsciiMetadataValue>,
 }
 
-impl Member {
+impl MemberConnection {
     async fn prepare<T>(&self, message: T) -> Result<(Grpc<Channel>, Request<T>), Status> {
         let mut request = Request::new(message);
         // A member that is cut off from the others then fails at once, and ends its watches.
@@ -80,12 +80,12 @@ struct Dialer {
 }
 
 impl Dialer {
-    async fn dial(self: Arc<Self>) -> Result<Member> {
+    async fn dial(self: Arc<Self>) -> Result<MemberConnection> {
         let turn = self.next_target.fetch_add(1, Ordering::Relaxed);
         let (endpoint, target) = &self.targets[turn % self.targets.len()];
         let connecting = async {
             let channel = target.connect().await;
-            let member = Member {
+            let member = MemberConnection {
                 endpoint: endpoint.clone(),
                 channel: channel.map_err(|cause| transport_failure(endpoint, &cause))?,
                 token: None,
@@ -116,7 +116,7 @@ impl Dialer {
         })
     }
 
-    async fn authenticate(&self, member: &Member) -> Result<Option<AsciiMetadataValue>> {
+    async fn authenticate(&self, member: &MemberConnection) -> Result<Option<AsciiMetadataValue>> {
         let Some(login) = self.login.clone() else {
             return Ok(None);
         };
@@ -133,7 +133,7 @@ impl Dialer {
 
 pub(crate) struct Members {
     dialer: Arc<Dialer>,
-    current: Cached<Member>,
+    current: Cached<MemberConnection>,
 }
 
 impl Members {
@@ -170,12 +170,12 @@ impl Members {
         Self::with_dialer(Arc::clone(&self.dialer))
     }
 
-    pub(crate) async fn current(&self) -> Result<Arc<Member>> {
+    pub(crate) async fn current(&self) -> Result<Arc<MemberConnection>> {
         self.current.get(|| Arc::clone(&self.dialer).dial()).await
     }
 
     /// The error for `status`. If the member is to blame, the next request goes to another.
-    pub(crate) fn failed(&self, member: &Arc<Member>, status: &Status) -> Error {
+    pub(crate) fn failed(&self, member: &Arc<MemberConnection>, status: &Status) -> Error {
         // Authentication was switched on after this connection was made.
         let is_login_due = self.dialer.login.is_some()
             && member.token.is_none()

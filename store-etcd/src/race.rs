@@ -22,7 +22,7 @@ const TURN_LIFE: Duration = Duration::from_millis(500);
 
 /// One call's part in a race. Each round is a [`read`](Self::read), and then a
 /// [`commit`](Self::commit) or a [`withdraw`](Self::withdraw).
-pub(crate) struct Race<'a> {
+pub(crate) struct WriteRace<'a> {
     client: &'a Client,
     turn: Bytes,
     /// The first revision that was read, and a random number. An older call's sorts first.
@@ -34,7 +34,7 @@ pub(crate) struct Race<'a> {
     pauses: Option<Backoff>,
 }
 
-impl<'a> Race<'a> {
+impl<'a> WriteRace<'a> {
     pub(crate) fn new(client: &'a Client, turn: Bytes) -> Self {
         Self {
             client,

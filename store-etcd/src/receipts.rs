@@ -26,7 +26,7 @@ pub(crate) struct Slot {
     pub(crate) version: i64,
 }
 
-pub(crate) struct Lease {
+pub(crate) struct ReceiptLease {
     pub(crate) id: i64,
     granted: Instant,
     /// It does not expire before this. The wall clock also runs while a machine is suspended.
@@ -35,7 +35,7 @@ pub(crate) struct Lease {
     slots: Mutex<(u64, Vec<Slot>)>,
 }
 
-impl Lease {
+impl ReceiptLease {
     pub(crate) fn take_slot(&self) -> Slot {
         let (made, free) = &mut *self.slots.lock();
         free.pop().unwrap_or_else(|| {
@@ -55,12 +55,12 @@ impl Lease {
 
 #[derive(Default)]
 pub(crate) struct Receipts {
-    lease: Cached<Lease>,
+    lease: Cached<ReceiptLease>,
     last_lease_id: Mutex<Option<i64>>,
 }
 
 impl Receipts {
-    pub(crate) async fn lease(&self, members: &Arc<Members>) -> Result<Arc<Lease>> {
+    pub(crate) async fn lease(&self, members: &Arc<Members>) -> Result<Arc<ReceiptLease>> {
         loop {
             let lease = self.lease.get(|| grant(Arc::clone(members))).await?;
             if lease.granted.elapsed() < LEASE_LIFE / 2 {
@@ -71,7 +71,7 @@ impl Receipts {
         }
     }
 
-    pub(crate) fn discard(&self, lease: &Arc<Lease>) {
+    pub(crate) fn discard(&self, lease: &Arc<ReceiptLease>) {
         self.lease.discard(lease);
     }
 
@@ -85,13 +85,13 @@ impl Receipts {
     }
 }
 
-async fn grant(members: Arc<Members>) -> Result<Lease> {
+async fn grant(members: Arc<Members>) -> Result<ReceiptLease> {
     let granted = Instant::now();
     let held_until = SystemTime::now() + LEASE_LIFE * 9 / 10;
     let ttl = LEASE_LIFE.as_secs() as i64;
     let granting = members.call(GRANT, LeaseGrant { ttl, id: 0 });
     let LeaseReply { id, .. } = granting.await?;
-    Ok(Lease {
+    Ok(ReceiptLease {
         id,
         granted,
         held_until,

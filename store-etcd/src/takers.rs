@@ -21,14 +21,14 @@ use crate::watches::Watches;
 const STANDBY: Duration = Duration::from_secs(1);
 
 /// Dropping it leaves the line.
-struct Place {
+struct PlaceInLine {
     client: Arc<Client>,
     key: Bytes,
     /// What leaving deletes, once there may be anything.
     to_delete: Option<Range>,
 }
 
-impl Drop for Place {
+impl Drop for PlaceInLine {
     fn drop(&mut self) {
         let client = Arc::clone(&self.client);
         // If this does not get through, a taker on standby clears the line.
@@ -40,7 +40,7 @@ impl Drop for Place {
 }
 
 /// What a taker sees at one revision.
-struct View {
+struct LineView {
     revision: i64,
     first_item: Option<Bytes>,
     is_in_line: bool,
@@ -49,8 +49,8 @@ struct View {
     is_last: bool,
 }
 
-impl Place {
-    async fn look(&self, items: &Range, line: &Range) -> Result<View> {
+impl PlaceInLine {
+    async fn look(&self, items: &Range, line: &Range) -> Result<LineView> {
         let first = |limit, key: &Bytes, range_end: &Bytes| Range {
             range_end: range_end.clone(),
             limit,
@@ -67,7 +67,7 @@ impl Place {
             found.map(|range| Vec::from_iter(range.kvs.into_iter().map(|found| found.key)));
         let is_in_line = ahead.first() == Some(&self.key);
         ahead.retain(|key| *key != self.key);
-        Ok(View {
+        Ok(LineView {
             revision: reading.revision,
             first_item: items.pop(),
             is_in_line,
@@ -104,7 +104,7 @@ pub(crate) async fn until_item(
     let (items, line) = (Range::under(items), Range::under(line));
     let until_pushed = |revision| watches.until_change(client, &items, revision, &[NO_DELETIONS]);
     let (revision, _) = client.read_one(Range::presence_of(layout.epoch())).await?;
-    let mut place = Place {
+    let mut place = PlaceInLine {
         client: Arc::clone(client),
         key: layout.place(queue, revision),
         to_delete: None,

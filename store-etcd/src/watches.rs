@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
 use crate::client::Client;
-use crate::members::{Member, Members};
+use crate::members::{MemberConnection, Members};
 use crate::messages::{Range, WatchCancel, WatchCreate, WatchReply, WatchRequest};
 
 /// Deleting the namespace wakes no watch.
@@ -115,7 +115,7 @@ impl Drop for Watch<'_> {
 }
 
 async fn dispatch_events(
-    member: &Member,
+    member: &MemberConnection,
     mut outgoing: mpsc::UnboundedReceiver<WatchRequest>,
     watchers: &Mutex<Watchers>,
 ) -> Result<std::convert::Infallible, Status> {

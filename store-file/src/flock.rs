@@ -33,15 +33,15 @@ pub(crate) type Grant = Arc<Mutex<Option<Locked>>>;
 
 /// The wait for one kind of lock.
 #[derive(Default)]
-struct Wait {
+struct LockWait {
     since: Option<Instant>,
     /// Alive while a thread waits, so that there is at most one.
     grant: Weak<Mutex<Option<Locked>>>,
 }
 
 pub(crate) struct Locker {
-    shared: RefCell<Wait>,
-    exclusive: RefCell<Wait>,
+    shared: RefCell<LockWait>,
+    exclusive: RefCell<LockWait>,
     on_grant: Arc<dyn Fn(Grant) + Send + Sync>,
 }
 

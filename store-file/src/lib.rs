@@ -6,13 +6,13 @@
 
 mod changes;
 mod disk;
+mod driver;
 mod engine;
 mod flock;
-mod handle;
-mod jobs;
 mod log;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod transactions;
 mod worker;
 
 pub use log::FileStore;

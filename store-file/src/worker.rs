@@ -15,10 +15,10 @@ use crate::changes::Changes;
 use crate::disk::io_error;
 use crate::engine::{Attempt, AttemptError, Engine};
 use crate::flock::{Grant, Locker};
-use crate::jobs::{Job, Jobs, Transaction, pause_after};
+use crate::transactions::{PendingTransaction, Transaction, TransactionQueue, pause_after};
 
 enum Message<E> {
-    Job(Effect, Box<dyn Job<E>>),
+    Transact(Effect, Box<dyn PendingTransaction<E>>),
     /// The file has changed.
     FileChanged,
     /// The lock is ours until the message is dropped.
@@ -101,8 +101,10 @@ impl<E: Engine> Worker<E> {
         lock_timeout: Duration,
         body: impl Fn(&mut E) -> Attempt<T> + Send + 'static,
     ) -> Result<T> {
-        let (job, outcome) = Transaction::new(body, lock_timeout);
-        let _ = self.messages.send(Message::Job(effect, Box::new(job)));
+        let (transaction, outcome) = Transaction::new(body, lock_timeout);
+        let _ = self
+            .messages
+            .send(Message::Transact(effect, Box::new(transaction)));
         let closed = |_| Error::new(ErrorKind::Closed, "the handle is closed");
         outcome.await.map_err(closed)?
     }
@@ -160,12 +162,12 @@ impl<E> Drop for Worker<E> {
 struct Inbox<E> {
     messages: Receiver<Message<E>>,
     sender: Sender<Message<E>>,
-    /// Whether the last attempt found the lock busy, or a job still waits for it.
+    /// Whether the last attempt found the lock busy, or a transaction still waits for it.
     is_locked_out: Arc<AtomicBool>,
 }
 
 impl<E: Engine> Inbox<E> {
-    /// Opens or leaves, when there are no jobs to run. Gives `None` once that is no longer wanted.
+    /// Opens or leaves, when there are no transactions to run. Gives `None` once that is no longer wanted.
     fn retry_while_busy<T>(
         &self,
         mut is_wanted: impl FnMut() -> bool,
@@ -190,16 +192,19 @@ impl<E: Engine> Inbox<E> {
         None
     }
 
-    /// Runs jobs, and follows the file while anyone waits. Gives the caller who asked it to leave.
+    /// Runs transactions, and follows the file while anyone waits. Gives the caller who asked it to leave.
     fn serve(&self, engine: &mut E, wakeups: &Wakeups) -> Option<oneshot::Sender<Result<()>>> {
-        let (mut reads, mut writes) = (Jobs::new(Effect::Read), Jobs::new(Effect::Write));
+        let (mut reads, mut writes) = (
+            TransactionQueue::new(Effect::Read),
+            TransactionQueue::new(Effect::Write),
+        );
         // Set up by the first wait: a user has few watchers, and most handles need none.
         let mut changes = None::<Changes>;
         let mut grant = None;
         loop {
-            let [wrote, read] = [&mut writes, &mut reads].map(|jobs| {
-                let is_due = grant.is_some() || jobs.until_due().is_zero();
-                is_due.then(|| jobs.attempt(engine)).flatten()
+            let [wrote, read] = [&mut writes, &mut reads].map(|queue| {
+                let is_due = grant.is_some() || queue.until_due().is_zero();
+                is_due.then(|| queue.attempt(engine)).flatten()
             });
             if wrote.or(read).is_some() {
                 let is_locked_out = writes.is_locked_out() || reads.is_locked_out();
@@ -209,7 +214,7 @@ impl<E: Engine> Inbox<E> {
                 changes.note_change();
             }
             let mut idle_for = writes.until_due().min(reads.until_due());
-            // Each new listener sends a job next, to look, so none goes unnoticed here.
+            // Each new listener sends a transaction next, to look, so none goes unnoticed here.
             if !wakeups.is_empty() {
                 let changes = changes.get_or_insert_with(|| {
                     let sender = self.sender.clone();
@@ -226,8 +231,8 @@ impl<E: Engine> Inbox<E> {
             }
             drop(grant.take());
             match self.messages.recv_timeout(idle_for) {
-                Ok(Message::Job(Effect::Read, job)) => reads.push(job),
-                Ok(Message::Job(Effect::Write, job)) => writes.push(job),
+                Ok(Message::Transact(Effect::Read, transaction)) => reads.push(transaction),
+                Ok(Message::Transact(Effect::Write, transaction)) => writes.push(transaction),
                 Ok(Message::Granted(granted)) => grant = Some(granted),
                 Ok(Message::FileChanged) | Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Leave(caller)) => return caller,

@@ -19,7 +19,7 @@ use crate::script::Invocation;
 use crate::settings::Settings;
 
 /// What a write's script gave.
-pub(crate) struct Outcome {
+pub(crate) struct WriteReply {
     pub(crate) is_done: bool,
     pub(crate) data: Bytes,
 }
@@ -172,7 +172,7 @@ impl Client {
         operation: &str,
         names: Vec<String>,
         arguments: &[&[u8]],
-    ) -> Result<Outcome> {
+    ) -> Result<WriteReply> {
         let mut pending = self.receipts.issue(shard);
         let call = self.invocation(shard, operation, Some(&pending), names, arguments);
         // A copy must arrive while its receipt is still there.
@@ -180,7 +180,7 @@ impl Client {
         pending.is_settled = !call.has_copy_in_flight.into_inner();
         pending.is_acknowledged = reply.is_ok();
         match reply {
-            Ok(Value::BulkString(reply)) if !reply.is_empty() => Ok(Outcome {
+            Ok(Value::BulkString(reply)) if !reply.is_empty() => Ok(WriteReply {
                 is_done: reply[0] == b'+',
                 data: Bytes::from(reply).slice(1..),
             }),

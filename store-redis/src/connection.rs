@@ -28,7 +28,7 @@ const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 /// When one of a handle's connections was last replaced early.
 pub(crate) type LastReplaced = Arc<Mutex<Option<Instant>>>;
 
-pub(crate) struct Connection {
+pub(crate) struct RedisConnection {
     /// As it was when the connection was made.
     pub(crate) server: ServerInfo,
     pub(crate) opened: Instant,
@@ -37,17 +37,17 @@ pub(crate) struct Connection {
     pub(crate) confirmed_as_master: Mutex<Option<Instant>>,
     /// When the server was last asked for news, and the replicas that it had.
     news: Mutex<(Instant, Option<u16>)>,
-    shared: Arc<Shared>,
+    multiplexer: Arc<Multiplexer>,
 }
 
-struct Shared {
+struct Multiplexer {
     /// Since when a reply has been awaited with none coming.
     silent_since: Mutex<Option<Instant>>,
     inner: MultiplexedConnection,
     lost: CancellationToken,
 }
 
-impl Connection {
+impl RedisConnection {
     /// A message on a subscribed channel wakes that name in `wakeups`.
     pub(crate) async fn connect(
         client: redis::Client,
@@ -75,12 +75,12 @@ impl Connection {
             .set_pipeline_buffer_size(UNSENT_REQUESTS)
             .set_push_sender(on_push);
         let connecting = client.get_multiplexed_async_connection_with_config(&listening);
-        let shared = Arc::new(Shared {
+        let multiplexer = Arc::new(Multiplexer {
             inner: connecting.await?,
             lost,
             silent_since: Mutex::default(),
         });
-        let watched = Arc::clone(&shared);
+        let watched = Arc::clone(&multiplexer);
         tokio::spawn(async move {
             tokio::select! {
                 () = watched.lost.cancelled() => {}
@@ -93,7 +93,7 @@ impl Connection {
             checks: SharedChecks::default(),
             confirmed_as_master: Mutex::default(),
             news: Mutex::new((opened, None)),
-            shared,
+            multiplexer,
         })
     }
 
@@ -118,20 +118,20 @@ impl Connection {
     }
 
     pub(crate) async fn lost(&self) {
-        self.shared.lost.cancelled().await;
+        self.multiplexer.lost.cancelled().await;
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        self.shared.lost.is_cancelled()
+        self.multiplexer.lost.is_cancelled()
     }
 
     /// Fails all that is pending.
     pub(crate) fn abort(&self) {
-        self.shared.lost.cancel();
+        self.multiplexer.lost.cancel();
     }
 
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        self.shared.query(command).await
+        self.multiplexer.query(command).await
     }
 
     pub(crate) async fn server_info(&self) -> RedisResult<ServerInfo> {
@@ -159,19 +159,19 @@ impl Connection {
 
     /// The server's errors are among the replies.
     pub(crate) async fn pipeline(&self, pipeline: &redis::Pipeline) -> RedisResult<Vec<Value>> {
-        let mut connection = self.shared.inner.clone();
+        let mut connection = self.multiplexer.inner.clone();
         let sending = connection.send_packed_commands(pipeline, 0, pipeline.len());
-        self.shared.unless_lost(sending).await
+        self.multiplexer.unless_lost(sending).await
     }
 }
 
-impl Drop for Connection {
+impl Drop for RedisConnection {
     fn drop(&mut self) {
         self.abort();
     }
 }
 
-impl Shared {
+impl Multiplexer {
     /// The crate never answers a request that it takes just as its connection breaks.
     async fn unless_lost<T>(
         &self,

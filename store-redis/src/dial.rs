@@ -11,7 +11,7 @@ use redis::{
 use store_core::backend::{TlsPems, Wakeups, bad_url};
 use store_core::{Endpoint, Error, ErrorKind, Result};
 
-use crate::connection::{Connection, LastReplaced};
+use crate::connection::{LastReplaced, RedisConnection};
 use crate::failure::{MAXCLIENTS_REACHED, classify, is_wrong_name, outage};
 use crate::host_names::{FixedAddress, HostNames, ip};
 use crate::settings::{Login, Settings};
@@ -21,7 +21,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a server runs as.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Mode {
+pub(crate) enum ServerMode {
     Standalone,
     Sentinel,
     Cluster,
@@ -34,27 +34,27 @@ fn field(hello: &Hello, name: &str) -> Option<String> {
     redis::from_redis_value_ref(hello.get(name)?).ok()
 }
 
-fn mode_of(hello: &Hello) -> Mode {
+fn mode_of(hello: &Hello) -> ServerMode {
     match field(hello, "mode").as_deref() {
-        Some("cluster") => Mode::Cluster,
-        Some("sentinel") => Mode::Sentinel,
-        _ => Mode::Standalone,
+        Some("cluster") => ServerMode::Cluster,
+        Some("sentinel") => ServerMode::Sentinel,
+        _ => ServerMode::Standalone,
     }
 }
 
 pub(crate) struct Connected {
-    pub(crate) connection: Connection,
+    pub(crate) connection: RedisConnection,
     pub(crate) is_replica: bool,
 }
 
-pub(crate) struct Dialler {
+pub(crate) struct Dialer {
     tls: Option<TlsCertificates>,
     is_unix: bool,
     pub(crate) names: HostNames,
     last_replaced: LastReplaced,
 }
 
-impl Dialler {
+impl Dialer {
     pub(crate) fn new(pems: Option<TlsPems>, settings: &Settings) -> Self {
         let tls = pems.map(|pems| {
             // The crate uses the process's provider. This fails if the program has chosen one.
@@ -82,7 +82,7 @@ impl Dialler {
         &self,
         address: &Endpoint,
         login: &Login,
-        mode: Mode,
+        mode: ServerMode,
         wakeups: Wakeups,
     ) -> Result<Connected> {
         let names = match self.tls {
@@ -128,7 +128,7 @@ impl Dialler {
             }
         }
         let fix = match mode {
-            Mode::Cluster => "; list its name in the URL, or set cluster-announce-hostname",
+            ServerMode::Cluster => "; list its name in the URL, or set cluster-announce-hostname",
             _ => "; write its name in the URL, or under Sentinel set announce-hostnames",
         };
         let message =
@@ -142,17 +142,17 @@ impl Dialler {
         address: &Endpoint,
         login: &Login,
         wakeups: Wakeups,
-    ) -> RedisResult<(Connection, Hello)> {
+    ) -> RedisResult<(RedisConnection, Hello)> {
         let mut config = AsyncConnectionConfig::new();
         if let Some(ip) = ip(address) {
             config = config.set_dns_resolver(FixedAddress(ip));
         }
         let mut connection =
-            Connection::connect(client, config, wakeups, self.last_replaced.clone()).await?;
+            RedisConnection::connect(client, config, wakeups, self.last_replaced.clone()).await?;
         let mut hello = redis::cmd("HELLO");
         let (hello, server) =
             tokio::try_join!(connection.query(hello.arg(3)), connection.server_info())?;
-        if login.database != 0 && mode_of(&hello) == Mode::Standalone {
+        if login.database != 0 && mode_of(&hello) == ServerMode::Standalone {
             connection
                 .query::<()>(redis::cmd("SELECT").arg(login.database))
                 .await?;
@@ -199,11 +199,11 @@ impl Dialler {
         client.map_err(|cause| bad_url("cannot use the TLS files").with_source(cause.to_string()))
     }
 
-    fn wrong_mode(&self, address: &Endpoint, found: Mode) -> Error {
+    fn wrong_mode(&self, address: &Endpoint, found: ServerMode) -> Error {
         let (what, suffix, path) = match found {
-            Mode::Cluster => ("a node of a Redis Cluster", "+cluster", ""),
-            Mode::Sentinel => ("a Sentinel", "+sentinel", "/MASTER_NAME"),
-            Mode::Standalone => ("a single server", "", ""),
+            ServerMode::Cluster => ("a node of a Redis Cluster", "+cluster", ""),
+            ServerMode::Sentinel => ("a Sentinel", "+sentinel", "/MASTER_NAME"),
+            ServerMode::Standalone => ("a single server", "", ""),
         };
         let scheme = if self.tls.is_some() {
             "rediss"

@@ -9,8 +9,8 @@ use redis::Value;
 use store_core::backend::{Wakeups, bad_url};
 use store_core::{Endpoint, ErrorKind, Result};
 
-use crate::connection::Connection;
-use crate::dial::{Dialler, Mode};
+use crate::connection::RedisConnection;
+use crate::dial::{Dialer, ServerMode};
 use crate::eviction;
 use crate::failure::{classify, outage};
 use crate::layout::{self, Shard};
@@ -36,17 +36,17 @@ impl ShardMap {
 pub(crate) struct Discovery {
     pub(crate) settings: Settings,
     pub(crate) replicas: KnownReplicas,
-    dialler: Dialler,
+    dialer: Dialer,
     /// The cluster's masters when it was last asked, for when the seeds are gone.
     known_masters: Mutex<Vec<Endpoint>>,
 }
 
 impl Discovery {
-    pub(crate) fn new(settings: Settings, dialler: Dialler) -> Arc<Self> {
+    pub(crate) fn new(settings: Settings, dialer: Dialer) -> Arc<Self> {
         Arc::new(Self {
             settings,
             replicas: KnownReplicas::default(),
-            dialler,
+            dialer,
             known_masters: Mutex::default(),
         })
     }
@@ -55,12 +55,12 @@ impl Discovery {
         &self,
         address: &Endpoint,
         wakeups: Wakeups,
-    ) -> Result<Connection> {
+    ) -> Result<RedisConnection> {
         let mode = match self.settings.topology {
-            Topology::Cluster => Mode::Cluster,
-            _ => Mode::Standalone,
+            Topology::Cluster => ServerMode::Cluster,
+            _ => ServerMode::Standalone,
         };
-        let dialled = (self.dialler).dial(address, &self.settings.login, mode, wakeups);
+        let dialled = (self.dialer).dial(address, &self.settings.login, mode, wakeups);
         let connected = dialled.await?;
         if connected.is_replica {
             return Err(outage(address, "it is a replica, not the master"));
@@ -69,8 +69,12 @@ impl Discovery {
         Ok(connected.connection)
     }
 
-    pub(crate) async fn dial_sentinel(&self, node: &Endpoint, login: &Login) -> Result<Connection> {
-        let dialling = (self.dialler).dial(node, login, Mode::Sentinel, Default::default());
+    pub(crate) async fn dial_sentinel(
+        &self,
+        node: &Endpoint,
+        login: &Login,
+    ) -> Result<RedisConnection> {
+        let dialling = (self.dialer).dial(node, login, ServerMode::Sentinel, Default::default());
         let dialled = dialling.await.map_err(|error| match error.kind() {
             ErrorKind::CredentialsRefused => {
                 error.with_source("a Sentinel takes sentinel_user and sentinel_password")
@@ -125,14 +129,15 @@ impl Discovery {
             }
             Topology::Cluster => {
                 let login = &self.settings.login;
-                let dialling = (self.dialler).dial(node, login, Mode::Cluster, Default::default());
+                let dialling =
+                    (self.dialer).dial(node, login, ServerMode::Cluster, Default::default());
                 let connection = dialling.await?.connection;
                 let ranges: Vec<Vec<Value>> =
                     (connection.query(redis::cmd("CLUSTER").arg("SLOTS")).await).map_err(failed)?;
                 let ranges = Vec::from_iter(ranges.iter().filter_map(|row| slot_range(row, node)));
                 for range in &ranges {
                     if let Some(name) = &range.host_name {
-                        self.dialler.names.learn(&range.master, name.clone());
+                        self.dialer.names.learn(&range.master, name.clone());
                     }
                 }
                 let masters = self.settings.layout.shards().map(|shard| {

@@ -13,8 +13,8 @@ use store_core::backend::{
 };
 use store_core::{Bytes, Error, Limits, Result, StoreUrl, async_trait};
 
-use crate::client::{Client, Outcome};
-use crate::dial::Dialler;
+use crate::client::{Client, WriteReply};
+use crate::dial::Dialer;
 use crate::discovery::Discovery;
 use crate::failure::unexpected_reply;
 use crate::layout::{Kind, Shard};
@@ -49,8 +49,8 @@ pub(crate) async fn open(url: StoreUrl) -> Result<RedisStore> {
     let mut settings = Settings::from_url(&url)?;
     let info = url.finish()?.with_limits(LIMITS);
     let pems = TlsFiles::read(settings.tls.take()).await?;
-    let dialler = Dialler::new(pems, &settings);
-    let mut client = Client::new(Discovery::new(settings, dialler));
+    let dialer = Dialer::new(pems, &settings);
+    let mut client = Client::new(Discovery::new(settings, dialer));
     let reconnection = Arc::clone(&client.reconnection);
     let opening = async {
         client.load_epochs().await?;
@@ -133,7 +133,7 @@ impl Redis {
         Ok(replies)
     }
 
-    async fn change(&self, operation: &str, key: &str, arguments: &[&[u8]]) -> Result<Outcome> {
+    async fn change(&self, operation: &str, key: &str, arguments: &[&[u8]]) -> Result<WriteReply> {
         let (shard, name) = self.locate(Kind::Key, key);
         (self.client.write(shard, operation, vec![name], arguments)).await
     }

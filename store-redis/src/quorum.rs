@@ -18,7 +18,7 @@ const STRAGGLING: Duration = Duration::from_millis(250);
 
 /// What one sentinel or node says of a server.
 #[derive(Default)]
-struct Report {
+struct MasterReport {
     is_master: bool,
     is_failing_over: bool,
     /// Each of a Sentinel's failovers raises it.
@@ -89,11 +89,15 @@ pub(crate) async fn confirms_master(discovery: &Discovery, server: &Endpoint) ->
     }
 }
 
-async fn ask_about(discovery: &Discovery, node: &Endpoint, server: &Endpoint) -> Option<Report> {
+async fn ask_about(
+    discovery: &Discovery,
+    node: &Endpoint,
+    server: &Endpoint,
+) -> Option<MasterReport> {
     let Topology::Sentinel { master, login } = &discovery.settings.topology else {
-        return Some(Report {
+        return Some(MasterReport {
             is_master: discovery.ask(node).await.ok()?.contains(server),
-            ..Report::default()
+            ..MasterReport::default()
         });
     };
     let mut questions = redis::pipe();
@@ -110,7 +114,7 @@ async fn ask_about(discovery: &Discovery, node: &Endpoint, server: &Endpoint) ->
     let peers: Vec<Fields> = redis::from_redis_value(peers).unwrap_or_default();
     let peer = |peer: &Fields| Some((address_in(peer)?, !has_flag(peer, "s_down")));
     let epoch = state.get("config-epoch").and_then(|text| text.parse().ok());
-    Some(Report {
+    Some(MasterReport {
         is_master: named == *server,
         // Late in a failover it names the new master, while the state is still the old one's.
         is_failing_over: address_in(&state) == Some(named)

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use redis::RedisResult;
 use store_core::{Endpoint, Error};
 
-use crate::connection::Connection;
+use crate::connection::RedisConnection;
 use crate::failure::too_many_clients;
 
 /// How often a handle that waits asks.
@@ -36,7 +36,7 @@ pub(crate) struct RefusalCounter {
 }
 
 impl RefusalCounter {
-    pub(crate) fn new(connection: &Connection, last: LastRefusal) -> Self {
+    pub(crate) fn new(connection: &RedisConnection, last: LastRefusal) -> Self {
         Self {
             count: connection.server.rejected_connections,
             counted: Instant::now(),
@@ -48,7 +48,7 @@ impl RefusalCounter {
     /// Asks the server, if that is due.
     pub(crate) async fn update(
         &mut self,
-        connection: &Connection,
+        connection: &RedisConnection,
         address: &Endpoint,
     ) -> RedisResult<()> {
         if self.count.is_none() || Instant::now() < self.due {

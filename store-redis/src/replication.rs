@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use store_core::{Endpoint, Error, ErrorKind, Result};
 
-use crate::connection::Connection;
+use crate::connection::RedisConnection;
 use crate::discovery::Discovery;
 use crate::failure::{classify, outage};
 use crate::quorum;
@@ -34,13 +34,13 @@ const LONGEST_DOUBT: Duration = Duration::from_secs(60);
 
 /// One check of the writes that a connection has made so far.
 #[derive(Clone)]
-pub(crate) struct Check {
+pub(crate) struct ReplicationCheck {
     pub(crate) discovery: Arc<Discovery>,
     pub(crate) address: Endpoint,
-    pub(crate) connection: Arc<Connection>,
+    pub(crate) connection: Arc<RedisConnection>,
 }
 
-impl Check {
+impl ReplicationCheck {
     pub(crate) async fn verdict(self) -> Result<Verdict> {
         self.connection
             .checks

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use store_core::backend::Cached;
 use store_core::{Endpoint, ErrorKind, Result};
 
-use crate::connection::Connection;
+use crate::connection::RedisConnection;
 use crate::discovery::{Discovery, ShardMap};
 use crate::failure::outage;
 use crate::layout::Shard;
@@ -25,7 +25,7 @@ pub(crate) struct Routes {
     pub(crate) discovery: Arc<Discovery>,
     map: Cached<ShardMap>,
     /// `None` once the handle is closed.
-    connections: Mutex<Option<HashMap<Endpoint, Arc<Cached<Connection>>>>>,
+    connections: Mutex<Option<HashMap<Endpoint, Arc<Cached<RedisConnection>>>>>,
 }
 
 impl Routes {
@@ -50,7 +50,7 @@ impl Routes {
         }
     }
 
-    pub(crate) async fn connection(&self, address: &Endpoint) -> Result<Arc<Connection>> {
+    pub(crate) async fn connection(&self, address: &Endpoint) -> Result<Arc<RedisConnection>> {
         let cached = match &mut *self.connections.lock() {
             Some(connections) => Arc::clone(connections.entry(address.clone()).or_default()),
             // A request that outlives the handle must leave no connection open.
@@ -63,7 +63,7 @@ impl Routes {
         cached.get(dial).await
     }
 
-    pub(crate) fn discard(&self, address: &Endpoint, broken: &Arc<Connection>) {
+    pub(crate) fn discard(&self, address: &Endpoint, broken: &Arc<RedisConnection>) {
         if let Some(cached) = (self.connections.lock().as_ref()).and_then(|all| all.get(address)) {
             cached.discard(broken);
         }

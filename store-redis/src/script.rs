@@ -8,12 +8,12 @@ use redis::{Cmd, RedisError, RedisResult, Script, Value};
 use store_core::backend::Deadline;
 use store_core::{Endpoint, ErrorKind, Result};
 
-use crate::connection::Connection;
+use crate::connection::RedisConnection;
 use crate::eviction;
 use crate::failure::{classify, code, is_refusal, outage, unexpected_reply};
 use crate::history::{LastSeen, Position};
 use crate::quorum;
-use crate::replication::Check;
+use crate::replication::ReplicationCheck;
 use crate::routes::Routes;
 use crate::server_info::ServerInfo;
 use crate::settings::Topology;
@@ -81,7 +81,7 @@ impl Invocation<'_> {
         is_asking: bool,
     ) -> Result<RedisResult<Value>> {
         loop {
-            let check = Check {
+            let check = ReplicationCheck {
                 discovery: Arc::clone(&routes.discovery),
                 address: address.clone(),
                 connection: routes.connection(address).await?,
@@ -132,11 +132,11 @@ impl Invocation<'_> {
     async fn run(
         &self,
         routes: &Routes,
-        Check {
+        ReplicationCheck {
             discovery,
             address,
             connection,
-        }: &Check,
+        }: &ReplicationCheck,
         is_asking: bool,
         asks_for_news: bool,
     ) -> Result<RedisResult<Value>> {
@@ -179,7 +179,7 @@ impl Invocation<'_> {
     /// Gives the script's reply, and any news of the server.
     async fn exchange(
         &self,
-        connection: &Connection,
+        connection: &RedisConnection,
         command: &str,
         script: &str,
         is_asking: bool,

@@ -11,7 +11,7 @@ use store_core::backend::{Cached, Reconnection, Wakeups};
 use store_core::{Endpoint, Error, ErrorKind, Result};
 
 use crate::client::Client;
-use crate::connection::Connection;
+use crate::connection::RedisConnection;
 use crate::discovery::Discovery;
 use crate::failure::classify;
 use crate::layout::Shard;
@@ -25,7 +25,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 struct Subscriber {
     address: Endpoint,
-    connection: Connection,
+    connection: RedisConnection,
     wakeups: Wakeups,
     channels: Mutex<HashSet<String>>,
 }

@@ -16,14 +16,14 @@ const STANDBY: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
-struct Ticket {
+struct Taker {
     client: Arc<Client>,
     queue: String,
     /// On which it is woken. It is also its name in the line.
     channel: String,
 }
 
-impl Ticket {
+impl Taker {
     async fn ask<T: FromRedisValue>(&self, operation: &str) -> Result<T> {
         let (shard, names) = self.client.layout().queue(&self.queue);
         let arguments = [self.channel.as_bytes()];
@@ -32,22 +32,21 @@ impl Ticket {
 }
 
 /// Dropping it leaves the line, and passes a wake-up on.
-struct Place(Option<Ticket>);
+struct PlaceInLine(Option<Taker>);
 
-impl Place {
+impl PlaceInLine {
     /// The script has taken it out of the line, and a pop has followed.
     fn used(mut self) {
         self.0.take();
     }
 }
 
-impl Drop for Place {
+impl Drop for PlaceInLine {
     fn drop(&mut self) {
         // If this does not get through, a taker on standby steps in.
-        if let (Some(ticket), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
-        {
+        if let (Some(taker), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
             runtime.spawn(
-                Deadline::grace().run(async move { ticket.ask::<Value>("leave_line").await }),
+                Deadline::grace().run(async move { taker.ask::<Value>("leave_line").await }),
             );
         }
     }
@@ -61,18 +60,18 @@ pub(crate) async fn until_item(
 ) -> Result<Wake> {
     let layout = client.layout();
     let shard = layout.shard_of(queue);
-    let ticket = Ticket {
+    let taker = Taker {
         client: Arc::clone(client),
         queue: queue.to_owned(),
         channel: layout.name(shard, Kind::Takers, &nonce()),
     };
-    let place = Place(Some(ticket.clone()));
+    let place = PlaceInLine(Some(taker.clone()));
     loop {
         let (woken, on_standby) = tokio::try_join!(
-            subscriptions.listen(client, ticket.channel.clone(), Some(shard)),
-            subscriptions.listen(client, format!("{}:standby", ticket.channel), Some(shard)),
+            subscriptions.listen(client, taker.channel.clone(), Some(shard)),
+            subscriptions.listen(client, format!("{}:standby", taker.channel), Some(shard)),
         )?;
-        let (length, is_in_line): (u64, bool) = ticket.ask("join_line").await?;
+        let (length, is_in_line): (u64, bool) = taker.ask("join_line").await?;
         let pause = async {
             if !is_in_line {
                 tokio::time::sleep(POLL_INTERVAL).await;

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connection::{Background, Connection};
+use super::store_runtime::{BackgroundThread, StoreRuntime};
 use crate::{Bytes, Member, Registry, Result, Store, StoreUrl};
 
 /// Makes rank 0 host `env://` where `RANK` does not, unless a server is there already.
@@ -31,7 +31,7 @@ async fn with_host(_: &Registry, url: StoreUrl, _: &Member) -> StoreUrl {
 #[derive(Debug)]
 pub struct Group {
     group: crate::Group,
-    connection: Connection,
+    runtime: StoreRuntime,
 }
 
 impl Group {
@@ -44,7 +44,7 @@ impl Group {
 
     /// As [`join`](Self::join), with the schemes of `registry`.
     pub fn join_with(registry: &Registry, url: &str, name: &str, member: Member) -> Result<Self> {
-        let background = Background::start()?;
+        let background = BackgroundThread::start()?;
         let url = background.run(with_host(registry, url.parse()?, &member));
         let store = background.run(registry.open_url(url))?;
         let joined = background.run(member.join(Arc::clone(&store), name));
@@ -52,7 +52,7 @@ impl Group {
         let own_store = Some(store);
         Ok(Self {
             group,
-            connection: Connection {
+            runtime: StoreRuntime {
                 own_store,
                 background,
             },
@@ -62,11 +62,11 @@ impl Group {
     /// Joins on a store that is open already, and that stays open. The runtime that opened it, if any,
     /// must go on running on another thread.
     pub fn join_on(store: Arc<dyn Store>, name: &str, member: Member) -> Result<Self> {
-        let (own_store, background) = (None, Background::start()?);
+        let (own_store, background) = (None, BackgroundThread::start()?);
         let group = background.run(member.join(store, name))?;
         Ok(Self {
             group,
-            connection: Connection {
+            runtime: StoreRuntime {
                 own_store,
                 background,
             },
@@ -100,30 +100,30 @@ impl Group {
 
     /// See [`Group::barrier`](crate::Group::barrier).
     pub fn barrier(&mut self) -> Result<()> {
-        self.connection.background.run(self.group.barrier())
+        self.runtime.background.run(self.group.barrier())
     }
 
     /// See [`Group::broadcast`](crate::Group::broadcast).
     pub fn broadcast(&mut self, root: u32, value: &[u8]) -> Result<Bytes> {
-        (self.connection.background).run(self.group.broadcast(root, value))
+        (self.runtime.background).run(self.group.broadcast(root, value))
     }
 
     /// See [`Group::gather`](crate::Group::gather).
     pub fn gather(&mut self, root: u32, value: &[u8]) -> Result<Option<Vec<Bytes>>> {
-        (self.connection.background).run(self.group.gather(root, value))
+        (self.runtime.background).run(self.group.gather(root, value))
     }
 
     /// See [`Group::all_gather`](crate::Group::all_gather).
     pub fn all_gather(&mut self, value: &[u8]) -> Result<Vec<Bytes>> {
-        self.connection.background.run(self.group.all_gather(value))
+        self.runtime.background.run(self.group.all_gather(value))
     }
 
     /// Closes the store as dropping does, but with any error. First it [closes the group](crate::Group::close),
     /// for up to 2 s, so that no keys stay behind.
     pub fn close(mut self) -> Result<()> {
-        self.connection
+        self.runtime
             .background
             .run(crate::close_briefly(&mut self.group));
-        self.connection.close()
+        self.runtime.close()
     }
 }

@@ -2,7 +2,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connection::{Background, Connection};
+use super::store_runtime::{BackgroundThread, StoreRuntime};
 use crate::backend::Deadline;
 use crate::{Error, Registry, Result, Store};
 
@@ -13,7 +13,7 @@ use crate::{Error, Registry, Result, Store};
 #[derive(Debug)]
 pub struct Membership {
     membership: crate::Membership,
-    connection: Arc<Connection>,
+    runtime: Arc<StoreRuntime>,
 }
 
 impl Membership {
@@ -44,41 +44,41 @@ impl Membership {
         sizes: RangeInclusive<u32>,
         configure: impl FnOnce(crate::Membership) -> crate::Membership,
     ) -> Result<Self> {
-        let background = Background::start()?;
+        let background = BackgroundThread::start()?;
         let store = background.run(registry.open(url))?;
-        let connection = Arc::new(Connection {
+        let runtime = Arc::new(StoreRuntime {
             own_store: Some(Arc::clone(&store)),
             background,
         });
         Ok(Self {
             membership: configure(crate::Membership::new(store, name, sizes)?),
-            connection,
+            runtime,
         })
     }
 
     /// See [`Membership::join`](crate::Membership::join).
     pub fn join(&mut self) -> Result<Generation> {
         Ok(Generation {
-            generation: self.connection.background.run(self.membership.join())?,
-            connection: Arc::clone(&self.connection),
+            generation: self.runtime.background.run(self.membership.join())?,
+            runtime: Arc::clone(&self.runtime),
         })
     }
 
     /// Finishes in good order, and closes the store.
     pub fn leave(mut self) -> Result<()> {
-        let left = self.connection.background.run(self.membership.leave());
-        left.and(self.connection.close())
+        let left = self.runtime.background.run(self.membership.leave());
+        left.and(self.runtime.close())
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let deed = if std::thread::panicking() {
+        let reason = if std::thread::panicking() {
             "panicked"
         } else {
             "was dropped"
         };
-        let _ = self.connection.background.run(self.membership.quit(deed));
+        let _ = self.runtime.background.run(self.membership.quit(reason));
     }
 }
 
@@ -86,7 +86,7 @@ impl Drop for Membership {
 #[derive(Clone, Debug)]
 pub struct Generation {
     generation: crate::Generation,
-    connection: Arc<Connection>,
+    runtime: Arc<StoreRuntime>,
 }
 
 impl Generation {
@@ -112,7 +112,7 @@ impl Generation {
 
     /// The members' labels, by rank.
     pub fn members(&self) -> Result<Vec<String>> {
-        self.connection.background.run(self.generation.members())
+        self.runtime.background.run(self.generation.members())
     }
 
     /// How many others wait to join.
@@ -122,15 +122,13 @@ impl Generation {
 
     /// Gives the cause once the generation has ended, or `None` after `timeout`.
     pub fn wait_ended(&self, timeout: Duration) -> Option<Error> {
-        self.connection
+        self.runtime
             .background
             .run(async { Deadline::after(timeout).run(self.generation.ended()).await })
     }
 
     /// See [`Generation::abort`](crate::Generation::abort).
     pub fn abort(&self, reason: &str) -> Result<()> {
-        self.connection
-            .background
-            .run(self.generation.abort(reason))
+        self.runtime.background.run(self.generation.abort(reason))
     }
 }

@@ -173,12 +173,12 @@ pub enum Collective {
     /// Wait for all ranks
     Barrier {
         #[command(flatten)]
-        place: Place,
+        place: GroupArgs,
     },
     /// Print every rank's value, in rank order
     Gather {
         #[command(flatten)]
-        place: Place,
+        place: GroupArgs,
         /// The value, or - to read it from standard input
         #[arg(allow_negative_numbers = true)]
         value: OsString,
@@ -189,7 +189,7 @@ pub enum Collective {
     /// Print rank 0's value
     Broadcast {
         #[command(flatten)]
-        place: Place,
+        place: GroupArgs,
         /// The value, or - to read it from standard input. Only rank 0 needs one
         #[arg(allow_negative_numbers = true)]
         value: Option<OsString>,
@@ -197,7 +197,7 @@ pub enum Collective {
 }
 
 #[derive(clap::Args)]
-pub struct Place {
+pub struct GroupArgs {
     #[command(flatten)]
     pub store: Target,
     /// The group's name, which can be used again

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Bytes, Error, ErrorKind, Group, Member, Registry, Result, Store, StoreUrl, TcpStore};
 
-use super::args::{Collective, Place};
+use super::args::{Collective, GroupArgs};
 use super::data::value_or_stdin;
 use super::exit::{Answer, Failure};
 use super::output;
@@ -69,7 +69,7 @@ pub async fn run(
     printed.map(|()| Answer::Yes)
 }
 
-fn resolve(place: &Place, timeout: Option<Duration>) -> Result<(StoreUrl, Member)> {
+fn resolve(place: &GroupArgs, timeout: Option<Duration>) -> Result<(StoreUrl, Member)> {
     let mut url = place.store.member_url(timeout)?;
     let member = Member::or_env(
         place.rank.or(url.rank()?),

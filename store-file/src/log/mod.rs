@@ -10,7 +10,7 @@ use store_core::backend::Driven;
 use store_core::{Result, StoreUrl};
 
 use crate::disk::LIMITS;
-use crate::handle::Handle;
+use crate::driver::FileDriver;
 use file::{LogFile, Role};
 
 /// A store in PyTorch's FileStore format, which `file://` opens. Rust and PyTorch processes can use
@@ -18,7 +18,7 @@ use file::{LogFile, Role};
 ///
 /// Call [`close`](store_core::Store::close) before the process ends: the file counts its open
 /// handles, and the last of `world_size` to close removes it.
-pub type FileStore = Driven<Handle<LogFile>>;
+pub type FileStore = Driven<FileDriver<LogFile>>;
 
 pub(crate) async fn open(url: StoreUrl) -> Result<FileStore> {
     let path = url.file_path()?;
@@ -29,5 +29,8 @@ pub(crate) async fn open(url: StoreUrl) -> Result<FileStore> {
     };
     let (info, to_open) = (url.finish()?.with_limits(LIMITS), path.clone());
     let open = move |wakeups, locker| LogFile::open(&to_open, role, wakeups, locker);
-    Ok(Driven::new(Handle::open(&path, &info, open).await?, info))
+    Ok(Driven::new(
+        FileDriver::open(&path, &info, open).await?,
+        info,
+    ))
 }

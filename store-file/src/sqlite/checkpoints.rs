@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rusqlite::Connection;
 
 use crate::engine::{Attempt, AttemptError};
-use crate::jobs::LONGEST_PAUSE;
+use crate::transactions::LONGEST_PAUSE;
 
 /// Twice the length at which SQLite checkpoints by itself.
 pub(super) const LOG_LIMIT: u64 = 8 << 20;

@@ -19,7 +19,7 @@ use super::clock::Clock;
 use super::forks::{Registration, refuse_inherited};
 use super::paths::{self, NO_DATABASE, refusal, write_ahead_log};
 use super::priority::PendingWrites;
-use super::schema::{self, Found};
+use super::schema::{self, SchemaState};
 use crate::disk::{Identity, gone, io_error, is_gone};
 use crate::engine::{Attempt, AttemptError, Engine};
 
@@ -312,10 +312,10 @@ fn connect(settings: &Settings) -> rusqlite::Result<Result<Connection, String>> 
     // Closing would otherwise fold another application's log into its database.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log)?;
     let found = match schema::identify(&connection)? {
-        Found::Blank => schema::create(&mut connection)?,
+        SchemaState::Blank => schema::create(&mut connection)?,
         found => found,
     };
-    if let Found::Unusable(why) = found {
+    if let SchemaState::Unusable(why) = found {
         return Ok(Err(why));
     }
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;

@@ -18,7 +18,7 @@ use store_core::backend::{Driven, Effect, QueueSource, Wake};
 use store_core::{Bytes, Result, StoreUrl, async_trait};
 
 use crate::disk::LIMITS;
-use crate::handle::Handle;
+use crate::driver::FileDriver;
 use clock::Clock;
 use database::{Database, Settings, queue_signal};
 use leases::SqliteLeases;
@@ -31,7 +31,7 @@ const POP_LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 ///
 /// An acknowledged write survives the death of any process. With `sync=true` it survives a power cut
 /// too.
-pub type SqliteStore = Driven<Handle<Database>>;
+pub type SqliteStore = Driven<FileDriver<Database>>;
 
 pub(crate) async fn open(url: StoreUrl) -> Result<SqliteStore> {
     let path = url.file_path()?;
@@ -47,13 +47,13 @@ pub(crate) async fn open(url: StoreUrl) -> Result<SqliteStore> {
     let info = url.finish()?.with_limits(LIMITS);
     let to_open = settings.clone();
     let open = move |wakeups, _| Database::open(&to_open, wakeups);
-    let mut handle = Handle::open(&path, &info, open).await?;
-    handle.leases = SqliteLeases::offer(Arc::clone(&handle.worker), settings);
-    handle.queues = |handle| Some(handle);
-    Ok(Driven::new(handle, info))
+    let mut driver = FileDriver::open(&path, &info, open).await?;
+    driver.leases = SqliteLeases::offer(Arc::clone(&driver.worker), settings);
+    driver.queues = |driver| Some(driver);
+    Ok(Driven::new(driver, info))
 }
 
-impl Handle<Database> {
+impl FileDriver<Database> {
     async fn has_item(&self, queue: &str) -> Result<bool> {
         self.on_key(Effect::Read, queue, [], |db, queue, []| db.has_item(queue))
             .await
@@ -61,7 +61,7 @@ impl Handle<Database> {
 }
 
 #[async_trait]
-impl QueueSource for Handle<Database> {
+impl QueueSource for FileDriver<Database> {
     async fn push(&self, queue: &str, item: &[u8]) -> Result<()> {
         self.on_key(Effect::Write, queue, [item], |db, queue, [item]| {
             db.push(queue, item)

@@ -37,7 +37,7 @@ pub(super) const LEASE_TABLE: [&str; 2] = [
     "CREATE INDEX IF NOT EXISTS leases_by_expiry ON leases (boot, expiry)",
 ];
 
-pub(super) enum Found {
+pub(super) enum SchemaState {
     Ours,
     Blank,
     /// With the reason, as the rest of a sentence about the file.
@@ -45,25 +45,25 @@ pub(super) enum Found {
 }
 
 /// It only reads.
-pub(super) fn identify(connection: &Connection) -> rusqlite::Result<Found> {
+pub(super) fn identify(connection: &Connection) -> rusqlite::Result<SchemaState> {
     let query = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
                  FROM pragma_application_id, pragma_user_version";
     let marks: (i32, i32, i64) = connection.query_row(query, [], |row| row.try_into())?;
     Ok(match marks {
-        (APPLICATION_ID, VERSION, _) => Found::Ours,
-        (APPLICATION_ID, version, _) => Found::Unusable(format!(
+        (APPLICATION_ID, VERSION, _) => SchemaState::Ours,
+        (APPLICATION_ID, version, _) => SchemaState::Unusable(format!(
             "has schema version {version}, and this rankstore knows only version {VERSION}"
         )),
-        (0, 0, 0) => Found::Blank,
-        _ => Found::Unusable(FOREIGN.into()),
+        (0, 0, 0) => SchemaState::Blank,
+        _ => SchemaState::Unusable(FOREIGN.into()),
     })
 }
 
 /// Creates the tables, unless another process was quicker. Gives what is there afterwards.
-pub(super) fn create(connection: &mut Connection) -> rusqlite::Result<Found> {
+pub(super) fn create(connection: &mut Connection) -> rusqlite::Result<SchemaState> {
     let transaction =
         connection.transaction_with_behavior(rusqlite::TransactionBehavior::Immediate)?;
-    if matches!(identify(&transaction)?, Found::Blank) {
+    if matches!(identify(&transaction)?, SchemaState::Blank) {
         transaction.execute_batch(TABLES)?;
         transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
         transaction.pragma_update(None, "user_version", VERSION)?;

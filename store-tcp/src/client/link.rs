@@ -41,7 +41,7 @@ impl Wake for Wakers {
 }
 
 #[derive(Default)]
-struct State<C> {
+struct LinkState<C> {
     calls: C,
     connection: Option<Transport>,
     /// Whether the last connection answered any call.
@@ -49,7 +49,7 @@ struct State<C> {
     is_stopped: bool,
 }
 
-impl<C: Calls> State<C> {
+impl<C: Calls> LinkState<C> {
     fn connect(&mut self, socket: Socket) {
         self.connection = Some(Transport::new(socket));
         self.calls.connected();
@@ -64,14 +64,14 @@ impl<C: Calls> State<C> {
     }
 }
 
-struct LinkState<C> {
-    state: Mutex<State<C>>,
+struct SharedLink<C> {
+    state: Mutex<LinkState<C>>,
     wakers: Arc<Wakers>,
     wakes_both: Waker,
 }
 
-impl<C: Calls> LinkState<C> {
-    fn advance(&self, state: &mut State<C>, is_eager: bool) {
+impl<C: Calls> SharedLink<C> {
+    fn advance(&self, state: &mut LinkState<C>, is_eager: bool) {
         let cx = &mut Context::from_waker(&self.wakes_both);
         if let Some(connection) = &mut state.connection
             && let Err(cause) = connection.advance(&mut state.calls, cx, is_eager)
@@ -82,9 +82,9 @@ impl<C: Calls> LinkState<C> {
     }
 
     fn stop(&self) {
-        let stopped = State {
+        let stopped = LinkState {
             is_stopped: true,
-            ..State::default()
+            ..LinkState::default()
         };
         let abandoned = std::mem::replace(&mut *self.state.lock(), stopped);
         drop(abandoned);
@@ -92,7 +92,7 @@ impl<C: Calls> LinkState<C> {
 }
 
 pub(super) struct Link<C> {
-    shared: Arc<LinkState<C>>,
+    shared: Arc<SharedLink<C>>,
     io_task: AbortHandle,
 }
 
@@ -104,13 +104,13 @@ pub(super) struct Submitted<T> {
 
 impl<C: Calls> Link<C> {
     pub(super) fn start(calls: C, socket: Socket, target: Arc<Target>) -> Self {
-        let mut state = State {
+        let mut state = LinkState {
             calls,
-            ..State::default()
+            ..LinkState::default()
         };
         state.connect(socket);
         let wakers = Arc::<Wakers>::default();
-        let shared = Arc::new(LinkState {
+        let shared = Arc::new(SharedLink {
             state: Mutex::new(state),
             wakes_both: Arc::clone(&wakers).into(),
             wakers,
@@ -182,7 +182,7 @@ impl<C> Drop for Link<C> {
 }
 
 /// When it goes, as it does with its runtime, all calls fail.
-struct IoTask<C: Calls>(Arc<LinkState<C>>);
+struct IoTask<C: Calls>(Arc<SharedLink<C>>);
 
 impl<C: Calls> Drop for IoTask<C> {
     fn drop(&mut self) {
@@ -239,7 +239,7 @@ impl<C: Calls> IoTask<C> {
         while watchdog(SECOND_CONNECTION, silent_since, pending, dial).await == Silent::Server {}
     }
 
-    async fn advance_until(&self, is_reached: impl Fn(&State<C>) -> bool) {
+    async fn advance_until(&self, is_reached: impl Fn(&LinkState<C>) -> bool) {
         poll_fn(|cx| {
             self.0.wakers.io_task.register(cx.waker());
             let mut state = self.0.state.lock();

@@ -1,9 +1,9 @@
-//! Finds the front of a queue without a walk over all of it.
+//! Finds the head of a queue without a walk over all of it.
 //!
 //! etcd visits every key in a range, whatever the limit, so a pop reads only a window of positions
-//! from where the front last was. A late push can land before that window, but only once all items
+//! from where the head last was. A late push can land before that window, but only once all items
 //! behind its position are gone. So an item that was already there last time, and is the first in the
-//! window, is the front.
+//! window, is the head.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use store_core::Result;
 
 use crate::layout::Layout;
 use crate::messages::{KeyValue, Range};
-use crate::race::Race;
+use crate::race::WriteRace;
 
 const NARROWEST_WINDOW: i64 = 32;
 /// A window is so many times the last gap between items, or the last window that was empty.
@@ -20,21 +20,21 @@ const WIDENING: i64 = 8;
 const MOST_QUEUES: usize = 4096;
 
 #[derive(Clone, Copy)]
-struct Front {
+struct QueueHead {
     position: i64,
-    /// When it was the front.
+    /// When it was the head.
     revision: i64,
     window: i64,
 }
 
-/// Where the front last was, for each queue that had more than one item.
+/// Where the head last was, for each queue that had more than one item.
 #[derive(Default)]
-pub(crate) struct Fronts(Mutex<HashMap<String, Front>>);
+pub(crate) struct QueueHeads(Mutex<HashMap<String, QueueHead>>);
 
-impl Fronts {
+impl QueueHeads {
     pub(crate) async fn find(
         &self,
-        race: &mut Race<'_>,
+        race: &mut WriteRace<'_>,
         layout: &Layout,
         queue: &str,
     ) -> Result<Option<KeyValue>> {
@@ -71,20 +71,20 @@ impl Fronts {
         Ok(item)
     }
 
-    fn remember(&self, queue: &str, item: &KeyValue, revision: i64, last: Option<Front>) {
+    fn remember(&self, queue: &str, item: &KeyValue, revision: i64, last: Option<QueueHead>) {
         let Some(position) = Layout::position(&item.key) else {
             return;
         };
         let gap = last.map_or(0, |last| position.saturating_sub(last.position));
-        let front = Front {
+        let head = QueueHead {
             position,
             revision,
             window: gap.saturating_mul(WIDENING).max(NARROWEST_WINDOW),
         };
-        let mut fronts = self.0.lock();
-        if fronts.len() >= MOST_QUEUES {
-            fronts.clear();
+        let mut queue_heads = self.0.lock();
+        if queue_heads.len() >= MOST_QUEUES {
+            queue_heads.clear();
         }
-        fronts.insert(queue.to_owned(), front);
+        queue_heads.insert(queue.to_owned(), head);
     }
 }

@@ -6,9 +6,9 @@ use crate::{Error, ErrorKind, Result, Store};
 
 /// One thread, which serves the store's connections between calls too.
 #[derive(Debug)]
-pub(super) struct Background(OwnedRuntime);
+pub(super) struct BackgroundThread(OwnedRuntime);
 
-impl Background {
+impl BackgroundThread {
     pub(super) fn start() -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = OwnedRuntime::build(builder.worker_threads(1).thread_name("rankstore"));
@@ -24,20 +24,20 @@ impl Background {
 }
 
 #[derive(Debug)]
-pub(super) struct Connection {
+pub(super) struct StoreRuntime {
     /// The store, if the group opened it and so must close it.
     pub(super) own_store: Option<Arc<dyn Store>>,
-    pub(super) background: Background,
+    pub(super) background: BackgroundThread,
 }
 
-impl Connection {
+impl StoreRuntime {
     pub(super) fn close(&self) -> Result<()> {
         let store = self.own_store.as_ref();
         store.map_or(Ok(()), |store| self.background.run(store.close()))
     }
 }
 
-impl Drop for Connection {
+impl Drop for StoreRuntime {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             let _ = self.close();

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::engine::{Attempt, AttemptError, Engine};
 
-/// How long the lock must be busy before each attempt also looks for jobs that have given up.
+/// How long the lock must be busy before each attempt also looks for transactions that have given up.
 const PRUNE_AFTER: Duration = Duration::from_millis(20);
 
 /// Between two attempts.
@@ -20,11 +20,11 @@ pub(crate) fn pause_after(waited: Duration) -> Duration {
     (waited / 32).clamp(Duration::from_micros(50), LONGEST_PAUSE)
 }
 
-pub(crate) trait Job<E>: Send {
+pub(crate) trait PendingTransaction<E>: Send {
     fn is_wanted(&self) -> bool;
-    /// Says whether the job is over. Otherwise the lock was busy.
+    /// Says whether the transaction is over. Otherwise the lock was busy.
     fn attempt(&mut self, engine: &mut E, effect: Effect) -> bool;
-    /// Fails the job if it has waited for as long as it may.
+    /// Fails the transaction if it has waited for as long as it may.
     fn time_out_if_late(&mut self);
 }
 
@@ -52,7 +52,9 @@ impl<T, Body> Transaction<T, Body> {
     }
 }
 
-impl<E: Engine, T: Send, Body: Fn(&mut E) -> Attempt<T> + Send> Job<E> for Transaction<T, Body> {
+impl<E: Engine, T: Send, Body: Fn(&mut E) -> Attempt<T> + Send> PendingTransaction<E>
+    for Transaction<T, Body>
+{
     fn is_wanted(&self) -> bool {
         (self.caller.as_ref()).is_some_and(|caller| !caller.is_closed())
     }
@@ -75,10 +77,10 @@ impl<E: Engine, T: Send, Body: Fn(&mut E) -> Attempt<T> + Send> Job<E> for Trans
 
 /// The reads, or the writes, in their order. The two need different locks, so neither waits behind
 /// the other.
-pub(crate) struct Jobs<E> {
+pub(crate) struct TransactionQueue<E> {
     effect: Effect,
-    queue: VecDeque<Box<dyn Job<E>>>,
-    /// Set while the first job is locked out.
+    queue: VecDeque<Box<dyn PendingTransaction<E>>>,
+    /// Set while the first transaction is locked out.
     retry: Option<Retry>,
 }
 
@@ -87,7 +89,7 @@ struct Retry {
     due: Instant,
 }
 
-impl<E> Jobs<E> {
+impl<E> TransactionQueue<E> {
     pub(crate) fn new(effect: Effect) -> Self {
         Self {
             effect,
@@ -96,8 +98,8 @@ impl<E> Jobs<E> {
         }
     }
 
-    pub(crate) fn push(&mut self, job: Box<dyn Job<E>>) {
-        self.queue.push_back(job);
+    pub(crate) fn push(&mut self, transaction: Box<dyn PendingTransaction<E>>) {
+        self.queue.push_back(transaction);
     }
 
     pub(crate) fn is_locked_out(&self) -> bool {
@@ -112,10 +114,14 @@ impl<E> Jobs<E> {
         }
     }
 
-    /// Attempts the first job that is still wanted, if there is one. Says whether it got through.
+    /// Attempts the first transaction that is still wanted, if there is one. Says whether it got through.
     pub(crate) fn attempt(&mut self, engine: &mut E) -> Option<bool> {
         let retry = self.retry.take();
-        while self.queue.pop_front_if(|job| !job.is_wanted()).is_some() {}
+        while self
+            .queue
+            .pop_front_if(|transaction| !transaction.is_wanted())
+            .is_some()
+        {}
         if self.queue.front_mut()?.attempt(engine, self.effect) {
             self.queue.pop_front();
             return Some(true);
@@ -125,9 +131,9 @@ impl<E> Jobs<E> {
         let due = now + pause_after(now - busy_since);
         self.retry = Some(Retry { busy_since, due });
         if now - busy_since > PRUNE_AFTER {
-            self.queue.retain_mut(|job| {
-                job.time_out_if_late();
-                job.is_wanted()
+            self.queue.retain_mut(|transaction| {
+                transaction.time_out_if_late();
+                transaction.is_wanted()
             });
         }
         Some(false)

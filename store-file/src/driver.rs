@@ -22,7 +22,7 @@ const KEY_BYTES_PER_TRANSACTION: usize = 4 << 20;
 
 /// The driver of both formats.
 #[allow(missing_debug_implementations)] // No caller can get at one.
-pub struct Handle<E> {
+pub struct FileDriver<E> {
     pub(crate) worker: Arc<Worker<E>>,
     pub(crate) wakeups: Wakeups,
     pub(crate) leases: Option<Arc<dyn LeaseSource>>,
@@ -32,7 +32,7 @@ pub struct Handle<E> {
 }
 
 #[allow(private_bounds)] // The type is public only to be named in an alias.
-impl<E: Engine> Handle<E> {
+impl<E: Engine> FileDriver<E> {
     pub(crate) async fn open(
         path: &Path,
         info: &StoreInfo,
@@ -76,7 +76,7 @@ impl<E: Engine> Handle<E> {
 }
 
 #[async_trait]
-impl<E: Engine> Driver for Handle<E> {
+impl<E: Engine> Driver for FileDriver<E> {
     async fn read(&self, keys: &[&str]) -> Result<Vec<Option<Bytes>>> {
         self.read_each(keys, E::get).await
     }
@@ -163,7 +163,7 @@ impl<E: Engine> Driver for Handle<E> {
 }
 
 #[async_trait]
-impl<E: Engine> AppendSource for Handle<E> {
+impl<E: Engine> AppendSource for FileDriver<E> {
     async fn append(&self, key: &str, bytes: &[u8]) -> Result<()> {
         self.on_key(Effect::Write, key, [bytes], |engine, key, [bytes]| {
             let current = engine.get(key)?.unwrap_or_default();
@@ -175,21 +175,21 @@ impl<E: Engine> AppendSource for Handle<E> {
 }
 
 #[async_trait]
-impl<E: Engine> DeleteSource for Handle<E> {
+impl<E: Engine> DeleteSource for FileDriver<E> {
     async fn delete(&self, key: &str) -> Result<bool> {
         (self.on_key(Effect::Write, key, [], |engine, key, []| engine.delete(key))).await
     }
 }
 
 #[async_trait]
-impl<E: Engine> CountSource for Handle<E> {
+impl<E: Engine> CountSource for FileDriver<E> {
     async fn count(&self) -> Result<u64> {
         (self.worker.transact(Effect::Read, |engine| engine.count())).await
     }
 }
 
 #[async_trait]
-impl<E: Engine> ListSource for Handle<E> {
+impl<E: Engine> ListSource for FileDriver<E> {
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         (self.on_key(Effect::Read, prefix, [], |engine, prefix, []| {
             engine.list(prefix)
@@ -206,7 +206,7 @@ impl<E: Engine> ListSource for Handle<E> {
 }
 
 #[async_trait]
-impl<E: Engine> PrefixDeleteSource for Handle<E> {
+impl<E: Engine> PrefixDeleteSource for FileDriver<E> {
     /// It lists once, since the log has no index and would be searched again for each batch.
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
         let keys = self.list(prefix).await?;
