@@ -23,7 +23,7 @@ const NOT_APPLIED: &[u8] = b"not applied";
 const RANGES_IN_FLIGHT: usize = 16;
 
 pub(crate) struct ReadReply {
-    /// At or before all of the reads.
+    /// A revision at or before all of the reads.
     pub(crate) revision: i64,
     pub(crate) raft_term: u64,
     pub(crate) ranges: Vec<RangeReply>,
@@ -220,7 +220,7 @@ impl Client {
         let guards = seen.guards().chain([has_no_receipt]);
         let write = Txn {
             compare: guards.chain(conditions.iter().cloned()).collect(),
-            // Not in a nested transaction, whose puts etcd leaves out of its quota.
+            // The changes are not in a nested transaction, whose puts etcd leaves out of its quota.
             success: [changes, &[put_receipt(APPLIED)]].concat(),
             failure: (probes.map(Operation::range))
                 .chain(fence.map(Operation::txn))
@@ -271,7 +271,7 @@ impl Client {
                 true => applied_at(found.mod_revision),
                 false => Ok(Some((None, found.version))),
             },
-            // Only this write can have put it, so this is the receipt of an earlier one.
+            // Only this write can change its slot, so the receipt is that of an earlier write.
             Some(found) if found.version != slot.version => Err(restored()),
             None if slot.version > 0 => Ok(None),
             _ => Ok(Some((None, slot.version + i64::from(is_resent)))),

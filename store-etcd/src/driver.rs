@@ -182,7 +182,7 @@ impl Driver for Etcd {
         Ok(values.iter().map(Option::is_some).collect())
     }
 
-    /// It watches one missing key at a time, chosen at random, which halves the rest on average.
+    /// The wait watches one missing key at a time, chosen at random, which halves the rest on average.
     async fn until_present(&self, keys: &[&str]) -> Result<()> {
         let mut missing = keys.to_vec();
         loop {

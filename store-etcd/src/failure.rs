@@ -16,7 +16,7 @@ pub(crate) fn restored() -> Error {
     Error::new(ErrorKind::StoreReset, message)
 }
 
-// These go by the text, since a proxy passes that on but not the code.
+// These tests go by an error's text, since a proxy passes that on but not the code.
 pub(crate) fn is_full(error: &Error) -> bool {
     error.to_string().contains(NO_SPACE)
 }

@@ -22,7 +22,7 @@ const MAX_KNOWN_KEY_LEN: usize = 4 << 10;
 pub(crate) struct KnownPut {
     pub(crate) key: Bytes,
     pub(crate) revision: i64,
-    /// Until when nobody deletes it, if that is known.
+    /// Until when nobody deletes the key, if that is known.
     pub(crate) kept_until: Option<SystemTime>,
 }
 
@@ -34,7 +34,7 @@ pub(crate) struct SeenHistory {
     revision: i64,
     /// The receipt of the last write.
     written: Option<KnownPut>,
-    /// The newest key that was read, if it is newer than that.
+    /// The newest key that was read, if it is newer than the last write.
     read: Option<KnownPut>,
 }
 
@@ -109,7 +109,7 @@ impl History {
         let is_newest = (seen.known_puts()).all(|put| put.revision < found.mod_revision);
         if is_newest && found.key.len() <= MAX_KNOWN_KEY_LEN {
             seen.read = Some(KnownPut {
-                // A copy, since the key shares its buffer with the whole reply.
+                // The key is copied, since it shares its buffer with the whole reply.
                 key: Bytes::copy_from_slice(&found.key),
                 revision: found.mod_revision,
                 kept_until: None,

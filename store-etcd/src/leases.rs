@@ -36,7 +36,7 @@ pub(crate) async fn find_min_ttl(members: &Members) -> Result<Duration> {
     let LeaseReply { id, ttl, .. } = match members.call(GRANT, LeaseGrant { ttl: 1, id: 0 }).await {
         Ok(granted) => granted,
         Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error),
-        // As at the quota, where the store must still open. Each later grant is checked too.
+        // A grant fails at the quota, where the store must still open. Each later grant is checked too.
         Err(_) => return Ok(USUAL_MIN_TTL),
     };
     // If this fails, the lease expires.
@@ -105,7 +105,7 @@ impl EtcdLeases {
         Ok((reading.raft_term, found))
     }
 
-    /// It is false if an earlier copy of the request was granted the lease, whose time has run since.
+    /// Gives false if an earlier copy of the request was granted the lease, whose time has run since.
     async fn grant(&self, claim: &LeaseClaim) -> Result<bool> {
         let grant = LeaseGrant {
             ttl: whole_seconds(claim),

@@ -70,12 +70,12 @@ impl MemberConnection {
     }
 }
 
-/// It is apart from [`Members`], which holds a connection in the making and so must not be held by it.
+/// The dialer is apart from [`Members`], which holds a connection in the making and so must not be held by it.
 struct Dialer {
     targets: Vec<(Endpoint, tonic::transport::Endpoint)>,
     login: Option<Authenticate>,
     uses_tls: bool,
-    /// It starts anywhere, which spreads a job's ranks over the members.
+    /// The index starts at random, which spreads a job's ranks over the members.
     next_target: AtomicUsize,
 }
 
@@ -165,7 +165,7 @@ impl Members {
         Arc::new(Self { dialer, current })
     }
 
-    /// They take the members in one order, so that a connection which replaces another goes to the next.
+    /// Both share one dialer, so that a connection which replaces another goes to the next member.
     pub(crate) fn with_own_connection(&self) -> Arc<Self> {
         Self::with_dialer(Arc::clone(&self.dialer))
     }
@@ -228,7 +228,7 @@ fn target(
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT);
     match tls {
-        // Without the brackets of an IPv6 address.
+        // The name to verify lacks the brackets of an IPv6 address.
         Some(tls) => target.tls_config(tls.domain_name(endpoint.host())),
         None => Ok(target),
     }

@@ -38,7 +38,7 @@ pub(crate) struct Range {
     pub(crate) range_end: Bytes,
     #[prost(int64, tag = "3")]
     pub(crate) limit: i64,
-    /// 0 is the latest.
+    /// Revision 0 is the latest.
     #[prost(int64, tag = "4")]
     pub(crate) revision: i64,
     #[prost(bool, tag = "8")]
@@ -190,19 +190,19 @@ pub(crate) struct WatchReply {
 pub(crate) struct LeaseGrant {
     #[prost(int64, tag = "1")]
     pub(crate) ttl: i64,
-    /// With 0, etcd chooses.
+    /// With an id of 0, etcd chooses one.
     #[prost(int64, tag = "2")]
     pub(crate) id: i64,
 }
 
-/// To a grant, or a keep-alive.
+/// The reply to a grant, or to a keep-alive.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct LeaseReply {
     #[prost(message, required, tag = "1")]
     pub(crate) header: Header,
     #[prost(int64, tag = "2")]
     pub(crate) id: i64,
-    /// It is not positive if the lease is gone.
+    /// The ttl is not positive if the lease is gone.
     #[prost(int64, tag = "3")]
     pub(crate) ttl: i64,
 }
@@ -252,7 +252,7 @@ impl Compare {
         }
     }
 
-    /// It fails for a missing key.
+    /// The comparison fails for a missing key.
     pub(crate) fn modified_since(key: Bytes, revision: i64) -> Self {
         Self {
             result: 1,
@@ -260,7 +260,7 @@ impl Compare {
         }
     }
 
-    /// It fails for a missing key.
+    /// The comparison fails for a missing key.
     pub(crate) fn has_value_below(key: Bytes, value: Bytes) -> Self {
         Self {
             result: 2,
@@ -268,7 +268,7 @@ impl Compare {
         }
     }
 
-    /// It fails for a missing key.
+    /// The comparison fails for a missing key.
     pub(crate) fn has_value(key: Bytes, value: Bytes) -> Self {
         Self {
             target: 3,

@@ -84,7 +84,7 @@ pub(crate) async fn delete_prefix(client: &Client, prefix: &str) -> Result<u64> 
     written_in_parts(requests, outcome).map(|()| deleted)
 }
 
-/// Gives how many it deleted.
+/// Gives the number of keys that it deleted.
 async fn delete_range(client: &Client, range: Range) -> Result<u64> {
     let delete = Delete::of(range.clone());
     let revision = match client

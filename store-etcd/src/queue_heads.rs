@@ -22,7 +22,7 @@ const MOST_QUEUES: usize = 4096;
 #[derive(Clone, Copy)]
 struct QueueHead {
     position: i64,
-    /// When it was the head.
+    /// The revision at which this position was the head.
     revision: i64,
     window: i64,
 }

@@ -17,7 +17,7 @@ use crate::messages::{Compare, KeyValue, Operation, Range, RangeReply, Txn};
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const LOSSES_BEFORE_CLAIM: u32 = 3;
-/// After this, the call that claimed a turn is taken to be gone.
+/// After this time, the call that claimed a turn is taken to be gone.
 const TURN_LIFE: Duration = Duration::from_millis(500);
 
 /// One call's part in a race. Each round is a [`read`](Self::read), and then a
@@ -87,7 +87,7 @@ impl<'a> WriteRace<'a> {
         Ok(false)
     }
 
-    /// For a call that has found nothing to change.
+    /// Gives up the turn of a call that has found nothing to change.
     pub(crate) async fn withdraw(self) {
         if let Some(ticket) = self.ticket.clone().filter(|_| self.holds_turn()) {
             // If this fails, the next writer removes the turn.

@@ -17,7 +17,7 @@ use crate::messages::{Ignored, LeaseGrant, LeaseId, LeaseReply};
 pub(crate) const GRANT: &str = "/etcdserverpb.Lease/LeaseGrant";
 pub(crate) const REVOKE: &str = "/etcdserverpb.Lease/LeaseRevoke";
 
-/// A lease is not renewed, but replaced once half of this has passed.
+/// A lease is not renewed, but replaced once half of this time has passed.
 const LEASE_LIFE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ pub(crate) struct Slot {
 pub(crate) struct ReceiptLease {
     pub(crate) id: i64,
     granted: Instant,
-    /// It does not expire before this. The wall clock also runs while a machine is suspended.
+    /// The lease does not expire before this time. The wall clock also runs while a machine is suspended.
     pub(crate) held_until: SystemTime,
     /// The number of slots made, and those that are free.
     slots: Mutex<(u64, Vec<Slot>)>,
@@ -47,7 +47,7 @@ impl ReceiptLease {
         })
     }
 
-    /// Only for a slot whose version is certain.
+    /// The slot's version must be certain.
     pub(crate) fn return_slot(&self, slot: Slot) {
         self.slots.lock().1.push(slot);
     }

@@ -20,7 +20,7 @@ use crate::watches::Watches;
 /// An item that stays this long shows that the first in line is frozen or dead.
 const STANDBY: Duration = Duration::from_secs(1);
 
-/// Dropping it leaves the line.
+/// Dropping the place leaves the line.
 struct PlaceInLine {
     client: Arc<Client>,
     key: Bytes,
@@ -31,7 +31,7 @@ struct PlaceInLine {
 impl Drop for PlaceInLine {
     fn drop(&mut self) {
         let client = Arc::clone(&self.client);
-        // If this does not get through, a taker on standby clears the line.
+        // If the request does not get through, a taker on standby clears the line.
         if let (Some(delete), Ok(runtime)) = (self.to_delete.take(), Handle::try_current()) {
             let leaving = async move { client.delete_once(Delete::of(delete)).await };
             runtime.spawn(Deadline::grace().run(leaving));
@@ -76,7 +76,7 @@ impl PlaceInLine {
         })
     }
 
-    /// Says whether there was room for it.
+    /// Says whether etcd had room for the place.
     async fn enter(&mut self) -> Result<bool> {
         let lease = match self.client.lease().await {
             Err(error) if is_full(&error) => return Ok(false),
@@ -86,7 +86,7 @@ impl PlaceInLine {
         let put = Operation::put(self.key.clone(), Bytes::new(), lease.id);
         match self.client.commit(&[], &[put]).await {
             Err(error) if is_full(&error) => Ok(false),
-            // The next look tells whether it got through.
+            // The next look tells whether the put got through.
             Err(error) if error.outcome_unknown() => Ok(true),
             outcome => outcome.map(|_| true),
         }
@@ -129,11 +129,11 @@ pub(crate) async fn until_item(
             known.unwrap_or((item, Instant::now() + STANDBY))
         });
         if (waiting_item.as_ref()).is_some_and(|(_, due)| *due <= Instant::now()) {
-            // The living notice, and line up again.
+            // The takers that are alive notice, and line up again.
             drop(client.delete_once(Delete::of(line.clone())).await);
             break;
         }
-        // The second may share the fate of the first, and the newest is the least likely to.
+        // The second in line may share the fate of the first, and the newest is the least likely to.
         let is_on_standby = view.ahead.len() == 1 || view.is_last;
         let standing_by = async {
             match &waiting_item {
@@ -148,7 +148,7 @@ pub(crate) async fn until_item(
             ..Range::of(place.key.clone())
         };
         if view.is_last {
-            // That makes the next look again, and find that it is the last.
+            // Deleting the place ahead too makes its taker look again, and find that it is the last.
             place.to_delete = Some(own_and_next.clone());
         }
         tokio::select! {

@@ -72,7 +72,7 @@ impl WatchStream {
                 filters: filters.to_vec(),
                 watch_id,
             });
-            // Under the lock, which keeps the requests in the order of their ids.
+            // The request is sent under the lock, which keeps the requests in the order of their ids.
             let _ = self.requests.send(WatchRequest {
                 create,
                 cancel: None,

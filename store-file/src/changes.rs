@@ -58,7 +58,7 @@ impl Changes {
         self.next_check.saturating_duration_since(Instant::now())
     }
 
-    /// For a write of the handle's own.
+    /// Notes a write of the handle's own.
     pub(crate) fn note_change(&self) {
         self.is_notified.store(true, Ordering::SeqCst);
     }
@@ -79,7 +79,7 @@ fn watcher(
     path: &Path,
     on_change: impl Fn() + Send + 'static,
 ) -> notify::Result<RecommendedWatcher> {
-    // Without opens and reads, or each check would call for the next.
+    // Opens and reads are ignored, since each check would otherwise call for the next.
     let config = Config::default().with_event_kinds(EventKindMask::CORE);
     let mut watcher = RecommendedWatcher::new(move |_| on_change(), config)?;
     watcher.watch(path, RecursiveMode::NonRecursive)?;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use store_core::{Error, ErrorKind, Limits, Result};
 
-/// Of both formats, well within what either can hold.
+/// The limit of both formats, which is well within what either can hold.
 pub(crate) const MAX_KEY_LEN: usize = 1 << 20;
 const MAX_VALUE_LEN: usize = 512 << 20;
 
@@ -90,7 +90,7 @@ fn by_magic_number(magic: u32) -> Option<&'static str> {
         0x0116_1970 => "GFS2",
         0x7461_636F => "OCFS2",
         0x0102_1997 => "9P",
-        // Some of these are local, but sshfs, GlusterFS and object storage are not.
+        // Some FUSE file systems are local, but sshfs, GlusterFS and object storage are not.
         0x6573_5546 => "FUSE",
         _ => return None,
     })

@@ -16,7 +16,7 @@ use crate::engine::{Attempt, Engine};
 use crate::flock::Locker;
 use crate::worker::Worker;
 
-/// These keep each hold of the lock short while a prefix is deleted.
+/// These limits keep each hold of the lock short while a prefix is deleted.
 const DELETIONS_PER_TRANSACTION: usize = 1000;
 const KEY_BYTES_PER_TRANSACTION: usize = 4 << 20;
 
@@ -207,7 +207,7 @@ impl<E: Engine> ListSource for FileDriver<E> {
 
 #[async_trait]
 impl<E: Engine> PrefixDeleteSource for FileDriver<E> {
-    /// It lists once, since the log has no index and would be searched again for each batch.
+    /// The keys are listed once, since the log has no index and would be searched again for each batch.
     async fn delete_prefix(&self, prefix: &str) -> Result<u64> {
         let keys = self.list(prefix).await?;
         let sizes = keys.iter().map(String::len);

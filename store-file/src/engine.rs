@@ -38,7 +38,7 @@ pub(crate) trait Engine: 'static {
     fn put(&mut self, key: &str, value: &[u8]) -> Attempt<()>;
     fn delete(&mut self, key: &str) -> Attempt<bool>;
     fn count(&self) -> Attempt<u64>;
-    /// Sorted.
+    /// The keys that start with `prefix`, sorted.
     fn list(&self, prefix: &str) -> Attempt<Vec<String>>;
     fn count_prefix(&self, prefix: &str) -> Attempt<u64>;
 
@@ -47,7 +47,7 @@ pub(crate) trait Engine: 'static {
         Ok(0)
     }
 
-    /// Wakes those who wait for what has appeared since the last call.
+    /// Wakes the waiters for the keys and items that have appeared since the last call.
     fn catch_up(&mut self) -> Attempt<()>;
 
     /// The file that every write touches.

@@ -35,7 +35,7 @@ pub(crate) type Grant = Arc<Mutex<Option<Locked>>>;
 #[derive(Default)]
 struct LockWait {
     since: Option<Instant>,
-    /// Alive while a thread waits, so that there is at most one.
+    /// This is alive while a thread waits, so that there is at most one.
     grant: Weak<Mutex<Option<Locked>>>,
 }
 

@@ -12,10 +12,10 @@ use crate::engine::{Attempt, AttemptError, Engine};
 /// How long the lock must be busy before each attempt also looks for transactions that have given up.
 const PRUNE_AFTER: Duration = Duration::from_millis(20);
 
-/// Between two attempts.
+/// The longest pause between two attempts.
 pub(crate) const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
-/// It grows slowly, since a lock in demand is free only for moments.
+/// The pause grows slowly, since a lock in demand is free only for moments.
 pub(crate) fn pause_after(waited: Duration) -> Duration {
     (waited / 32).clamp(Duration::from_micros(50), LONGEST_PAUSE)
 }

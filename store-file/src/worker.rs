@@ -26,7 +26,7 @@ enum Message<E> {
     Leave(Option<oneshot::Sender<Result<()>>>),
 }
 
-/// Dropping it makes the engine leave, in the background.
+/// Dropping the worker makes the engine leave, in the background.
 pub(crate) struct Worker<E> {
     messages: Sender<Message<E>>,
     is_locked_out: Arc<AtomicBool>,
@@ -198,7 +198,7 @@ impl<E: Engine> Inbox<E> {
             TransactionQueue::new(Effect::Read),
             TransactionQueue::new(Effect::Write),
         );
-        // Set up by the first wait: a user has few watchers, and most handles need none.
+        // The first wait sets up the watcher: a user has few watchers, and most handles need none.
         let mut changes = None::<Changes>;
         let mut grant = None;
         loop {

@@ -27,9 +27,9 @@ pub(crate) struct WriteReply {
 pub(crate) struct Client {
     pub(crate) routes: Routes,
     pub(crate) reconnection: Arc<Reconnection>,
-    /// Of each shard. It is empty until the epochs are loaded.
+    /// Each shard's epoch. The list is empty until they are loaded.
     epochs: Vec<String>,
-    /// Of each shard.
+    /// Each shard's newest write that this handle knows of.
     last_seen: Arc<[LastSeen]>,
     id: String,
     receipts: Receipts,
@@ -73,7 +73,7 @@ impl Client {
             let leases = client.layout().leases().into_iter();
             let leases = leases.filter(|_| shard == LEASE_SHARD).collect();
             let request = Invocation {
-                // With a number, a handle can be opened and read while too few replicas are there.
+                // With `replicas=N`, a handle can be opened and read while too few replicas are there.
                 awaits_replicas: client.settings().replicas.is_none(),
                 ..client.invocation(shard, "greet", None, leases, &[])
             };
@@ -139,7 +139,7 @@ impl Client {
         self.reconnection.retry(attempt).await
     }
 
-    /// For an operation that can be repeated without harm.
+    /// Runs an operation that can be repeated without harm.
     pub(crate) async fn ask<T: FromRedisValue>(
         &self,
         shard: Shard,

@@ -12,11 +12,11 @@ use tokio_util::sync::CancellationToken;
 use crate::server_info::ServerInfo;
 use crate::verdict::SharedChecks;
 
-/// A caller that waits for room here keeps its place while it is not polled, and so holds up others.
+/// A caller that waits for room in this buffer keeps its place while it is not polled, and so holds up others.
 const UNSENT_REQUESTS: usize = 1 << 14;
 /// A connection that owes a reply for this long is compared with a new one.
 const PROBE_AFTER_SILENCE: Duration = Duration::from_secs(2);
-/// After this long it is taken for dead, whatever a new one does.
+/// After this long a connection is taken for dead, whatever a new one does.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 /// How often a request that still waits marks the connection as silent again.
 const MARK_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) type LastReplaced = Arc<Mutex<Option<Instant>>>;
 
 pub(crate) struct RedisConnection {
-    /// As it was when the connection was made.
+    /// What the server said of itself when the connection was made.
     pub(crate) server: ServerInfo,
     pub(crate) opened: Instant,
     pub(crate) checks: SharedChecks,
@@ -97,7 +97,7 @@ impl RedisConnection {
         })
     }
 
-    /// How many the server has attached, if it says.
+    /// How many replicas the server has attached, if it says.
     pub(crate) fn replicas(&self) -> Option<u16> {
         self.news.lock().1.or(self.server.replicas)
     }
@@ -125,7 +125,7 @@ impl RedisConnection {
         self.multiplexer.lost.is_cancelled()
     }
 
-    /// Fails all that is pending.
+    /// Fails all requests that are pending.
     pub(crate) fn abort(&self) {
         self.multiplexer.lost.cancel();
     }
@@ -172,7 +172,7 @@ impl Drop for RedisConnection {
 }
 
 impl Multiplexer {
-    /// The crate never answers a request that it takes just as its connection breaks.
+    /// The `redis` crate never answers a request that it takes just as its connection breaks.
     async fn unless_lost<T>(
         &self,
         request: impl Future<Output = RedisResult<T>>,

@@ -15,7 +15,7 @@ local function decimal(number) return string.format('%.0f', number) end
 -- A full server lets a script go on writing once it has removed something, so this comes last.
 local function remove_overdue()
   for _, name in ipairs(call('ZRANGEBYSCORE', deadlines, '-inf', decimal(now()), 'LIMIT', 0, 1000)) do
-    -- It fails for a key whose slot is being moved.
+    -- The command fails for a key whose slot is being moved.
     if type(redis.pcall('UNLINK', name)) == 'number' then call('ZREM', deadlines, name) end
   end
 end

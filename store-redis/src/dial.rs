@@ -16,7 +16,7 @@ use crate::failure::{MAXCLIENTS_REACHED, classify, is_wrong_name, outage};
 use crate::host_names::{FixedAddress, HostNames, ip};
 use crate::settings::{Login, Settings};
 
-/// For the whole handshake, after which another attempt is made.
+/// The time for the whole handshake, after which another attempt is made.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a server runs as.
@@ -57,7 +57,7 @@ pub(crate) struct Dialer {
 impl Dialer {
     pub(crate) fn new(pems: Option<TlsPems>, settings: &Settings) -> Self {
         let tls = pems.map(|pems| {
-            // The crate uses the process's provider. This fails if the program has chosen one.
+            // The `redis` crate uses the process's provider. This fails if the program has chosen one.
             #[allow(deprecated)] // Only for lacking post-quantum key exchange. It needs no CMake.
             let _ = rustls::crypto::ring::default_provider().install_default();
             TlsCertificates {

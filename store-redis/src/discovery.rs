@@ -158,7 +158,7 @@ impl Discovery {
 struct SlotRange {
     slots: std::ops::RangeInclusive<u16>,
     master: Endpoint,
-    /// Its `cluster-announce-hostname`.
+    /// The master's `cluster-announce-hostname`.
     host_name: Option<String>,
 }
 

@@ -28,7 +28,7 @@ use crate::takers;
 /// Redis takes 512 MiB, but serves nobody else while a script copies a value.
 const MAX_VALUE_LEN: usize = 64 << 20;
 const MAX_KEY_LEN: usize = 64 << 10;
-/// These keep each script of a long call short.
+/// These limits keep each script of a long call short.
 const KEYS_PER_SCRIPT: usize = 1000;
 const BYTES_PER_SCRIPT: usize = 4 << 20;
 
@@ -235,7 +235,7 @@ impl Driver for Redis {
 
     async fn leave(&self) -> Result<()> {
         self.renewer.lock().take();
-        // If this fails, another handle removes them.
+        // If this fails, another handle removes the receipts.
         Deadline::grace().run(self.client.remove_receipts()).await;
         self.subscriptions.disconnect();
         self.client.routes.disconnect();

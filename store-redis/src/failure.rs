@@ -100,7 +100,7 @@ pub(crate) fn classify(address: &Endpoint, cause: &RedisError) -> Error {
         ),
         _ if cause.is_io_error() => outage(address, text),
         _ if says(&["DB index"]) => failed(ErrorKind::BadUrl, "no such database"),
-        // Only by its text does the crate tell a reply that was cut short from a malformed one.
+        // Only by its text does the `redis` crate tell a reply that was cut short from a malformed one.
         None if cause.kind() == redis::ErrorKind::Parse => match says(&["end of input"]) {
             true => outage(address, "the connection closed in the middle of a reply"),
             false => failed(ErrorKind::CorruptData, "this is not Redis"),

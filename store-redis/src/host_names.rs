@@ -28,7 +28,7 @@ impl HostNames {
         self.known.lock().insert(address.clone(), name);
     }
 
-    /// The likeliest comes first. A server that is reached by a name must have that one.
+    /// The likeliest name comes first. A server that is reached by a name must have that one.
     pub(crate) fn candidates(&self, address: &Endpoint) -> Vec<String> {
         let own = address.host().to_owned();
         if ip(address).is_none() {

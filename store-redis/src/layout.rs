@@ -28,7 +28,7 @@ pub(crate) enum Kind {
 }
 
 pub(crate) struct Layout {
-    /// All that comes before the shard.
+    /// The part of a name that comes before the shard.
     key_prefix: String,
     shards: Shard,
     /// With a ttl, what the job's keys start with.
@@ -108,7 +108,7 @@ impl Layout {
         self.expiring_job.as_deref().unwrap_or_default()
     }
 
-    /// For `SCAN`.
+    /// A pattern for `SCAN`.
     pub(crate) fn pattern(&self, kinds: &[Kind], prefix: &str) -> String {
         let kinds = String::from_iter(kinds.iter().map(|kind| char::from(*kind as u8)));
         format!(

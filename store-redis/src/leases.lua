@@ -14,13 +14,13 @@ local function on_leases(operation)
     call('HDEL', records, ...)
   end
 
-  -- Watchers time these themselves, so nothing is announced.
+  -- Watchers time expiries themselves, so nothing is announced.
   repeat
     local over = call('ZRANGEBYSCORE', expiries, '-inf', '(' .. decimal(now), 'LIMIT', 0, 1000)
     if #over > 0 then remove(unpack(over)) end
   until #over < 1000
 
-  -- Layout 1 allows these an expiry, which would let Redis evict them.
+  -- Layout 1 allows these keys an expiry, which would let Redis evict them.
   local function persist()
     for _, key in ipairs({index, expiries, records, watched}) do
       if call('PTTL', key) >= 0 then call('PERSIST', key) end
@@ -28,11 +28,11 @@ local function on_leases(operation)
   end
   if operation == 'greet' then return persist() end
 
-  -- It gives names and their records in turn, whether there may be more, and in how many ms to look again.
+  -- A listing gives names and their records in turn, whether there may be more, and in how many ms to look again.
   if operation == 'lease_list' then
     local is_watching, pause = ARGV[12] == '1', 30000
     if is_watching then
-      -- A full server refuses this, and then the watcher polls.
+      -- A full server refuses this write, and then the watcher polls.
       if type(redis.pcall('SADD', watched, #name)) == 'table' then
         pause = 200
       else
@@ -52,7 +52,7 @@ local function on_leases(operation)
     return {page, #names == 1000 and 1 or 0, pause}
   end
 
-  -- Only those who watch a prefix of this name hear of it.
+  -- Only the watchers of a prefix of this name hear of the change.
   local function announce()
     for _, length in ipairs(call('SMEMBERS', watched)) do
       if tonumber(length) <= #name then call('PUBLISH', channel .. name:sub(1, length), '') end
@@ -62,7 +62,7 @@ local function on_leases(operation)
   local token, owner = (call('HGET', records, name) or ''):match('^(%d+) (%d+) ')
   if operation == 'lease_acquire' and not token then
     announce()
-    -- With the clock in it, it also grows past a token that a failover has lost.
+    -- With the clock in it, a token also grows past a token that a failover has lost.
     token = decimal(math.max((call('GET', last_token) or 0) + 1, time[1] * 1000000 + time[2]))
     call('SET', last_token, token)
     call('HSET', records, name, token .. ' ' .. holder .. ' ' .. ARGV[13])

@@ -1,6 +1,6 @@
 //! Asks all the sentinels, or a cluster's masters, whether a server is still a master.
 //!
-//! One is not enough: until a failover is over, only the sentinel that leads it knows of it.
+//! One answer is not enough: until a failover is over, only the sentinel that leads it knows of it.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::discovery::{DISCOVERY_TIMEOUT, Discovery};
 use crate::failure::outage;
 use crate::settings::Topology;
 
-/// How long the rest have to answer once most have.
+/// How long the remaining sentinels or nodes have to answer once most have.
 const STRAGGLING: Duration = Duration::from_millis(250);
 
 /// What one sentinel or node says of a server.
@@ -21,7 +21,7 @@ const STRAGGLING: Duration = Duration::from_millis(250);
 struct MasterReport {
     is_master: bool,
     is_failing_over: bool,
-    /// Each of a Sentinel's failovers raises it.
+    /// The configuration's epoch, which each of a Sentinel's failovers raises.
     epoch: u64,
     /// The other sentinels that it knows, each with whether it is up.
     peers: Vec<(Endpoint, bool)>,
@@ -38,7 +38,7 @@ fn has_flag(fields: &Fields, flag: &str) -> bool {
     (fields.get("flags")).is_some_and(|flags| flags.split(',').any(|set| set == flag))
 }
 
-/// Whether enough of them answer and back `server`. It is an outage if that is being replaced.
+/// Whether enough sentinels or nodes name `server` as a master. It is an outage if that is being replaced.
 pub(crate) async fn confirms_master(discovery: &Discovery, server: &Endpoint) -> Result<bool> {
     let first = match discovery.settings.topology {
         Topology::Single => return Ok(false),

@@ -57,7 +57,7 @@ pub(crate) fn translate(url: &StoreUrl) -> Result<StoreUrl> {
     Ok(ours)
 }
 
-/// Taken from the URL's text, since asking for an option would list it among ours in errors.
+/// The options are taken from the URL's text, since asking for an option would list it among ours in errors.
 fn option_names(url: &StoreUrl) -> Vec<String> {
     let text = url.to_string();
     let pairs = text.split_once('?').unwrap_or_default().1.split('&');

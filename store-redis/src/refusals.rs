@@ -10,7 +10,7 @@ use store_core::{Endpoint, Error};
 use crate::connection::RedisConnection;
 use crate::failure::too_many_clients;
 
-/// How often a handle that waits asks.
+/// How often a waiting handle asks for the count of refusals.
 const INTERVAL: Duration = Duration::from_secs(10);
 /// An older refusal is not taken for the cause of a timeout.
 const RECENT: Duration = Duration::from_secs(60);

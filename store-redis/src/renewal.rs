@@ -12,13 +12,13 @@ use crate::scan::scan;
 
 const KEYS_PER_RENEWAL: usize = 1000;
 
-/// Dropping it stops the renewals.
+/// Renews a job's keys until it is dropped.
 pub(crate) struct Renewer {
     _stop: DropGuard,
 }
 
 impl Renewer {
-    /// It has its own thread and connections, so a rank that computes for long loses nothing.
+    /// The renewer has its own thread and connections, so a rank that computes for long loses nothing.
     pub(crate) fn start(handle: &Client, ttl: Duration) -> Result<Self> {
         let client = handle.with_own_connections();
         let stop = CancellationToken::new();
@@ -30,7 +30,7 @@ impl Renewer {
                 tokio::time::sleep(ttl / 8).await;
                 match renew(&client, ttl).await {
                     Ok(()) => {}
-                    // The handle's own calls report this.
+                    // The handle's own calls report the reset.
                     Err(error) if error.kind() == ErrorKind::StoreReset => return,
                     Err(error) => tracing::warn!("cannot renew the ttl: {error}"),
                 }

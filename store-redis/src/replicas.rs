@@ -9,9 +9,9 @@ use store_core::Endpoint;
 /// What a handle knows of one master's replicas.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Replicas {
-    /// How many confirmed the last write.
+    /// How many replicas confirmed the last write.
     pub(crate) confirming: u16,
-    /// Until when no more than those are waited for.
+    /// Until when no more than that many replicas are waited for.
     pub(crate) settled_until: Option<Instant>,
     pub(crate) shortage: Option<Shortage>,
 }
@@ -19,7 +19,7 @@ pub(crate) struct Replicas {
 #[derive(Clone, Copy)]
 pub(crate) struct Shortage {
     pub(crate) since: Instant,
-    /// How many there were before.
+    /// How many replicas there were before.
     pub(crate) of: u16,
 }
 
@@ -34,7 +34,7 @@ impl Replicas {
     }
 }
 
-/// By a master's address and run. It outlasts connections, as a new one cannot see who has left.
+/// The replicas by their master's address and run. A new connection could not see which have left.
 #[derive(Default)]
 pub(crate) struct KnownReplicas(Mutex<HashMap<(Endpoint, String), Replicas>>);
 

@@ -1,6 +1,6 @@
 //! Knows which server has each shard, and keeps one connection to each.
 //!
-//! The crate's cluster and Sentinel clients are not used. They do not tell when a subscription had a
+//! The `redis` crate's cluster and Sentinel clients are not used. They do not tell when a subscription had a
 //! gap, or whether a failed command was ever sent.
 
 use std::collections::HashMap;

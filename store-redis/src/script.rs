@@ -38,9 +38,9 @@ pub(crate) struct Invocation<'a> {
     pub(crate) last_seen: &'a LastSeen,
     /// What shows a loss where the server does not name its run, so that the history cannot.
     pub(crate) required_receipt: u64,
-    /// Whether it leaves a receipt, and is part of the history.
+    /// Whether the call leaves a receipt, and is part of the history.
     pub(crate) is_own_write: bool,
-    /// Whether the replicas must have it before it counts as done.
+    /// Whether the replicas must have the call's write before it counts as done.
     pub(crate) awaits_replicas: bool,
     /// Whether a copy was sent that has not certainly been refused.
     pub(crate) may_have_run: AtomicBool,

@@ -5,20 +5,20 @@ use redis::{Pipeline, Value};
 /// The default is for a server that does not say.
 #[derive(Default)]
 pub(crate) struct ServerInfo {
-    /// It is new each time that the process starts.
+    /// The server picks a new id each time that it starts.
     pub(crate) run_id: String,
     /// Whether the process has been a master all its life, so that its data is what it loaded.
     pub(crate) was_never_replica: bool,
-    /// How many connections it has refused for `maxclients`.
+    /// How many connections the server has refused for `maxclients`.
     pub(crate) rejected_connections: Option<u64>,
     /// How many replicas are attached, and past their first copy of the data.
     pub(crate) replicas: Option<u16>,
-    /// Its `maxmemory-policy`, if that and `maxmemory` let it evict.
+    /// The server's `maxmemory-policy`, if that and `maxmemory` let it evict.
     pub(crate) eviction_policy: Option<String>,
 }
 
 impl ServerInfo {
-    /// Questions for these sections. Redis 6 takes one at a time.
+    /// Adds the requests for these sections. Redis 6 takes one at a time.
     pub(crate) fn ask(pipeline: &mut Pipeline, sections: &[&str]) {
         for section in sections {
             pipeline.cmd("INFO").arg(section);

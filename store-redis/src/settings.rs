@@ -10,12 +10,12 @@ use crate::layout::Layout;
 use crate::redis_py;
 
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
-/// Well within what Redis can add to its clock, and what Lua's numbers hold exactly.
+/// This limit is well within what Redis can add to its clock, and what Lua's numbers hold exactly.
 const LONGEST_TTL: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 pub(crate) struct Login {
     pub(crate) credentials: RedisConnectionInfo,
-    /// Selected apart from the crate's handshake, which would lose the reason for a refusal.
+    /// The database is selected apart from the `redis` crate's handshake, which would lose the reason for a refusal.
     pub(crate) database: u32,
 }
 
@@ -53,7 +53,7 @@ pub(crate) struct Settings {
     pub(crate) tls: Option<TlsFiles>,
     pub(crate) layout: Layout,
     pub(crate) ttl: Option<Duration>,
-    /// How many must have a write. `None` is for all that keep up.
+    /// How many replicas must have a write. `None` is for all that keep up.
     pub(crate) replicas: Option<u16>,
     pub(crate) reconnect: Duration,
 }
@@ -122,7 +122,7 @@ fn unix_socket(url: &StoreUrl) -> Result<Endpoint> {
     }
 }
 
-/// For what a URL can give in two places.
+/// Reads a setting that a URL can give in two places.
 fn agreed<T: PartialEq>(what: &str, first: Option<T>, second: Option<T>) -> Result<Option<T>> {
     match (first, second) {
         (Some(first), Some(second)) if first != second => {

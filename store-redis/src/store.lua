@@ -48,9 +48,9 @@ local function each(action)
   return replies
 end
 
--- These can be repeated without harm.
+-- The operations below can be repeated without harm.
 if operation == 'get' then
-  -- It stops once it has as many bytes as the argument says.
+  -- The read stops once it has as many bytes as the argument says.
   local values, room = {}, tonumber(argument)
   for index = 5, #KEYS do
     local value = call('GET', KEYS[index])
@@ -77,7 +77,7 @@ elseif operation == 'leave_line' then
   if call('EXISTS', key) == 1 then wake_taker(KEYS[6]) end
   return answer(0)
 elseif operation == 'take_turn' then
-  -- A full server refuses this, and then everyone renews.
+  -- A full server refuses the SET, and then every handle renews.
   return answer(redis.pcall('SET', key, '', 'NX', 'PX', argument) and 1 or 0)
 elseif operation == 'renew' then
   return answer(each(function(name)

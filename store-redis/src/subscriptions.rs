@@ -96,11 +96,11 @@ impl Subscriber {
     }
 }
 
-/// It connects at the first wait.
+/// A handle's subscriptions. They connect at the first wait.
 pub(crate) struct Subscriptions {
-    /// By the master that each must be on, if any.
+    /// The subscribers, by the master that each must be on, if any.
     subscribers: Mutex<HashMap<Option<Endpoint>, Arc<Cached<Subscriber>>>>,
-    /// Apart from the client's, where any request that succeeds clears the cause of an outage.
+    /// This is apart from the client's reconnection, where any request that succeeds clears the cause of an outage.
     reconnection: Reconnection,
     refusal: LastRefusal,
 }
@@ -143,7 +143,7 @@ impl Subscriptions {
             let mut subscriber = current().await?;
             let is_left_behind = subscriber.is_left_behind(client, master).await;
             if is_left_behind.inspect_err(|_| client.routes.invalidate(&map))? {
-                // Its waiters then look again.
+                // The old subscriber's waiters then look again.
                 subscriber.connection.abort();
                 cached.discard(&subscriber);
                 subscriber = current().await?;

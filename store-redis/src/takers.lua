@@ -1,4 +1,4 @@
--- The line of those who wait for a queue: a sorted set of their channels, scored by when each last looked.
+-- The line of the takers that wait for a queue: a sorted set of their channels, scored by when each last looked.
 
 -- A live taker looks every 30 s.
 local PLACE_LIFE = 120000
@@ -13,7 +13,7 @@ local function wake_taker(line)
     if not taker then return end
     leave_line(line, taker)
   until call('PUBLISH', taker, '') > 0
-  -- That one may be frozen, or die. Its neighbour may share its fate, and the newest is the least likely to.
+  -- The woken taker may be frozen, or die. Its neighbour may share its fate, and the newest is the least likely to.
   for _, place in ipairs({0, -1}) do
     local taker = call('ZRANGE', line, place, place)[1]
     if taker then call('PUBLISH', taker .. ':standby', '') end
@@ -27,7 +27,7 @@ local function join_line(queue, line, taker)
     pcall(leave_line, line, taker)
     return {length, 0}
   end
-  -- A full server refuses this, and then the taker polls.
+  -- A full server refuses this write, and then the taker polls.
   if type(redis.pcall('ZADD', line, decimal(now()), taker)) == 'table' then return {0, 0} end
   call('ZREMRANGEBYSCORE', line, '-inf', decimal(now() - PLACE_LIFE))
   remove_after(line, PLACE_LIFE)

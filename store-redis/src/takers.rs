@@ -1,4 +1,4 @@
-//! A handle's place in the line of those who wait for a queue. `takers.lua` has the server's side.
+//! A handle's place in the line of the takers that wait for a queue. `takers.lua` has the server's side.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 struct Taker {
     client: Arc<Client>,
     queue: String,
-    /// On which it is woken. It is also its name in the line.
+    /// The channel on which the taker is woken, which is also its name in the line.
     channel: String,
 }
 
@@ -31,11 +31,11 @@ impl Taker {
     }
 }
 
-/// Dropping it leaves the line, and passes a wake-up on.
+/// Dropping the place leaves the line, and passes a wake-up on.
 struct PlaceInLine(Option<Taker>);
 
 impl PlaceInLine {
-    /// The script has taken it out of the line, and a pop has followed.
+    /// The script has taken the taker out of the line, and a pop has followed.
     fn used(mut self) {
         self.0.take();
     }
@@ -43,7 +43,7 @@ impl PlaceInLine {
 
 impl Drop for PlaceInLine {
     fn drop(&mut self) {
-        // If this does not get through, a taker on standby steps in.
+        // If the request does not get through, a taker on standby steps in.
         if let (Some(taker), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
             runtime.spawn(
                 Deadline::grace().run(async move { taker.ask::<Value>("leave_line").await }),

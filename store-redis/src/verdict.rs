@@ -9,11 +9,11 @@ use store_core::Result;
 #[derive(Clone, Copy)]
 pub(crate) enum Verdict {
     Safe,
-    /// They have no replica, and too few sentinels or nodes say who the master is.
+    /// The writes have no replica, and too few sentinels or nodes say who the master is.
     Doubtful,
-    /// The address may lead elsewhere by now, so they must be sent on a new connection.
+    /// The address may lead elsewhere by now, so the writes must be sent on a new connection.
     Redial,
-    /// Safe, but the next ones must be sent on a new connection.
+    /// The writes are safe, but the next ones must be sent on a new connection.
     SafeUntilRedial,
 }
 

@@ -90,7 +90,7 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// It starts at 1 and grows.
+    /// The generation's number, which starts at 1 and grows.
     pub fn number(&self) -> u64 {
         self.generation.number()
     }

@@ -10,7 +10,7 @@ pub(super) struct OwnedRuntime {
 }
 
 impl OwnedRuntime {
-    /// With its I/O and timers on.
+    /// Builds the runtime with its I/O and timers on.
     pub(super) fn build(builder: &mut Builder) -> io::Result<Self> {
         let runtime = builder.enable_all().build()?;
         Ok(Self {
@@ -19,7 +19,7 @@ impl OwnedRuntime {
         })
     }
 
-    /// For entering it, and spawning on it.
+    /// A handle for entering the runtime, and spawning on it.
     pub(super) fn handle(&self) -> &Handle {
         &self.handle
     }

@@ -26,7 +26,7 @@ pub enum Failure {
     Store(Error),
     /// Whoever read the output has left, as `head` does.
     ReaderGone,
-    /// With the exit status that [`report`] gave.
+    /// The error is printed already, and [`report`] gave this exit status.
     Reported(u8),
 }
 

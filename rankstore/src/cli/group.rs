@@ -134,12 +134,12 @@ fn is_gone(error: &Error) -> bool {
 async fn leave(mut group: Group, store: &Arc<dyn Store>) {
     let tcp = store.backend::<TcpStore>();
     if tcp.is_some_and(|tcp| tcp.hosted_addr().is_some()) {
-        // Not `close`, which would wait for ranks that have connected for their next call.
+        // The store is not closed, since that would wait for ranks that have connected for their next call.
         let _ = group.leave_last().await;
         return;
     }
     if tcp.is_some() {
-        // However long it takes, since a rank that hosts waits for this.
+        // Closing has no short limit here, since a rank that hosts waits for this.
         let _ = group.close().await;
     } else {
         crate::close_briefly(&mut group).await;

@@ -105,7 +105,7 @@ pub async fn run(
             timeout.into_iter().fold(url, StoreUrl::with_timeout),
         );
     }
-    // Before the line is printed, so that whoever has read it may send a signal.
+    // Signals are handled before the address is printed, so that its reader may send one.
     let stop = stop_signal().map_err(|cause| Failure::io("cannot handle signals", cause))?;
     let mut stop = std::pin::pin!(stop);
     // Opening an upstream may take long, and a signal must end that too.

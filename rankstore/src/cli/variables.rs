@@ -7,7 +7,7 @@ use clap::parser::ValueSource;
 
 use super::args::Args;
 
-/// Adds those that `arguments` lack. Clap's own way would take a blank variable for a value, and
+/// Adds the flags that `arguments` lack. Clap's `env` would take a blank variable for a value, and
 /// would not say where a bad one came from.
 pub fn add_flags(arguments: &mut Vec<OsString>) {
     let command = Args::command();

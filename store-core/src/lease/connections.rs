@@ -22,7 +22,7 @@ impl RenewalConnections {
         }
     }
 
-    /// It is for the renewal thread, on whose runtime they must live.
+    /// Only the renewal thread calls this, since the connections must live on its runtime.
     async fn get(&self) -> Result<Arc<Arc<dyn LeaseSource>>> {
         let connect = || Arc::clone(&self.origin).with_own_connections();
         self.own.get(connect).await
@@ -94,7 +94,7 @@ impl RenewalConnections {
             answer = first => answer?,
             outcome = copies => return outcome,
         };
-        // It works after all, and another may take longer than `patience` to make.
+        // The first connection works after all, and another may take longer than `patience` to make.
         if is_replaced && let Some(source) = first_source.into_inner() {
             self.own.clear();
             self.own.get(|| ready(Ok(source))).await?;

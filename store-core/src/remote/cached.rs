@@ -25,7 +25,7 @@ impl<T> std::fmt::Debug for Cached<T> {
 }
 
 impl<T: Send + Sync + 'static> Cached<T> {
-    /// The current one. If there is none and no attempt is under way, `make` starts one.
+    /// The current value. If there is none and no attempt is under way, `make` starts one.
     pub async fn get<Make, Made>(&self, make: impl FnOnce() -> Make) -> Result<Arc<T>>
     where
         Make: Future<Output = Result<Made>> + Send + 'static,
@@ -47,7 +47,7 @@ impl<T: Send + Sync + 'static> Cached<T> {
         );
     }
 
-    /// As [`clear`](Self::clear), and gives the current one.
+    /// As [`clear`](Self::clear), and gives the current value.
     pub(crate) fn take(&self) -> Option<Arc<T>> {
         self.0.lock().take()?.peek()?.clone().ok()
     }
@@ -57,7 +57,7 @@ impl<T: Send + Sync + 'static> Cached<T> {
         self.0.lock().take_if(|making| making.peek().is_none());
     }
 
-    /// Forgets the current one, and any attempt.
+    /// Forgets the current value, and any attempt.
     pub fn clear(&self) {
         self.0.lock().take();
     }

@@ -9,10 +9,10 @@ use crate::{Error, ErrorKind, Result, StoreInfo, StoreUrl};
 
 /// How long opening goes on in silence.
 const QUIET_OPENING: Duration = Duration::from_secs(3);
-/// It outlasts the failover of a replicated store.
+/// The default window outlasts the failover of a replicated store.
 const DEFAULT_WINDOW: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
-/// It is what a rank can lose when its store starts late.
+/// The longest pause is what a rank can lose when its store starts late.
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// The error for a failure that may pass, such as a refused or broken connection. Its kind,

@@ -29,7 +29,7 @@ pub struct LogFile {
     path: PathBuf,
     role: Role,
     identity: Identity,
-    /// Held so that no other file can get the identity. It is never locked: a forked child would
+    /// The file is held open so that no other can get its identity. It is never locked: a forked child would
     /// inherit it, and keep the lock of a parent that died.
     _pin: File,
     locker: Rc<Locker>,
@@ -120,7 +120,7 @@ impl LogFile {
     /// Takes the lock and reads what is new. Under the exclusive lock it also cuts off a torn tail.
     fn lock(&mut self, effect: Effect) -> Attempt<Locked> {
         let writes = effect == Effect::Write;
-        // Opened afresh each time, which is also what makes NFS show other machines' writes.
+        // The file is opened afresh each time, which is also what makes NFS show other machines' writes.
         let opened = OpenOptions::new().read(true).write(writes).open(&self.path);
         let file = opened.map_err(|cause| self.failed("open", cause))?;
         let locked = self.locker.try_lock(file, effect);
@@ -353,7 +353,7 @@ impl Engine for LogFile {
         let (closed, open) = (self.add_to(CLEANUP, 1)?, self.add_to(REFCOUNT, -1)?);
         self.commit(&locked)?;
         if open == 0 && world_size.is_some_and(|size| closed >= size.into()) {
-            // Under the lock, so that nobody can join in between.
+            // This happens under the lock, so that nobody can join in between.
             match std::fs::remove_file(&self.path) {
                 Err(cause) if !is_gone(&cause) => return Err(self.failed("remove", cause).into()),
                 _ => {}

@@ -9,7 +9,7 @@ fn read(log: &[u8], split: usize) -> (Contents, Tail) {
     let (mut contents, mut tail) = (Contents::default(), Tail::None);
     for end in [split, log.len()] {
         let unread = &log[contents.len as usize..end];
-        // So that records end inside the buffer and beyond it.
+        // A small buffer makes records end both inside it and beyond it.
         let buffered = std::io::BufReader::with_capacity(log.len() - split + 1, unread);
         tail = (contents.replay(buffered, unread.len() as u64, |_| {}))
             .expect("it reads only what is there");

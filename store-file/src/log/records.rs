@@ -37,7 +37,7 @@ pub(super) enum Tail {
     None,
     /// The start of a record whose writer died. It is safe to cut off.
     Torn,
-    /// It begins as a torn record does, but [ends in a whole one](ends_in_record). It is left alone.
+    /// The tail begins as a torn record does, but [ends in a whole one](ends_in_record). It is left alone.
     Ambiguous,
     /// Something that no store wrote, and that must be left alone.
     Foreign,

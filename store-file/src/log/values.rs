@@ -15,7 +15,7 @@ struct Pair {
     /// The key, then its value.
     bytes: Bytes,
     key_len: u32,
-    /// Kept so that the table grows without reading every key again.
+    /// The hash is kept so that the table grows without reading every key again.
     hash: u32,
 }
 

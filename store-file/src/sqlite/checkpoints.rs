@@ -25,7 +25,7 @@ pub(super) struct Checkpoints {
 }
 
 impl Checkpoints {
-    /// It is busy while the write should wait.
+    /// The attempt is busy while the write should wait.
     pub(super) fn before_write(&mut self, connection: &Connection, log_len: u64) -> Attempt<()> {
         let last_failure = self.last_failure.take();
         if log_len < self.given_up_at {

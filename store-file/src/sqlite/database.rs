@@ -28,11 +28,11 @@ pub(super) struct Settings {
     pub(super) path: PathBuf,
     pub(super) syncs: bool,
     pub(super) is_one_machine: bool,
-    /// Those that the handle's first connection found.
+    /// The files that the handle's first connection found.
     pub(super) files: Arc<OnceLock<Vec<(PathBuf, Identity)>>>,
     pub(super) lease_writes: Arc<PendingWrites>,
     pub(super) is_for_leases: bool,
-    /// Without one there are no leases.
+    /// Without a clock there are no leases.
     pub(super) clock: Option<Clock>,
 }
 
@@ -139,7 +139,7 @@ impl Database {
         rows.map_err(|cause| classify(&self.path, cause))
     }
 
-    /// For a query of an id and a name.
+    /// Visits the rows of a query that gives an id and a name.
     fn each(
         &self,
         sql: &str,
@@ -289,7 +289,7 @@ impl Engine for Database {
     }
 }
 
-/// It fails if one of `files` is gone. The log is the last of them.
+/// The length of the log, which is the last of `files`. It fails if one of them is gone.
 fn log_len(files: &[(PathBuf, Identity)]) -> Attempt<u64> {
     let mut len = 0;
     for (file, identity) in files {

@@ -23,7 +23,7 @@ impl<'a> LeaseTable<'a> {
         Ok(self.db.first::<i64>(sql, [])?.is_some())
     }
 
-    /// The boot ids in the table, each with whether it is of this boot. It steps through the index.
+    /// The boot ids in the table, each with whether it is of this boot. The query steps through the index.
     fn boots(&self) -> Attempt<Vec<(String, bool)>> {
         let sql = "SELECT boot FROM leases WHERE boot > ? ORDER BY boot LIMIT 1";
         let mut boots = Vec::<(String, bool)>::new();
@@ -82,7 +82,7 @@ impl<'a> LeaseTable<'a> {
     }
 
     pub(super) fn list(&self, prefix: &str) -> Attempt<Leases> {
-        // Before the first read fixes the snapshot, or a lease that was renewed since could seem over.
+        // The clock is read before the snapshot is fixed. Otherwise a lease that was renewed since could seem over.
         let now = self.clock.now();
         if !self.exists()? {
             return Ok(Leases::new(prefix, []));

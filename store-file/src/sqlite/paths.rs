@@ -14,7 +14,7 @@ use crate::engine::{Attempt, AttemptError};
 /// SQLite's smallest page. It would take a file of one byte for an empty one, and overwrite it.
 const SHORTEST_DATABASE: u64 = 512;
 const JOURNAL_MAGIC: &[u8] = b"\xd9\xd5\x05\xf9\x20\xa1\x63\xd7";
-/// As many as Linux follows.
+/// Linux follows this many links.
 const MOST_LINKS: usize = 40;
 
 pub(super) const NO_DATABASE: &str = "is not a SQLite database";

@@ -24,7 +24,7 @@ const TABLES: &str = "
     CREATE INDEX items_by_queue ON items (queue, id);
 ";
 
-/// The first lease creates it, so that opening needs no write. A release without leases ignores it.
+/// The first lease creates this table, so that opening needs no write.
 pub(super) const LEASE_TABLE: [&str; 2] = [
     "CREATE TABLE IF NOT EXISTS leases (
         token INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -40,11 +40,11 @@ pub(super) const LEASE_TABLE: [&str; 2] = [
 pub(super) enum SchemaState {
     Ours,
     Blank,
-    /// With the reason, as the rest of a sentence about the file.
+    /// The text is the reason, as the rest of a sentence about the file.
     Unusable(String),
 }
 
-/// It only reads.
+/// Finds what the database holds, without a write.
 pub(super) fn identify(connection: &Connection) -> rusqlite::Result<SchemaState> {
     let query = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
                  FROM pragma_application_id, pragma_user_version";

@@ -26,7 +26,7 @@ use super::transport::Transport;
 /// The time for a second connection to show that the server answers.
 const SECOND_CONNECTION: Duration = Duration::from_secs(10);
 
-/// Those who are woken when the socket is ready.
+/// The tasks that are woken when the socket is ready.
 #[derive(Default)]
 struct Wakers {
     lone_caller: AtomicWaker,
@@ -96,7 +96,7 @@ pub(super) struct Link<C> {
     io_task: AbortHandle,
 }
 
-/// A call that is queued.
+/// A call that is queued on the link.
 pub(super) struct Submitted<T> {
     replied: oneshot::Receiver<Result<T>>,
     is_alone: bool,
@@ -181,7 +181,7 @@ impl<C> Drop for Link<C> {
     }
 }
 
-/// When it goes, as it does with its runtime, all calls fail.
+/// When this task is dropped, as it is with its runtime, all calls fail.
 struct IoTask<C: Calls>(Arc<SharedLink<C>>);
 
 impl<C: Calls> Drop for IoTask<C> {
@@ -201,7 +201,7 @@ impl<C: Calls> IoTask<C> {
                     let cause = "it went silent, while the server answers new ones";
                     self.0.state.lock().disconnect(io::Error::new(io::ErrorKind::TimedOut, cause));
                 }
-                // It comes second, and so writes what the passing of a second has queued.
+                // This branch comes second, so that it writes what the watchdog's look has queued.
                 () = self.advance_until(|state| state.connection.is_none()) => {}
             }
             // A server that accepts and then hangs up every time must not make this spin.
@@ -253,7 +253,7 @@ impl<C: Calls> IoTask<C> {
     }
 }
 
-/// For a call whose background task vanished under it.
+/// The error for a call whose background task vanished under it.
 fn runtime_gone() -> Error {
     Error::new(
         ErrorKind::Closed,

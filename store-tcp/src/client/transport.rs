@@ -59,14 +59,14 @@ impl Transport {
 
     /// Reads and writes what it can. `cx` is woken when there is more to do.
     ///
-    /// If it `is_eager` for a reply, it asks the system even before the runtime has heard of one.
+    /// If the caller `is_eager` for a reply, this asks the system even before the runtime has heard of one.
     pub(super) fn advance(
         &mut self,
         calls: &mut impl Calls,
         cx: &mut Context<'_>,
         is_eager: bool,
     ) -> io::Result<()> {
-        // It reads first, and while idle too, so a lost connection is replaced before a write is risked.
+        // Reading comes first, and while idle too, so a lost connection is replaced before a write is risked.
         take_turn(cx, |cx| self.poll_read(calls, cx, is_eager))?;
         take_turn(cx, |cx| self.poll_write(calls, cx))
     }
@@ -95,7 +95,7 @@ impl Transport {
         })
     }
 
-    /// It is pending too when there is nothing to write.
+    /// The result is also pending when there is nothing to write.
     fn poll_write(&mut self, calls: &mut impl Calls, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.outgoing.is_empty() {
             self.outgoing = calls.gather();
