@@ -304,8 +304,8 @@ impl<'a> Joining<'a> {
         for pause in pauses(self.rank) {
             tokio::time::sleep(pause).await;
             periodic_check(rendezvous).await?;
-            let current: Option<Roster> = read_json(self.store(), &self.rank.current_key()).await?;
-            if current.as_ref() != Some(roster)
+            let current = self.store().try_get(&self.rank.current_key()).await?;
+            if current.is_none_or(|current| current != to_json(roster))
                 && !self.store().check(&[&self.verdict_key(roster)]).await?
             {
                 break;

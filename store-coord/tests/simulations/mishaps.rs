@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use store_coord::{Delivery, FanIn, Group, Ledger};
-use store_core::{ErrorKind, Result};
+use store_core::{ErrorKind, Result, Store};
 use tokio::time::sleep;
 
 use crate::probe::{Mishap, Probe};
@@ -333,6 +333,19 @@ async fn a_rank_that_leaves_slowly_does_not_hold_up_the_next_join() {
         tokio::try_join!(first.close(), second.close()).unwrap();
         assert_none_with(&probe, "", step).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rank_that_waits_to_join_outlasts_the_deletion_of_the_current_roster() {
+    let (probe, key) = (Probe::new(true, LIMIT), "group/v1/1/g/current");
+    let (first, second) = tokio::join!(gather(&probe, 0, 1), async {
+        sleep(MOMENT).await;
+        // A rank of an earlier group empties the key before it deletes it, and may die in between.
+        probe.set(key, b"").await.unwrap();
+        sleep(6 * MOMENT).await;
+        gather(&probe, 1, 1).await
+    });
+    assert_eq!((first.unwrap().rank(), second.unwrap().rank()), (0, 1));
 }
 
 #[tokio::test(start_paused = true)]
