@@ -59,21 +59,34 @@ pub fn runs(numbers: impl IntoIterator<Item = u64>) -> Vec<RangeInclusive<u64>> 
     runs.map(|run| run[0]..=run[run.len() - 1]).collect()
 }
 
+/// How a list of numbers is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListStyle {
+    /// As in `1-2,8-10`.
+    Compact,
+    /// As in `1, 2, 8-10`, for a sentence.
+    Prose,
+}
+
 /// Runs of numbers, of which the first `most` are spelled out.
 ///
 /// ```
-/// use store_core::text::{format_runs, runs};
+/// use store_core::text::{ListStyle, format_runs, runs};
 ///
 /// let runs = runs([12, 1, 2, 8, 9, 10, 14, 15]);
-/// assert_eq!(format_runs(&runs, ",", usize::MAX), "1,2,8-10,12,14,15");
-/// assert_eq!(format_runs(&runs, ", ", 2), "1, 2, 8-10 and 3 more");
+/// assert_eq!(format_runs(&runs, ListStyle::Compact, usize::MAX), "1-2,8-10,12,14-15");
+/// assert_eq!(format_runs(&runs, ListStyle::Prose, 2), "1, 2, 8-10 and 3 more");
 /// ```
-pub fn format_runs(runs: &[RangeInclusive<u64>], separator: &str, most: usize) -> String {
+pub fn format_runs(runs: &[RangeInclusive<u64>], style: ListStyle, most: usize) -> String {
+    let separator = match style {
+        ListStyle::Compact => ",",
+        ListStyle::Prose => ", ",
+    };
     let width = |run: &RangeInclusive<u64>| run.end().saturating_sub(*run.start());
     let (shown, rest) = runs.split_at(most.min(runs.len()));
     let shown = shown.iter().map(|run| match width(run) {
         0 => run.start().to_string(),
-        1 => format!("{}{separator}{}", run.start(), run.end()),
+        1 if style == ListStyle::Prose => format!("{}, {}", run.start(), run.end()),
         _ => format!("{}-{}", run.start(), run.end()),
     });
     let text = Vec::from_iter(shown).join(separator);
@@ -88,13 +101,13 @@ pub fn format_runs(runs: &[RangeInclusive<u64>], separator: &str, most: usize) -
 }
 
 /// Ranks for people to read, such as "rank 5" or "ranks 1, 2, 8-15".
-pub fn format_ranks(runs: &[RangeInclusive<u64>]) -> String {
+pub fn format_ranks(runs: &[RangeInclusive<u64>], style: ListStyle) -> String {
     const RUNS_SHOWN: usize = 20;
     let noun = match runs {
         [run] if run.start() == run.end() => "rank",
         _ => "ranks",
     };
-    format!("{noun} {}", format_runs(runs, ", ", RUNS_SHOWN))
+    format!("{noun} {}", format_runs(runs, style, RUNS_SHOWN))
 }
 
 /// A number with its noun, as in "1 rank" or "2 ranks".

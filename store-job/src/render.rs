@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use store_core::text::{counted, escaped, format_ranks, runs, section};
+use store_core::text::{ListStyle, counted, escaped, format_ranks, runs, section};
 
 use crate::diagnosis::Diagnosis;
 use crate::report::{JobReport, JobState, NodeReport};
@@ -96,7 +96,13 @@ fn awaited_ranks(job: &Diagnosis) -> String {
     let named = Vec::from_iter(of_nodes.flat_map(|node| {
         let own = (node.ranks.iter()).flat_map(|(first, last)| job.awaited.range(first..=last));
         let own = runs(own.map(|rank| u64::from(*rank))).into_iter();
-        own.map(|run| format!("{} ({})", format_ranks(&[run]), escaped(&node.host)))
+        own.map(|run| {
+            format!(
+                "{} ({})",
+                format_ranks(&[run], ListStyle::Compact),
+                escaped(&node.host)
+            )
+        })
     }));
     let count = named.len();
     some_of(named.into_iter(), count)
@@ -118,7 +124,7 @@ fn node(report: &JobReport, node: &NodeReport) -> String {
         (false, false) => format!("NO sign of life for {seconds}s or more"),
     };
     let ranks = node.ranks.map_or("no ranks yet".into(), |(first, last)| {
-        format_ranks(&[first.into()..=last.into()])
+        format_ranks(&[first.into()..=last.into()], ListStyle::Compact)
     });
     format!("{}  {}: {ranks}, {life}", node.node, escaped(&node.host))
 }

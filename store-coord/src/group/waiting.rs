@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use store_core::backend::Deadline;
-use store_core::text::format_ranks;
+use store_core::text::{ListStyle, format_ranks};
 use store_core::{Error, ErrorKind, Result};
 
 use super::rank::Rank;
@@ -105,5 +105,5 @@ fn as_text(runs: &[Range<u32>]) -> String {
     let runs = runs
         .iter()
         .map(|run| u64::from(run.start)..=u64::from(run.end) - 1);
-    format_ranks(&Vec::from_iter(runs))
+    format_ranks(&Vec::from_iter(runs), ListStyle::Prose)
 }

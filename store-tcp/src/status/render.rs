@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use store_core::text::{counted, escaped, format_ranks, section};
+use store_core::text::{ListStyle, counted, escaped, format_ranks, section};
 
 use super::{AwaitedGroup, Barrier, Clients, Host, Prefix, Status, Waiters};
 
@@ -189,7 +189,11 @@ fn who_waits(waiters: &Waiters) -> String {
         let _ = write!(text, " and {more} more");
     }
     if !ranks.rank_ranges.is_empty() {
-        let _ = write!(text, "\n    {}", format_ranks(&ranks.runs()));
+        let _ = write!(
+            text,
+            "\n    {}",
+            format_ranks(&ranks.runs(), ListStyle::Compact)
+        );
     }
     text
 }
@@ -202,7 +206,7 @@ fn ranks_of_host(host: &Host) -> String {
     format!(
         "{}: {}{pid}",
         host_name(host),
-        format_ranks(&host.ranks.runs())
+        format_ranks(&host.ranks.runs(), ListStyle::Compact)
     )
 }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::status::{Clients, Host, Ranks, Waiters};
-use store_core::text::{format_runs, runs};
+use store_core::text::{ListStyle, format_runs, runs};
 use store_proto::names::shown;
 use store_proto::native::Label;
 
@@ -52,7 +52,7 @@ pub(super) fn pattern(keys: &[&[u8]]) -> String {
             {
                 Some(numbers) => format!(
                     "{{{}}}",
-                    format_runs(&runs(numbers), ",", RUNS_IN_A_PATTERN)
+                    format_runs(&runs(numbers), ListStyle::Compact, RUNS_IN_A_PATTERN)
                 )
                 .into_bytes(),
                 None => b"{*}".to_vec(),
@@ -65,7 +65,7 @@ pub(super) fn pattern(keys: &[&[u8]]) -> String {
 fn ranks(ranks: impl Iterator<Item = u64>) -> Ranks {
     let runs = runs(ranks);
     Ranks {
-        text: (!runs.is_empty()).then(|| format_runs(&runs, ",", usize::MAX)),
+        text: (!runs.is_empty()).then(|| format_runs(&runs, ListStyle::Compact, usize::MAX)),
         rank_ranges: runs.into_iter().map(|run| run.into_inner()).collect(),
     }
 }
