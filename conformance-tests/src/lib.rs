@@ -1,11 +1,11 @@
 //! The contract of a rankstore backend, as named cases.
 //!
 //! A backend gives a way to make a fresh store, and says which capabilities it has. It then runs
-//! every case, those added later included, once directly and once under a `PrefixStore`. Put this
-//! in a test target with `harness = false`:
+//! every case that applies to it, those added later included, once directly and once under a
+//! `PrefixStore`. Put this in a test target with `harness = false`:
 //!
 //! ```no_run
-//! use conformance_tests::{Fixture, Suite};
+//! use conformance_tests::{Fixture, Hook, Suite};
 //!
 //! fn main() -> std::process::ExitCode {
 //!     let suite = Suite::new("hash", || async {
@@ -13,8 +13,10 @@
 //!         store_hash::register(&mut registry);
 //!         Fixture::from_url(registry, &format!("hash://{}", conformance_tests::unique_name()))
 //!     });
-//!     let capabilities = ["KeyCounting", "KeyDeletion", "KeyListing", "Appending", "Queues"];
-//!     conformance_tests::main([suite.expecting(&capabilities)])
+//!     let suite = suite.without_hooks(Hook::ALL).expecting(&[
+//!         "KeyCounting", "KeyDeletion", "KeyListing", "Appending", "Queues", "PrefixDeletion", "Leasing",
+//!     ]);
+//!     conformance_tests::main([suite])
 //! }
 //! ```
 
@@ -27,6 +29,7 @@ mod context;
 mod extension;
 mod fixture;
 mod harness;
+mod need;
 mod progress;
 mod proxied_server;
 mod proxy;
@@ -38,6 +41,7 @@ pub use case::{Case, Outcome};
 pub use extension::Handles;
 pub use fixture::{Faults, Fixture, unique_name};
 pub use harness::main;
+pub use need::{Hook, Limit};
 pub use proxied_server::ProxiedServer;
 pub use proxy::Proxy;
 pub use suite::{Deviation, Suite};

@@ -1,4 +1,4 @@
-//! A relay on loopback that can break what passes through it.
+//! A TCP proxy on loopback that can break what passes through it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,19 +12,41 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
 /// Stands between clients and a server on loopback, to watch and to break their connections.
+///
+/// [`ProxiedServer`](crate::ProxiedServer) is enough for the suite. Use a `Proxy` to write [`Faults`](crate::Faults)
+/// for a store that has several addresses, or in a test of your own. It knows no protocol: a "reply" is whatever one
+/// read from the server gives. It runs on the runtime that started it, and dropping it closes every connection.
+///
+/// ```
+/// use tokio::io::AsyncReadExt;
+/// use tokio::net::{TcpListener, TcpStream};
+///
+/// # #[tokio::main]
+/// # async fn main() -> std::io::Result<()> {
+/// let server = TcpListener::bind("127.0.0.1:0").await?;
+/// let proxy = conformance_tests::Proxy::start(server.local_addr()?).await;
+/// let mut client = TcpStream::connect(proxy.address()).await?;
+/// proxy.until_connections(1).await;
+///
+/// proxy.cut().await;
+/// assert_eq!(client.read(&mut [0]).await?, 0);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Proxy {
     address: SocketAddr,
-    shared: Arc<Shared>,
+    controls: Arc<Controls>,
     accepting: AbortHandle,
 }
 
+/// What the proxy's methods set, and what its relays obey.
 #[derive(Debug)]
-struct Shared {
+struct Controls {
     /// New connections go to the first.
     servers: Mutex<Vec<SocketAddr>>,
-    links: Mutex<JoinSet<()>>,
-    open_links: watch::Sender<usize>,
+    relays: Mutex<JoinSet<()>>,
+    open_count: watch::Sender<usize>,
     is_stalled: watch::Sender<bool>,
     /// Each change silences the connections that are open.
     silencings: watch::Sender<()>,
@@ -50,7 +72,7 @@ struct Fuse {
     blown: oneshot::Sender<()>,
 }
 
-impl Shared {
+impl Controls {
     fn switch_server(&self) {
         self.servers.lock().rotate_left(1);
     }
@@ -77,24 +99,33 @@ impl Shared {
 }
 
 impl Proxy {
-    /// For tests: starts on a free port, on the current runtime, and panics if there is none.
+    /// Starts a proxy for `upstream` on a free port of loopback.
+    ///
+    /// # Panics
+    ///
+    /// If no port is free, or outside a tokio runtime.
     pub async fn start(upstream: SocketAddr) -> Self {
         Self::balancing(&[upstream]).await
     }
 
-    /// The same, as a load balancer. It turns to the next server at every cut, and once it is
-    /// [rough](Self::roughen) it picks one at random for each connection.
+    /// As [`start`](Self::start), for a load balancer. The proxy turns to the next server at every cut, and once
+    /// it is [rough](Self::roughen) it picks one at random for each connection.
+    ///
+    /// # Panics
+    ///
+    /// As `start` does, and if `servers` is empty.
     pub async fn balancing(servers: &[SocketAddr]) -> Self {
+        assert!(!servers.is_empty(), "a proxy needs at least one server");
         Self::try_start(servers).await.expect("a loopback port")
     }
 
     pub(crate) async fn try_start(servers: &[SocketAddr]) -> std::io::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
-        let shared = Arc::new(Shared {
+        let controls = Arc::new(Controls {
             servers: Mutex::new(servers.to_vec()),
-            links: Mutex::default(),
-            open_links: watch::Sender::new(0),
+            relays: Mutex::default(),
+            open_count: watch::Sender::new(0),
             is_stalled: watch::Sender::new(false),
             silencings: watch::Sender::new(()),
             gate: watch::Sender::new(Gate::Open),
@@ -103,10 +134,10 @@ impl Proxy {
             rough_cuts: Mutex::default(),
             recording: Mutex::default(),
         });
-        let accepting = tokio::spawn(accept(listener, Arc::clone(&shared))).abort_handle();
+        let accepting = tokio::spawn(accept(listener, Arc::clone(&controls))).abort_handle();
         Ok(Self {
             address,
-            shared,
+            controls,
             accepting,
         })
     }
@@ -116,61 +147,62 @@ impl Proxy {
         self.address
     }
 
-    /// Closes every connection, and loses what was in transit.
+    /// Closes every connection, and loses what was in transit. New connections are accepted as before.
     pub async fn cut(&self) {
-        self.shared.switch_server();
-        let mut links = std::mem::take(&mut *self.shared.links.lock());
-        links.shutdown().await;
+        self.controls.switch_server();
+        let mut relays = std::mem::take(&mut *self.controls.relays.lock());
+        relays.shutdown().await;
     }
 
     /// Passes on `len` more bytes of replies, and closes the connection that has the next. A later
     /// call replaces this one, which then never ends.
     pub async fn cut_replies_after(&self, len: usize) {
         let (blown, has_blown) = oneshot::channel();
-        *self.shared.fuse.lock() = Some(Fuse { left: len, blown });
+        *self.controls.fuse.lock() = Some(Fuse { left: len, blown });
         if has_blown.await.is_err() {
             std::future::pending().await
         }
     }
 
-    /// Passes on any reply that is held, and holds the next. It ends once there is one.
+    /// Passes on any reply that is held, and holds the next. The future ends once a reply is held.
     pub fn hold_next_reply(&self) -> impl Future<Output = ()> + use<> {
-        self.shared.gate.send_replace(Gate::Armed);
-        let mut gate = self.shared.gate.subscribe();
+        self.controls.gate.send_replace(Gate::Armed);
+        let mut gate = self.controls.gate.subscribe();
         async move { drop(gate.wait_for(|gate| *gate == Gate::Holding).await) }
     }
 
     /// Passes on the reply that is held, and holds no more.
     pub fn pass_held_reply(&self) {
-        self.shared.gate.send_replace(Gate::Open);
+        self.controls.gate.send_replace(Gate::Open);
     }
 
     /// Closes every connection with the reply that is held, and holds no more.
     pub async fn lose_held_reply(&self) {
-        // In this order, or a link that is running just now could pass the reply on.
+        // In this order, or a relay that is running just now could pass the reply on.
         self.cut().await;
-        self.shared.gate.send_replace(Gate::Open);
+        self.controls.gate.send_replace(Gate::Open);
     }
 
-    /// From now on it splits what passes, delays some of it, and now and then cuts a connection.
+    /// From now on the proxy splits every read in two, delays about one in ten by a millisecond, and cuts the
+    /// connection inside one in a hundred. `seed` seeds those choices.
     pub fn roughen(&self, seed: u64) {
-        *self.shared.roughness.lock() = Some(fastrand::Rng::with_seed(seed));
+        *self.controls.roughness.lock() = Some(fastrand::Rng::with_seed(seed));
     }
 
-    /// How many connections that has cut.
+    /// How many connections [`roughen`](Self::roughen) has cut.
     pub fn rough_cuts(&self) -> usize {
-        *self.shared.rough_cuts.lock()
+        *self.controls.rough_cuts.lock()
     }
 
-    /// Holds all bytes back, or lets them flow again.
+    /// Holds back all bytes in both directions, or lets them flow again. Connections stay open.
     pub fn set_stalled(&self, is_stalled: bool) {
-        self.shared.is_stalled.send_replace(is_stalled);
+        self.controls.is_stalled.send_replace(is_stalled);
     }
 
-    /// Makes the open connections pass nothing more, not even their end.
+    /// Makes the open connections pass nothing more, not even their end. New connections work as before.
     pub fn silence(&self) {
-        self.shared.switch_server();
-        self.shared.silencings.send_replace(());
+        self.controls.switch_server();
+        self.controls.silencings.send_replace(());
     }
 
     /// Sends new connections to another server.
@@ -179,54 +211,55 @@ impl Proxy {
     }
 
     pub(crate) fn redirect_to_all(&self, servers: &[SocketAddr]) {
-        *self.shared.servers.lock() = servers.to_vec();
+        *self.controls.servers.lock() = servers.to_vec();
     }
 
     /// How many connections are open.
     pub fn connections(&self) -> usize {
-        *self.shared.open_links.borrow()
+        *self.controls.open_count.borrow()
     }
 
     /// Waits until exactly `count` connections are open.
     pub async fn until_connections(&self, count: usize) {
-        let mut open_links = self.shared.open_links.subscribe();
-        drop(open_links.wait_for(|open| *open == count).await);
+        let mut open_count = self.controls.open_count.subscribe();
+        drop(open_count.wait_for(|open| *open == count).await);
     }
 
     /// Runs `action`, and gives what clients sent meanwhile, one entry for each read.
     pub async fn record(&self, action: impl Future) -> Vec<Vec<u8>> {
-        *self.shared.recording.lock() = Some(Vec::new());
+        *self.controls.recording.lock() = Some(Vec::new());
         action.await;
-        self.shared.recording.lock().take().unwrap_or_default()
+        self.controls.recording.lock().take().unwrap_or_default()
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.accepting.abort();
-        self.shared.links.lock().abort_all();
+        self.controls.relays.lock().abort_all();
     }
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>) {
+async fn accept(listener: TcpListener, controls: Arc<Controls>) {
     loop {
         let Ok((client, _)) = listener.accept().await else {
             // The client has gone already, or descriptors are short for the moment.
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
-        shared.open_links.send_modify(|open| *open += 1);
-        let link = Link(Arc::clone(&shared));
-        let mut links = shared.links.lock();
-        while links.try_join_next().is_some() {}
-        links.spawn(async move { drop(link.relay(client).await) });
+        controls.open_count.send_modify(|open| *open += 1);
+        let relay = Relay(Arc::clone(&controls));
+        let mut relays = controls.relays.lock();
+        while relays.try_join_next().is_some() {}
+        relays.spawn(async move { drop(relay.run(client).await) });
     }
 }
 
-struct Link(Arc<Shared>);
+/// Carries one client's connection to a server, and counts as open until it is dropped.
+struct Relay(Arc<Controls>);
 
-impl Link {
-    async fn relay(&self, mut client: TcpStream) -> std::io::Result<()> {
+impl Relay {
+    async fn run(&self, mut client: TcpStream) -> std::io::Result<()> {
         let mut silenced = self.0.silencings.subscribe();
         let mut server = TcpStream::connect(self.0.choose_server()).await?;
         client.set_nodelay(true)?;
@@ -290,8 +323,8 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for Relay {
     fn drop(&mut self) {
-        self.0.open_links.send_modify(|open| *open -= 1);
+        self.0.open_count.send_modify(|open| *open -= 1);
     }
 }

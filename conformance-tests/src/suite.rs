@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use futures_util::future::BoxFuture;
 use store_core::Result;
 
 use crate::extension::ExtensionCase;
-use crate::{Fixture, Handles};
+use crate::{Fixture, Handles, Hook, Limit};
 
 /// A departure from the contract that a protocol forces on a backend. The suite then asserts the
 /// deviant behaviour, and skips nothing.
@@ -29,6 +30,8 @@ pub struct Suite {
     pub(crate) name: String,
     pub(crate) fresh_store: Arc<dyn Fn() -> BoxFuture<'static, Result<Fixture>> + Send + Sync>,
     pub(crate) capabilities: Vec<String>,
+    pub(crate) missing_hooks: Vec<Hook>,
+    pub(crate) missing_limits: Vec<Limit>,
     pub(crate) deviations: Vec<Deviation>,
     pub(crate) extension_cases: Vec<ExtensionCase>,
     pub(crate) is_networked: bool,
@@ -49,6 +52,8 @@ impl Suite {
             name: name.to_owned(),
             fresh_store: Arc::new(move || fresh_store().boxed()),
             capabilities: Vec::new(),
+            missing_hooks: Vec::new(),
+            missing_limits: Vec::new(),
             deviations: Vec::new(),
             extension_cases: Vec::new(),
             is_networked: false,
@@ -59,15 +64,40 @@ impl Suite {
         }
     }
 
-    /// The trait names of the capabilities that the backend has. Discovery chooses the cases; this
-    /// list makes sure that none is lost unnoticed.
+    /// The trait names of all the capabilities that the backend has, and of each extension that it has and that
+    /// has a [case](Self::with_extension_case). The suite fails if the store offers more or fewer.
     ///
-    /// It must be exact about `KeyCounting`, `KeyDeletion`, `KeyListing`, `Appending` and `Queues`.
-    /// Any other capability is checked only if it is named, and so is what `PrefixDeletion` does to
-    /// queues. To name an extension, give it a [case](Self::with_extension_case).
+    /// [`cases`](Self::cases) leaves out the cases that need any other. The default is none.
     #[must_use]
     pub fn expecting(mut self, capabilities: &[&str]) -> Self {
         self.capabilities = capabilities.iter().map(|&name| name.to_owned()).collect();
+        self
+    }
+
+    /// The trait names that a case's handles must offer.
+    pub(crate) fn expected(&self, is_prefixed: bool) -> BTreeSet<&str> {
+        let mut expected = BTreeSet::from_iter(self.capabilities.iter().map(String::as_str));
+        if is_prefixed {
+            // A prefix counts by listing.
+            expected.remove("KeyCounting");
+            expected.extend(expected.contains("KeyListing").then_some("KeyCounting"));
+        }
+        expected
+    }
+
+    /// Declares fault hooks that the fixture cannot have, so that [`cases`](Self::cases) leaves out the cases that
+    /// need them. A case that misses an undeclared hook shows as skipped.
+    #[must_use]
+    pub fn without_hooks(mut self, hooks: &[Hook]) -> Self {
+        self.missing_hooks.extend(hooks);
+        self
+    }
+
+    /// Declares limits that the store does not have, so that [`cases`](Self::cases) leaves out the cases that go
+    /// past them. A case that misses an undeclared limit shows as skipped.
+    #[must_use]
+    pub fn without_limits(mut self, limits: &[Limit]) -> Self {
+        self.missing_limits.extend(limits);
         self
     }
 
@@ -75,8 +105,7 @@ impl Suite {
     /// named `SUITE::TRAIT::NAME`, and `rule` says in a few words what it stands for.
     ///
     /// The case fails if `body` returns an error or panics. It runs under a prefix too, and must then
-    /// change no key outside it. A store that lacks the extension skips the case, unless
-    /// [`expecting`](Self::expecting) names the trait.
+    /// change no key outside it. It is left out unless [`expecting`](Self::expecting) names the trait.
     ///
     /// ```
     /// # use store_core::{Result, StoreExt, async_trait};
@@ -122,18 +151,16 @@ impl Suite {
         self
     }
 
-    /// Leaves out the run under a `PrefixStore`, for a variant of a backend that another suite covers. It is no
-    /// part of the API.
-    #[doc(hidden)]
+    /// Leaves out the run under a `PrefixStore`. Use it for a variant, such as one with TLS, of a backend whose
+    /// main suite has that run.
     #[must_use]
     pub fn without_prefix(mut self) -> Self {
         self.repeats_under_prefix = false;
         self
     }
 
-    /// Keeps one group of cases, for a variant of a backend whose other cases another suite covers. It is no
-    /// part of the API.
-    #[doc(hidden)]
+    /// Keeps one group of cases, such as `faults`. Use it for a variant of a backend whose main suite has the
+    /// other groups. A case's group is the part of its [name](crate::Case::name) before the last.
     #[must_use]
     pub fn only_group(mut self, group: &'static str) -> Self {
         self.only_group = Some(group);

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use conformance_tests::{Fixture, Suite};
+use conformance_tests::{Fixture, Hook, Limit, Suite};
 use rankstore::backend::{Effect, Lifecycle, add_to_counter, compare_matches};
 use rankstore::{Bytes, KeyDeletion, Registry, Result, Store, StoreInfo, StoreUrl, async_trait};
 use tokio::sync::watch;
@@ -131,5 +131,9 @@ fn registry() -> Registry {
 
 fn main() -> ExitCode {
     let fresh_store = || async { Fixture::from_url(registry(), "toy://?max_keys=100000") };
-    conformance_tests::main([Suite::new("toy", fresh_store).expecting(&["KeyDeletion"])])
+    let suite = Suite::new("toy", fresh_store)
+        .expecting(&["KeyDeletion"])
+        .without_hooks(Hook::ALL)
+        .without_limits(&[Limit::KeyLen, Limit::ValueLen]);
+    conformance_tests::main([suite])
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use conformance_tests::{Deviation, Fixture, ProxiedServer, Suite, unique_name};
+use conformance_tests::{Deviation, Fixture, Hook, Limit, ProxiedServer, Suite, unique_name};
 use rankstore::{Server, StoreUrl};
 use test_support::{ALL_CAPABILITIES, EtcdCluster, Peer, RedisService};
 
@@ -34,7 +34,7 @@ fn suite(name: &str, upstream: impl Fn() -> Upstream + Send + Sync + 'static) ->
         };
         std::future::ready(Ok(Fixture::new(open).holding((servers, kept))))
     };
-    through_servers(name, Suite::new(name, fresh_store))
+    through_servers(name, Suite::new(name, fresh_store)).without_hooks(Hook::ALL)
 }
 
 /// The address turns to the next of the servers at every cut.
@@ -56,8 +56,9 @@ fn fault_suite(name: &str, replicas: usize, upstream: fn() -> Upstream) -> Suite
 }
 
 fn through_servers(name: &str, suite: Suite) -> Suite {
-    let lacking =
-        |capability: &&str| *capability == "Leasing" || (name == "file" && *capability == "Queues");
+    let lacking = |capability: &&str| {
+        *capability == "Leasing" || (name == "upstream_file" && *capability == "Queues")
+    };
     suite
         .deviating(Deviation::LenientIntegers)
         .deviating(Deviation::WrappingAdd)
@@ -66,7 +67,7 @@ fn through_servers(name: &str, suite: Suite) -> Suite {
                 .into_iter()
                 .filter(|capability| !lacking(capability)),
         ))
-        .without_prefix()
+        .without_limits(&[Limit::KeysPerCall])
 }
 
 fn in_memory() -> Upstream {
@@ -87,7 +88,7 @@ fn behind_a_relay() -> Upstream {
 
 /// Each case has a Redis of its own, since a count searches all that others have left.
 fn on_redis(program: PathBuf) -> Suite {
-    suite("redis", move || {
+    suite("upstream_redis", move || {
         let redis = RedisService::single(&program);
         (redis.url.clone(), Box::new(redis))
     })
@@ -95,7 +96,7 @@ fn on_redis(program: PathBuf) -> Suite {
 
 fn on_etcd(program: PathBuf) -> Suite {
     let shared = OnceLock::new();
-    suite("etcd", move || {
+    suite("upstream_etcd", move || {
         let etcd = shared.get_or_init(|| EtcdCluster::start(&program, 1, &[]));
         (
             format!("{}prefix={}", etcd.url(), unique_name()),
@@ -106,14 +107,15 @@ fn on_etcd(program: PathBuf) -> Suite {
 
 fn main() -> std::process::ExitCode {
     conformance_tests::main([
-        suite("hash", in_memory),
-        suite("file", || in_folder("file")),
-        suite("sqlite", || in_folder("sqlite")),
+        suite("upstream_hash", in_memory),
+        suite("upstream_file", || in_folder("file")),
+        suite("upstream_sqlite", || in_folder("sqlite")),
         Peer::Redis.suite(on_redis),
         Peer::Etcd.suite(on_etcd),
-        suite("relays", behind_a_relay),
-        fault_suite("one_server", 1, in_memory),
-        fault_suite("replicas", 2, || in_folder("sqlite")),
-        fault_suite("replicated_relays", 2, behind_a_relay),
+        // The suites on relays are variants of `upstream_hash` and `upstream_replicas`, which run under a prefix.
+        suite("upstream_relays", behind_a_relay).without_prefix(),
+        fault_suite("upstream_one_server", 1, in_memory),
+        fault_suite("upstream_replicas", 2, || in_folder("sqlite")),
+        fault_suite("upstream_replicated_relays", 2, behind_a_relay).without_prefix(),
     ])
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use conformance_tests::{Faults, Fixture, Suite, unique_name};
+use conformance_tests::{Faults, Fixture, Limit, Suite, unique_name};
 use futures_util::future::{join_all, select_all};
 use store_core::{Result, async_trait};
 use test_support::{ALL_CAPABILITIES, EtcdCluster, Peer, Proxy};
@@ -73,7 +73,10 @@ fn suite(program: PathBuf) -> Suite {
             }))
         }
     });
-    suite.networked().expecting(&ALL_CAPABILITIES)
+    suite
+        .networked()
+        .without_limits(&[Limit::KeysPerCall])
+        .expecting(&ALL_CAPABILITIES)
 }
 
 fn main() -> std::process::ExitCode {

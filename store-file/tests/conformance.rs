@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use conformance_tests::{Faults, Fixture, Suite};
+use conformance_tests::{Faults, Fixture, Hook, Limit, Suite};
 use store_core::{Error, ErrorKind, Result, async_trait};
 use test_support::ALL_CAPABILITIES;
 
@@ -64,6 +64,12 @@ fn suite(scheme: &'static str) -> Suite {
             .with_faults(faults)
             .holding(folder))
     })
+    .without_hooks(&[
+        Hook::CutConnections,
+        Hook::CutReplies,
+        Hook::SilenceConnections,
+    ])
+    .without_limits(&[Limit::KeysPerCall])
 }
 
 fn main() -> std::process::ExitCode {
@@ -75,6 +81,8 @@ fn main() -> std::process::ExitCode {
             "Appending",
             "PrefixDeletion",
         ]),
-        suite("sqlite").expecting(&ALL_CAPABILITIES),
+        suite("sqlite")
+            .without_hooks(&[Hook::Stall])
+            .expecting(&ALL_CAPABILITIES),
     ])
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use conformance_tests::{Fixture, ProxiedServer, Suite};
+use conformance_tests::{Fixture, Hook, Limit, ProxiedServer, Suite};
 use test_support::{ALL_CAPABILITIES, Peer, RedisService};
 
 /// Services take seconds to form, so a case that is over leaves its own to the next.
@@ -15,6 +15,13 @@ impl Drop for Loan {
     fn drop(&mut self) {
         self.1.lock().unwrap().push(Arc::clone(&self.0));
     }
+}
+
+fn on_redis(suite: Suite) -> Suite {
+    suite
+        .networked()
+        .without_limits(&[Limit::KeysPerCall])
+        .expecting(&ALL_CAPABILITIES)
 }
 
 fn suite(name: &str, start: fn(&Path) -> RedisService, program: PathBuf) -> Suite {
@@ -32,7 +39,7 @@ fn suite(name: &str, start: fn(&Path) -> RedisService, program: PathBuf) -> Suit
         });
         std::future::ready(fixture)
     });
-    suite.networked().expecting(&ALL_CAPABILITIES)
+    on_redis(suite).without_hooks(&[Hook::CutReplies, Hook::SilenceConnections])
 }
 
 /// Behind a proxy, which can cut a reply short. Sentinel and Cluster would steer clients round it.
@@ -51,7 +58,7 @@ fn proxied_suite(program: PathBuf) -> Suite {
             Ok(Fixture::from_url(registry, &url)?.with_faults(server))
         }
     });
-    suite.networked().expecting(&ALL_CAPABILITIES)
+    on_redis(suite)
 }
 
 fn main() -> std::process::ExitCode {

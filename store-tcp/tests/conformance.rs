@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use conformance_tests::{Deviation, Fixture, Handles, ProxiedServer, Suite};
+use conformance_tests::{Deviation, Fixture, Handles, Limit, ProxiedServer, Suite};
 use store_core::{ErrorKind, PrefixStore, Result, Store, StoreExt};
 use store_tcp::{Barrier, Server, ServerBuilder};
 use test_support::{ALL_CAPABILITIES, Certificates, Peer, Torch, TorchServers};
@@ -28,6 +28,7 @@ fn suite<S: Send + 'static>(
     };
     Suite::new(name, fresh_store)
         .networked()
+        .without_limits(&[Limit::KeysPerCall])
         .deviating(Deviation::LenientIntegers)
         .deviating(Deviation::WrappingAdd)
         .with_extension_case::<dyn Barrier, _, _>(
@@ -132,25 +133,21 @@ fn main() -> std::process::ExitCode {
     let of_2_3 = ["KeyCounting", "KeyDeletion", "Appending"];
     let all = [&ALL_CAPABILITIES[..], &["Barrier"]].concat();
     let of_c10d = Vec::from_iter(all.iter().copied().filter(|name| *name != "Leasing"));
+    // Each suite without a prefix is a variant of the one before it.
     conformance_tests::main([
         suite("native", "protocol=native".into(), our_server).expecting(&all),
         suite("native_with_tls", secured("native"), with_tls.clone())
             .without_prefix()
             .expecting(&all),
-        over_c10d(suite("c10d", "protocol=c10d".into(), our_server))
-            .without_prefix()
-            .expecting(&of_c10d),
+        over_c10d(suite("c10d", "protocol=c10d".into(), our_server)).expecting(&of_c10d),
         over_c10d(suite("c10d_with_tls", secured("c10d"), with_tls))
             .without_prefix()
             .expecting(&of_c10d),
-        pytorch_suite("pytorch", Peer::Torch, true)
-            .without_prefix()
-            .expecting(&of_c10d),
-        pytorch_suite("pytorch_2_3_libuv", Peer::OldTorch, true)
-            .without_prefix()
-            .expecting(&of_2_3),
+        pytorch_suite("pytorch", Peer::Torch, true).expecting(&of_c10d),
+        pytorch_suite("pytorch_2_3_libuv", Peer::OldTorch, true).expecting(&of_2_3),
         pytorch_suite("pytorch_2_3_legacy", Peer::OldTorch, false)
             .without_prefix()
+            .without_limits(&[Limit::KeyLen, Limit::ValueLen])
             .expecting(&of_2_3),
     ])
 }

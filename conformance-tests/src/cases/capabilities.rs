@@ -10,39 +10,24 @@ use super::values::ODD_KEYS;
 cases! { "capabilities":
     discovery_finds_what_is_expected: Capabilities,
     every_method_handed_out_works: Capabilities,
-    counting_sees_only_the_callers_keys: Capabilities,
-    deletion_says_whether_the_key_existed: Capabilities,
-    a_deleted_key_is_missing_in_every_way: Capabilities,
-    one_of_many_racers_deletes: Linearizable,
-    listing_is_sorted_and_literal: Capabilities,
-    appending_always_appends: Capabilities,
-    racing_appends_all_land_whole: Linearizable,
+    counting_sees_only_the_callers_keys: Capabilities needs KeyCounting,
+    deletion_says_whether_the_key_existed: Capabilities needs KeyDeletion,
+    a_deleted_key_is_missing_in_every_way: Capabilities needs KeyDeletion,
+    one_of_many_racers_deletes: Linearizable needs KeyDeletion,
+    listing_is_sorted_and_literal: Capabilities needs KeyListing,
+    appending_always_appends: Capabilities needs Appending,
+    racing_appends_all_land_whole: Linearizable needs Appending,
     namespaces_do_not_leak: Literal,
-    listing_and_counting_go_past_10_000_keys: Capabilities,
+    listing_and_counting_go_past_10_000_keys: Capabilities needs CountingOrListing,
 }
-
-/// This list never grows, or a new capability would fail the suites that were written before it.
-const ALWAYS_COMPARED: [&str; 5] = [
-    "KeyCounting",
-    "KeyDeletion",
-    "KeyListing",
-    "Appending",
-    "Queues",
-];
 
 async fn discovery_finds_what_is_expected(cx: &Context) -> Verdict {
     let store = cx.open().await?;
-    let mut expected = BTreeSet::from_iter(cx.suite.capabilities.iter().map(String::as_str));
-    if cx.is_prefixed {
-        // A prefix counts by listing.
-        expected.remove("KeyCounting");
-        expected.extend(expected.contains("KeyListing").then_some("KeyCounting"));
-    }
+    let expected = cx.suite.expected(cx.is_prefixed);
     let extensions = cx.suite.extension_cases.iter();
     let offered = extensions.filter(|case| (case.is_offered_by)(&*store));
     let mut found = BTreeSet::from_iter(store.capabilities());
     found.extend(offered.map(|case| case.trait_name));
-    found.retain(|name| ALWAYS_COMPARED.contains(name) || expected.contains(name));
     ensure_eq!(
         found,
         expected,

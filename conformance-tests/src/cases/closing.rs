@@ -8,7 +8,7 @@ cases! { "closing":
     pending_calls_fail_as_closed: Close,
     a_write_that_closing_cuts_short_tells_the_truth: Close,
     other_handles_go_on: Close,
-    closing_gives_up_on_a_stalled_store: Close,
+    closing_gives_up_on_a_stalled_store: Close needs Stall,
 }
 
 async fn later_calls_fail_as_closed(cx: &Context) -> Verdict {

@@ -17,16 +17,16 @@ use crate::context::optional_hook;
 use crate::progress::Call;
 
 cases! { "faults":
-    reads_and_waits_outlast_a_cut: AtMostOnce,
-    a_waiting_pop_outlasts_a_cut: AtMostOnce,
-    a_silent_connection_is_replaced: AtMostOnce,
-    no_write_is_applied_twice: AtMostOnce,
-    opening_outlasts_a_cut_inside_any_reply: AtMostOnce,
-    calls_outlast_a_cut_inside_any_reply: AtMostOnce,
-    an_add_that_was_applied_is_never_called_refused: AtMostOnce,
-    a_stalled_store_meets_every_deadline_and_recovers: Deadline,
-    a_store_that_came_back_empty_is_a_lasting_error: AtMostOnce,
-    lease_tokens_grow_past_a_store_that_came_back_empty: Lease,
+    reads_and_waits_outlast_a_cut: AtMostOnce needs CutConnections,
+    a_waiting_pop_outlasts_a_cut: AtMostOnce needs Queues + CutConnections,
+    a_silent_connection_is_replaced: AtMostOnce needs SilenceConnections,
+    no_write_is_applied_twice: AtMostOnce needs CutConnections,
+    opening_outlasts_a_cut_inside_any_reply: AtMostOnce needs CutReplies,
+    calls_outlast_a_cut_inside_any_reply: AtMostOnce needs CutReplies,
+    an_add_that_was_applied_is_never_called_refused: AtMostOnce needs CutReplies,
+    a_stalled_store_meets_every_deadline_and_recovers: Deadline needs Stall,
+    a_store_that_came_back_empty_is_a_lasting_error: AtMostOnce needs RestartEmpty,
+    lease_tokens_grow_past_a_store_that_came_back_empty: Lease needs Leasing + RestartEmpty,
 }
 
 async fn reads_and_waits_outlast_a_cut(cx: &Context) -> Verdict {

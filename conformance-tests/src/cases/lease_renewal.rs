@@ -10,12 +10,12 @@ use super::prelude::*;
 use crate::context::optional_hook;
 
 cases! { "leases":
-    a_frozen_holder_loses_its_lease_in_time_and_knows_it: Lease,
-    a_blocked_runtime_or_a_dropped_handle_loses_none: Lease,
-    a_holder_learns_of_its_loss_without_the_store: Lease,
-    renewals_outlast_a_cut: Lease,
-    renewals_replace_a_silent_connection: Lease,
-    acquiring_replaces_a_silent_connection: Lease,
+    a_frozen_holder_loses_its_lease_in_time_and_knows_it: Lease needs Leasing,
+    a_blocked_runtime_or_a_dropped_handle_loses_none: Lease needs Leasing + NoPrefix,
+    a_holder_learns_of_its_loss_without_the_store: Lease needs Leasing + Stall + NoPrefix,
+    renewals_outlast_a_cut: Lease needs Leasing + CutConnections + NoPrefix,
+    renewals_replace_a_silent_connection: Lease needs Leasing + SilenceConnections + NoPrefix,
+    acquiring_replaces_a_silent_connection: Lease needs Leasing + SilenceConnections + NoPrefix,
 }
 
 /// For a lease that is meant to run out.
@@ -27,15 +27,6 @@ const STEADY_TTL: Duration = Duration::from_secs(3);
 fn ttl_of(store: &Handle, wanted: Duration) -> Verdict<Duration> {
     need::<dyn Leasing>(store)?;
     Ok(wanted.max(store.info().limits().min_lease_ttl.unwrap_or_default()))
-}
-
-fn only_without_a_prefix(cx: &Context) -> Verdict {
-    match cx.is_prefixed {
-        true => Err(Stop::Skipped(
-            "it is slow, and a prefix has no part in renewals".into(),
-        )),
-        false => Ok(()),
-    }
 }
 
 /// A runtime whose tasks stand still, except during [`run`](Self::run).
@@ -107,7 +98,6 @@ async fn stay_held(observer: &Handle, leases: &[&Lease], ttl: Duration) -> Verdi
 }
 
 async fn a_blocked_runtime_or_a_dropped_handle_loses_none(cx: &Context) -> Verdict {
-    only_without_a_prefix(cx)?;
     let (observer, runtime) = (cx.open().await?, PausedRuntime::new()?);
     let ttl = ttl_of(&observer, STEADY_TTL)?;
     let (store, blocked) = runtime.run(async {
@@ -124,7 +114,6 @@ async fn a_blocked_runtime_or_a_dropped_handle_loses_none(cx: &Context) -> Verdi
 }
 
 async fn a_holder_learns_of_its_loss_without_the_store(cx: &Context) -> Verdict {
-    only_without_a_prefix(cx)?;
     let (faults, store) = (cx.faults()?, cx.open().await?);
     let ttl = ttl_of(&store, SHORT_TTL)?;
     let lease = hold(&store, "l", ttl).await?;
@@ -141,7 +130,6 @@ async fn a_holder_learns_of_its_loss_without_the_store(cx: &Context) -> Verdict 
 }
 
 async fn renewals_outlast_a_cut(cx: &Context) -> Verdict {
-    only_without_a_prefix(cx)?;
     let (faults, store) = (cx.faults()?, cx.open().await?);
     let ttl = ttl_of(&store, STEADY_TTL)?;
     let lease = hold(&store, "l", ttl).await?;
@@ -150,7 +138,6 @@ async fn renewals_outlast_a_cut(cx: &Context) -> Verdict {
 }
 
 async fn renewals_replace_a_silent_connection(cx: &Context) -> Verdict {
-    only_without_a_prefix(cx)?;
     let (faults, store) = (cx.faults()?, cx.open().await?);
     let ttl = ttl_of(&store, STEADY_TTL)?;
     let lease = hold(&store, "l", ttl).await?;
@@ -160,7 +147,6 @@ async fn renewals_replace_a_silent_connection(cx: &Context) -> Verdict {
 
 /// A member that has lost its lease has little time to get another.
 async fn acquiring_replaces_a_silent_connection(cx: &Context) -> Verdict {
-    only_without_a_prefix(cx)?;
     let (faults, store) = (cx.faults()?, cx.open().await?);
     let ttl = ttl_of(&store, STEADY_TTL)?;
     hold(&store, "l", ttl).await?.release().await?;

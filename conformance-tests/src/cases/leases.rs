@@ -12,15 +12,15 @@ use super::values::ODD_KEYS;
 use super::waits::dropped_after;
 
 cases! { "leases":
-    a_name_has_one_holder: Lease,
-    racers_get_a_name_in_turn_with_growing_tokens: Lease,
-    they_are_not_keys: Lease,
-    listing_is_literal_and_stays_within_the_prefix: Literal,
-    listing_goes_past_a_page: Lease,
-    a_ttl_outside_the_range_is_refused: Lease,
-    closing_ends_the_handles_own: Lease,
-    a_dropped_lease_or_call_frees_the_name: Lease,
-    a_watcher_misses_no_last_change: Lease,
+    a_name_has_one_holder: Lease needs Leasing,
+    racers_get_a_name_in_turn_with_growing_tokens: Lease needs Leasing,
+    they_are_not_keys: Lease needs Leasing,
+    listing_is_literal_and_stays_within_the_prefix: Literal needs Leasing,
+    listing_goes_past_a_page: Lease needs Leasing,
+    a_ttl_outside_the_range_is_refused: Lease needs Leasing,
+    closing_ends_the_handles_own: Lease needs Leasing,
+    a_dropped_lease_or_call_frees_the_name: Lease needs Leasing,
+    a_watcher_misses_no_last_change: Lease needs Leasing,
 }
 
 /// Far beyond any patience, so that running out cannot hide a release that did nothing.

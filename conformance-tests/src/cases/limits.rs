@@ -9,9 +9,9 @@ use super::prelude::*;
 cases! { "limits":
     a_key_of_4_kib_and_a_value_of_1_mib_fit: Limits,
     a_call_takes_100_000_keys: Limits,
-    a_value_past_the_limit_fails_alone: Limits,
-    a_key_past_the_limit_fails_alone: Limits,
-    too_many_keys_fail_alone: Limits,
+    a_value_past_the_limit_fails_alone: Limits needs ValueLimit,
+    a_key_past_the_limit_fails_alone: Limits needs KeyLimit,
+    too_many_keys_fail_alone: Limits needs BatchLimit,
     every_method_carries_a_large_value_whole: Limits,
 }
 

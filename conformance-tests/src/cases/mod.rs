@@ -1,20 +1,28 @@
-//! The cases, in groups. A function listed in a group's `cases!`, with its rule, reaches every backend.
+//! The cases, in groups. A function listed in a group's `cases!`, with its rule and what it needs,
+//! reaches every backend.
 
 use futures_util::future::BoxFuture;
 
 use crate::context::Context;
+use crate::need::Need;
 use crate::rule::Rule;
 use crate::verdict::Verdict;
 
-pub(crate) type Body = for<'a> fn(&'a Context) -> BoxFuture<'a, Verdict>;
+pub(crate) struct BuiltInCase {
+    pub(crate) name: &'static str,
+    pub(crate) rule: Rule,
+    pub(crate) needs: &'static [Need],
+    pub(crate) body: for<'a> fn(&'a Context) -> BoxFuture<'a, Verdict>,
+}
 
 macro_rules! cases {
-    ($group:literal: $($case:ident: $rule:ident),+ $(,)?) => {
-        pub(super) const CASES: &[(&str, crate::rule::Rule, super::Body)] = &[$((
-            concat!($group, "::", stringify!($case)),
-            crate::rule::Rule::$rule,
-            |cx| Box::pin($case(cx)),
-        )),+];
+    ($group:literal: $($case:ident: $rule:ident $(needs $first:ident $(+ $need:ident)*)?),+ $(,)?) => {
+        pub(super) const CASES: &[super::BuiltInCase] = &[$(super::BuiltInCase {
+            name: concat!($group, "::", stringify!($case)),
+            rule: crate::rule::Rule::$rule,
+            needs: &[$(crate::need::Need::$first $(, crate::need::Need::$need)*)?],
+            body: |cx| Box::pin($case(cx)),
+        }),+];
     };
 }
 
@@ -37,7 +45,7 @@ mod resending;
 mod values;
 mod waits;
 
-pub(crate) fn all() -> impl Iterator<Item = (&'static str, Rule, Body)> {
+pub(crate) fn all() -> impl Iterator<Item = &'static BuiltInCase> {
     let groups = [
         values::CASES,
         counters::CASES,
@@ -57,7 +65,7 @@ pub(crate) fn all() -> impl Iterator<Item = (&'static str, Rule, Body)> {
         faults::CASES,
         resending::CASES,
     ];
-    groups.into_iter().flatten().copied()
+    groups.into_iter().flatten()
 }
 
 mod prelude {

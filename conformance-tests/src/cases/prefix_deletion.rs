@@ -8,13 +8,13 @@ use super::waits::dropped_after;
 use crate::Deviation;
 
 cases! { "prefix_deletion":
-    the_prefix_is_taken_literally: Literal,
-    an_empty_prefix_takes_only_the_callers_keys: Capabilities,
-    waits_outlast_it: Wait,
-    racers_count_each_key_once: Linearizable,
-    it_goes_past_10_000_keys: Capabilities,
-    queues_go_too_and_are_not_counted: Capabilities,
-    the_item_of_a_dropped_pop_goes_too: Queue,
+    the_prefix_is_taken_literally: Literal needs PrefixDeletion,
+    an_empty_prefix_takes_only_the_callers_keys: Capabilities needs PrefixDeletion,
+    waits_outlast_it: Wait needs PrefixDeletion,
+    racers_count_each_key_once: Linearizable needs PrefixDeletion,
+    it_goes_past_10_000_keys: Capabilities needs PrefixDeletion,
+    queues_go_too_and_are_not_counted: Capabilities needs PrefixDeletion + Queues,
+    the_item_of_a_dropped_pop_goes_too: Queue needs PrefixDeletion + Queues,
 }
 
 /// Adding one to a prefix's last character, or putting the highest after it, goes wrong on these.
@@ -121,28 +121,13 @@ async fn it_goes_past_10_000_keys(cx: &Context) -> Verdict {
     Ok(())
 }
 
-/// A suite that does not name the capability may be older than the deviation, and so cannot say.
-fn keeps_queues(cx: &Context) -> Verdict<bool> {
-    match cx
-        .suite
-        .capabilities
-        .iter()
-        .any(|name| name == "PrefixDeletion")
-    {
-        true => Ok(cx.deviates(Deviation::PrefixDeletionKeepsQueues)),
-        false => Err(Stop::Skipped(
-            "the suite does not expect PrefixDeletion".into(),
-        )),
-    }
-}
-
 async fn queues_go_too_and_are_not_counted(cx: &Context) -> Verdict {
     let (peer, store) = cx.pair().await?;
     let (queues, deletion) = (
         need::<dyn Queues>(&peer)?,
         need::<dyn PrefixDeletion>(&store)?,
     );
-    let are_kept = keeps_queues(cx)?;
+    let are_kept = cx.deviates(Deviation::PrefixDeletionKeepsQueues);
     let names = [
         "a",
         "a/",
@@ -182,7 +167,7 @@ async fn the_item_of_a_dropped_pop_goes_too(cx: &Context) -> Verdict {
         need::<dyn Queues>(&store)?,
         need::<dyn PrefixDeletion>(&store)?,
     );
-    let are_kept = keeps_queues(cx)?;
+    let are_kept = cx.deviates(Deviation::PrefixDeletionKeepsQueues);
     for polls in 0..6 {
         queues.queue_push("q", b"item").await?;
         let popped = dropped_after(polls, queues.queue_try_pop("q")).await;

@@ -10,21 +10,21 @@ use super::waits::dropped_after;
 use crate::context::joined;
 
 cases! { "queues":
-    items_come_out_in_order: Queue,
-    queues_are_not_keys: Queue,
-    a_pop_waits_for_a_push: Queue,
-    a_pop_times_out_and_takes_nothing_later: Queue,
-    each_item_goes_to_one_taker: Queue,
-    a_dropped_pop_passes_its_wake_up_on: Queue,
-    a_pop_that_is_no_longer_polled_holds_up_no_other: Sharing,
-    a_dropped_pop_loses_no_item: Queue,
-    the_item_of_a_dropped_pop_reaches_other_handles: Queue,
-    a_later_pop_never_gets_an_earlier_ones_item: Queue,
-    closing_returns_an_item_in_flight: Queue,
-    closing_beside_a_waiting_pop_loses_no_item: Close,
-    a_name_used_both_ways_still_meets_deadlines: Deadline,
-    queue_names_are_taken_literally: Literal,
-    a_push_between_any_two_polls_wakes: Queue,
+    items_come_out_in_order: Queue needs Queues,
+    queues_are_not_keys: Queue needs Queues,
+    a_pop_waits_for_a_push: Queue needs Queues,
+    a_pop_times_out_and_takes_nothing_later: Queue needs Queues,
+    each_item_goes_to_one_taker: Queue needs Queues,
+    a_dropped_pop_passes_its_wake_up_on: Queue needs Queues,
+    a_pop_that_is_no_longer_polled_holds_up_no_other: Sharing needs Queues,
+    a_dropped_pop_loses_no_item: Queue needs Queues,
+    the_item_of_a_dropped_pop_reaches_other_handles: Queue needs Queues,
+    a_later_pop_never_gets_an_earlier_ones_item: Queue needs Queues,
+    closing_returns_an_item_in_flight: Queue needs Queues,
+    closing_beside_a_waiting_pop_loses_no_item: Close needs Queues,
+    a_name_used_both_ways_still_meets_deadlines: Deadline needs Queues,
+    queue_names_are_taken_literally: Literal needs Queues,
+    a_push_between_any_two_polls_wakes: Queue needs Queues,
 }
 
 fn queues(store: &Handle) -> Verdict<&dyn Queues> {

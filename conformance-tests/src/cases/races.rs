@@ -17,12 +17,12 @@ use crate::context::joined;
 cases! { "races":
     adds_are_atomic: Add,
     compare_sets_are_atomic: CompareSet,
-    appends_are_atomic: Linearizable,
-    deletions_are_atomic: Linearizable,
-    pushes_and_pops_are_atomic: Queue,
+    appends_are_atomic: Linearizable needs Appending,
+    deletions_are_atomic: Linearizable needs KeyDeletion,
+    pushes_and_pops_are_atomic: Queue needs Queues,
     an_overwritten_key_is_never_missing: Linearizable,
     a_write_wakes_a_wait_that_is_just_beginning: Wait,
-    a_push_wakes_a_pop_that_is_just_beginning: Queue,
+    a_push_wakes_a_pop_that_is_just_beginning: Queue needs Queues,
     every_handle_gets_its_turn_on_a_contended_key: Linearizable,
 }
 

@@ -8,10 +8,10 @@ use super::prelude::*;
 use crate::context::optional_hook;
 
 cases! { "faults":
-    a_write_whose_reply_is_lost_is_not_repeated: AtMostOnce,
-    a_push_or_pop_whose_reply_is_lost_is_not_repeated: AtMostOnce,
-    a_dropped_pop_whose_reply_is_lost_leaves_its_item_or_an_error: AtMostOnce,
-    a_prefix_deletion_whose_reply_is_lost_gives_no_wrong_number: AtMostOnce,
+    a_write_whose_reply_is_lost_is_not_repeated: AtMostOnce needs CutReplies,
+    a_push_or_pop_whose_reply_is_lost_is_not_repeated: AtMostOnce needs Queues + CutReplies,
+    a_dropped_pop_whose_reply_is_lost_leaves_its_item_or_an_error: AtMostOnce needs Queues + CutReplies,
+    a_prefix_deletion_whose_reply_is_lost_gives_no_wrong_number: AtMostOnce needs PrefixDeletion + CutReplies,
 }
 
 /// Where to cut. The steps are long, since all that matters is which reply is lost.

@@ -164,7 +164,7 @@ fn a_hang_shows_its_keys_escaped() {
 }
 
 #[test]
-fn an_extension_is_required_only_where_it_is_named() {
+fn an_extension_that_has_a_case_is_named_exactly_where_it_is_offered() {
     let discovery = "capabilities::discovery_finds_what_is_expected";
     let outcome = |offer, names: &[&str], case| {
         run(
@@ -178,12 +178,11 @@ fn an_extension_is_required_only_where_it_is_named() {
         skipped
     );
     let named = ["KeyListing", "Marking"];
-    for names in [&named[..1], &named] {
-        assert_eq!(outcome(Offer::Scoped, names, discovery), Outcome::Passed);
-    }
+    assert_eq!(outcome(Offer::Scoped, &named, discovery), Outcome::Passed);
     for (offer, names, case, lacking) in [
         (Offer::Nothing, &named[..], "Marking::case", "Marking"),
         (Offer::Nothing, &named, discovery, "Marking"),
+        (Offer::Scoped, &named[..1], discovery, "Marking"),
         (
             Offer::Scoped,
             &["KeyListing", "Markng"],

@@ -48,7 +48,7 @@ struct Server {
 }
 
 #[derive(Clone)]
-struct Connection {
+struct FlawedDriver {
     flaw: Flaw,
     server: Arc<Server>,
     runtime: Handle,
@@ -56,7 +56,7 @@ struct Connection {
     faults_before: (u32, u32),
 }
 
-impl Connection {
+impl FlawedDriver {
     fn new(flaw: Flaw, server: Arc<Server>) -> Self {
         let Network {
             cuts, silencings, ..
@@ -105,7 +105,7 @@ impl Connection {
 }
 
 #[async_trait]
-impl LeaseSource for Connection {
+impl LeaseSource for FlawedDriver {
     async fn with_own_connections(self: Arc<Self>) -> Result<Arc<dyn LeaseSource>> {
         let mut own = Self::new(self.flaw, Arc::clone(&self.server));
         match self.flaw {
@@ -190,7 +190,7 @@ impl LeaseSource for Connection {
 
 /// It has as much of keys as the cases on leases need.
 #[async_trait]
-impl Driver for Connection {
+impl Driver for FlawedDriver {
     async fn read(&self, keys: &[&str]) -> Result<Vec<Option<Bytes>>> {
         Ok(vec![self.server.keys.try_get(keys[0]).await?])
     }
@@ -229,7 +229,7 @@ fn suite(flaw: Flaw) -> Suite {
         let server = Arc::<Server>::default();
         let network = server.network.clone();
         let fixture = Fixture::new(move |timeout| {
-            let driver = Connection::new(flaw, Arc::clone(&server));
+            let driver = FlawedDriver::new(flaw, Arc::clone(&server));
             let store = Driven::new(driver, StoreInfo::new("flawed://").with_timeout(timeout));
             std::future::ready(Ok(Arc::new(store) as Arc<dyn Store>))
         });

@@ -1,5 +1,6 @@
 //! Proof that the suite can fail: stores with one flaw each, and the case that catches it.
 
+mod declarations;
 mod each_method;
 mod extensions;
 mod flawed;
@@ -33,7 +34,7 @@ fn suite(flaw: Flaw) -> Suite {
 
 fn run(suite: Suite, case: &str) -> Outcome {
     let name = format!("flawed::{case}");
-    let cases = suite.cases();
+    let cases = suite.every_case();
     cases.iter().find(|case| case.name() == name).unwrap().run()
 }
 
@@ -97,7 +98,7 @@ caught! {
 }
 
 #[test]
-fn queues_may_be_kept_by_a_deviation_or_in_a_suite_that_is_older() {
+fn queues_may_be_kept_by_a_deviation() {
     let keeping = || suite(Flaw::PrefixDeletionKeepsQueues);
     for case in [
         "prefix_deletion::queues_go_too_and_are_not_counted",
@@ -105,14 +106,7 @@ fn queues_may_be_kept_by_a_deviation_or_in_a_suite_that_is_older() {
     ] {
         let declared = keeping().deviating(Deviation::PrefixDeletionKeepsQueues);
         assert_eq!(run(declared, case), Outcome::Passed);
-        let older = run(keeping().expecting(&ALL[..5]), case);
-        assert!(matches!(older, Outcome::Skipped(_)), "{older:?}");
     }
-    let discovery = "capabilities::discovery_finds_what_is_expected";
-    assert_eq!(
-        run(keeping().expecting(&ALL[..5]), discovery),
-        Outcome::Passed
-    );
 }
 
 #[test]

@@ -54,7 +54,7 @@ pub enum Flaw {
 
 /// What the handles of one store have in common.
 #[derive(Debug)]
-struct Shared {
+struct FlawState {
     flaw: Flaw,
     method: Method,
     network: Network,
@@ -65,7 +65,7 @@ struct Shared {
 
 pub async fn fixture(flaw: Flaw, method: Method) -> Result<Fixture> {
     let network = Network::default();
-    let shared = Arc::new(Shared {
+    let state = Arc::new(FlawState {
         flaw,
         method,
         network: network.clone(),
@@ -73,13 +73,13 @@ pub async fn fixture(flaw: Flaw, method: Method) -> Result<Fixture> {
         lock_holder: Mutex::default(),
     });
     let url: StoreUrl = format!("hash://{}", unique_name()).parse()?;
-    let open = move |timeout| open(url.clone().with_timeout(timeout), Arc::clone(&shared));
+    let open = move |timeout| open(url.clone().with_timeout(timeout), Arc::clone(&state));
     Ok(Fixture::new(open).with_faults(network))
 }
 
-async fn open(url: StoreUrl, shared: Arc<Shared>) -> Result<Arc<dyn Store>> {
-    if shared.flaw == Flaw::OpeningHangs {
-        shared.network.until_flowing().await;
+async fn open(url: StoreUrl, state: Arc<FlawState>) -> Result<Arc<dyn Store>> {
+    if state.flaw == Flaw::OpeningHangs {
+        state.network.until_flowing().await;
     }
     let mut registry = Registry::new();
     store_hash::register(&mut registry);
@@ -87,15 +87,15 @@ async fn open(url: StoreUrl, shared: Arc<Shared>) -> Result<Arc<dyn Store>> {
         store: registry.open_url(url).await?,
         name: unique_name(),
         pool: Semaphore::new(POOL),
-        silencings: shared.network.silencings.load(SeqCst),
-        shared,
+        silencings: state.network.silencings.load(SeqCst),
+        state,
     })))
 }
 
 #[derive(Debug)]
 pub struct Handle {
     pub store: Arc<dyn Store>,
-    shared: Arc<Shared>,
+    state: Arc<FlawState>,
     name: String,
     pool: Semaphore,
     /// How many there had been at its opening.
@@ -104,39 +104,39 @@ pub struct Handle {
 
 impl Handle {
     pub async fn close(&self) -> Result<()> {
-        if self.shared.flaw == Flaw::CloseHangs {
-            self.shared.network.until_flowing().await;
+        if self.state.flaw == Flaw::CloseHangs {
+            self.state.network.until_flowing().await;
         }
         self.store.close().await
     }
 
     pub async fn answer(&self, request: Request) -> Result<Reply> {
         use Method::{Check, Push, Set, TryGet};
-        let is_rival = match self.shared.flaw {
-            Flaw::NotAtomic => request.method == self.shared.method,
+        let is_rival = match self.state.flaw {
+            Flaw::NotAtomic => request.method == self.state.method,
             Flaw::DeletesFirst(Window::Thread) => matches!(request.method, TryGet | Check),
             Flaw::LooksThenSubscribes(Window::Thread) => matches!(request.method, Set | Push),
             _ => return self.over_the_network(request).await,
         };
         let key = is_rival.then(|| request.keys[0].clone());
         let answering = self.over_the_network(request);
-        (self.shared.schedule.in_turn(key.as_deref(), answering)).await
+        (self.state.schedule.in_turn(key.as_deref(), answering)).await
     }
 
     async fn pass(&self, window: Window, key: &str) {
         match window {
             Window::Yield => yield_now().await,
-            Window::Thread => self.shared.schedule.gap(key),
+            Window::Thread => self.state.schedule.gap(key),
         }
     }
 
     async fn over_the_network(&self, request: Request) -> Result<Reply> {
-        let Shared {
+        let FlawState {
             flaw,
             method,
             network,
             ..
-        } = &*self.shared;
+        } = &*self.state;
         if *network.is_stalled.borrow() {
             let timeout = self.store.info().timeout().min(request.timeout);
             tokio::time::sleep(timeout).await;
@@ -220,7 +220,7 @@ impl Handle {
                 return store.check(&[]).await.and(Ok(reply));
             }
             Flaw::KeepsSilentConnection
-                if self.shared.network.silencings.load(SeqCst) > self.silencings =>
+                if self.state.network.silencings.load(SeqCst) > self.silencings =>
             {
                 return pending().await;
             }
@@ -235,7 +235,7 @@ impl Handle {
 
     /// The holder keeps it for as long as it is busy.
     fn takes_the_lock(&self) -> bool {
-        let mut holder = self.shared.lock_holder.lock();
+        let mut holder = self.state.lock_holder.lock();
         let is_kept =
             |(name, used): &(String, Instant)| *name != self.name && used.elapsed().as_secs() < 1;
         let is_free = !holder.as_ref().is_some_and(is_kept);
@@ -267,13 +267,13 @@ impl Handle {
             reply = request.apply(store).await?;
             if let Some(item) = reply.values.first() {
                 store.set(&front, item).await?;
-                self.shared.schedule.gap(key);
+                self.state.schedule.gap(key);
                 deletion.delete_key(&front).await?;
             }
             return Ok(reply);
         }
         let old = store.try_get(key).await?;
-        self.shared.schedule.gap(key);
+        self.state.schedule.gap(key);
         match request.method {
             Method::Add => {
                 reply.number = add_to_counter(key, old.as_deref(), request.delta)?;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backend::expiry::Expiry;
-use conformance_tests::{Fixture, Handles, ProxiedServer, Suite};
+use conformance_tests::{Fixture, Handles, Limit, ProxiedServer, Suite};
 use rankstore::{Error, ErrorKind, PrefixStore, Result, Store, StoreExt};
 
 async fn fresh_store() -> Result<Fixture> {
@@ -62,6 +62,7 @@ async fn it_stays_within_its_prefix(handles: Handles) -> Result<()> {
 fn main() -> std::process::ExitCode {
     let suite = Suite::new("demo", fresh_store)
         .networked()
+        .without_limits(&[Limit::KeysPerCall])
         .expecting(&["KeyDeletion", "Expiry"])
         .with_extension_case::<dyn Expiry, _, _>(
             "a_key_goes_when_its_time_is_up",

@@ -53,7 +53,7 @@ fn suite(registry: Registry, scratch: &Arc<dyn Store>, url: StoreUrl) -> Suite {
 async fn report(suite: &Suite, scratch: &Arc<dyn Store>, json: bool) -> Result<Answer, Failure> {
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     let mut cases = Vec::new();
-    for case in suite.cases() {
+    for case in suite.every_case() {
         let name = case.name().trim_start_matches("store::").to_owned();
         let outcome = tokio::task::spawn_blocking(move || case.run()).await;
         let outcome = outcome.map_err(|cause| Error::new(ErrorKind::Io, cause.to_string()))?;
