@@ -57,7 +57,7 @@ private_apt() {
 from_debian() {
   local folder=$1 package program libraries
   shift
-  has apt-get || fail "this needs micromamba or apt-get, or the variables in docs/architecture.md"
+  has apt-get || fail "this needs micromamba or apt-get, or the variables in docs/testing.md"
   private_apt "$folder" update
   (cd "$folder" && private_apt "$folder" download "$@")
   for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder/root"; done
@@ -75,7 +75,7 @@ from_debian_suite() {
   shift 2
   private_apt "$folder" update
   mirror=$(private_apt "$folder" indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-  [[ -n $mirror ]] || fail "apt has no Debian mirror; see the variables in docs/architecture.md"
+  [[ -n $mirror ]] || fail "apt has no Debian mirror; see the variables in docs/testing.md"
   echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$folder/sources.list"
   from_debian "$folder" "$@"
 }
@@ -103,6 +103,14 @@ install_other_versions() {
       RANKSTORE_TEST_ETCD_3_5=$cache/etcd-3.5/bin/etcd
     fi
   fi
+}
+
+# Leaves empty the variable of each peer that only the full run installs, unless the caller has set it.
+do_without_other_versions() {
+  local name
+  for name in RANKSTORE_TEST_{OLD_PYTHON,TLS_PYTHON,REDIS_6,ETCD_3_5,SLURM}; do
+    export "$name=${!name:-}"
+  done
 }
 
 install_slurm() {
@@ -144,6 +152,9 @@ install_pytorch() {
     fi
     export RANKSTORE_TEST_PYTHON=$cache/pytorch/bin/python
   fi
+}
+
+install_old_pytorch() {
   if [[ -z ${RANKSTORE_TEST_OLD_PYTHON:-} ]]; then
     if has micromamba; then
       once pytorch-2.3 from_conda python=3.11 pytorch-cpu=2.3 'numpy<2'

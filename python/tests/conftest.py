@@ -12,6 +12,76 @@ from support import Child, eventually, reserve_port
 # PyTorch's client makes a reverse DNS query for each connection.
 os.environ.update(RES_OPTIONS="attempts:0", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
+# The tests that --quick leaves out. A name without parameters stands for all of them.
+SLOW = {
+    "test_asyncio.py": [
+        "test_a_thousand_cancelled_pops_lose_no_item[etcd]",
+        "test_ten_thousand_tasks_wait_without_a_thread",
+    ],
+    "test_deployment.py": ["test_kubernetes", "test_slurm"],
+    "test_environment.py": [
+        "test_an_init_method_takes_its_rank_from_slurm_or_mpi_and_rank_0_hosts",
+    ],
+    "test_init_method.py": ["test_ranks_that_are_out_of_step_use_one_port_again_and_again"],
+    "test_jobs.py": [
+        "test_a_store_made_in_a_function_serves_later_groups",
+        "test_ddp_ends_with_the_weights_of_pytorchs_own_store_on_every_backend",
+        "test_no_worker_hosts_where_the_agent_does",
+        "test_pytorch_2_3",
+        "test_rankstore_env[True]",
+        "test_split_group_clones_the_store",
+    ],
+    "test_loader.py": [
+        "test_killed_on_two_ranks_and_resumed_on_three_it_sees_each_sample_once",
+        "test_it_removes_its_keys_and_those_of_a_killed_run",
+    ],
+    "test_manual.py": [
+        "test_mypy_passes_the_examples_and_finds_mistakes",
+        "test_the_loaders_page",
+        "test_the_packages_page",
+    ],
+    "test_store.py": ["test_the_stubs_are_shipped_and_match_the_module"],
+    "test_torch_store.py": [
+        "test_random_calls_give_what_tcpstore_gives[etcd-False]",
+        "test_random_calls_give_what_tcpstore_gives[etcd-True]",
+    ],
+    "test_torchrun.py": [
+        "test_a_failed_job_runs_again_and_one_that_succeeded_is_refused_until_removed",
+        "test_a_newcomer_grows_the_job_a_signalled_node_goes_and_a_spare_ends_well",
+        "test_a_spare_takes_a_killed_nodes_ranks_and_then_the_job_shrinks[etcd]",
+        "test_a_spare_takes_a_killed_nodes_ranks_and_then_the_job_shrinks[file]",
+        "test_a_spare_takes_a_killed_nodes_ranks_and_then_the_job_shrinks[redis]",
+        "test_ddp_ends_with_the_same_weights_through_a_kill_a_freeze_and_a_restarted_store",
+        "test_groups_and_loaders_need_no_job_store_once_their_workers_run",
+        "test_jobs_without_an_id_take_turns_and_their_workers_get_a_fresh_url",
+        "test_losing_the_node_that_hosts_ends_the_job",
+        "test_on_a_free_port_either_the_agent_or_worker_0_hosts",
+        "test_status_names_the_node_that_is_missing_and_then_the_rank",
+        "test_workers_outlast_a_store_that_comes_back_empty",
+        "test_workers_train_through_a_relay_in_each_agent",
+    ],
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests")
+
+
+def names_of(item):
+    return {f"{item.path.name}::{name}" for name in (item.name, item.originalname)}
+
+
+# It comes first, to see the tests that -k will leave out.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    slow = {f"{file}::{name}" for file, names in SLOW.items() for name in names}
+    has_every_file = any(os.path.isdir(argument) for argument in config.args)
+    if has_every_file and (unknown := slow.difference(*map(names_of, items))):
+        raise pytest.UsageError(f"SLOW in conftest.py names no such test: {sorted(unknown)}")
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if names_of(item) & slow])
+        items[:] = [item for item in items if not names_of(item) & slow]
+
 
 @pytest.fixture
 def spawn():

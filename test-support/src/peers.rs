@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use conformance_tests::Suite;
 
-/// A program that tests run against, which `scripts/test` installs.
+/// A program that tests run against, which `scripts/test --full` installs.
 #[derive(Clone, Copy, Debug)]
 pub enum Peer {
     /// Python with a current PyTorch.
@@ -43,14 +43,12 @@ impl Peer {
         };
         match std::env::var_os(variable) {
             Some(path) if path.is_empty() => {
-                return Err(format!(
-                    "needs {what}, which this system does not offer: set {variable}"
-                ));
+                return Err(format!("needs {what}, and {variable} is empty"));
             }
             Some(path) => return Ok(path.into()),
             None => {}
         }
-        let reason = format!("needs {what}: run scripts/test, or set {variable}");
+        let reason = format!("needs {what}: run scripts/test --full, or set {variable}");
         let is_required = std::env::var_os("RANKSTORE_TEST_REQUIRE_PEERS").is_some();
         assert!(!is_required, "{reason}");
         Err(reason)
