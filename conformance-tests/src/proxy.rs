@@ -248,7 +248,7 @@ async fn accept(listener: TcpListener, controls: Arc<Controls>) {
             continue;
         };
         controls.open_count.send_modify(|open| *open += 1);
-        let relay = Relay(Arc::clone(&controls));
+        let relay = ProxiedConnection(Arc::clone(&controls));
         let mut relays = controls.relays.lock();
         while relays.try_join_next().is_some() {}
         relays.spawn(async move { drop(relay.run(client).await) });
@@ -256,9 +256,9 @@ async fn accept(listener: TcpListener, controls: Arc<Controls>) {
 }
 
 /// Carries one client's connection to a server, and counts as open until it is dropped.
-struct Relay(Arc<Controls>);
+struct ProxiedConnection(Arc<Controls>);
 
-impl Relay {
+impl ProxiedConnection {
     async fn run(&self, mut client: TcpStream) -> std::io::Result<()> {
         let mut silenced = self.0.silencings.subscribe();
         let mut server = TcpStream::connect(self.0.choose_server()).await?;
@@ -323,7 +323,7 @@ impl Relay {
     }
 }
 
-impl Drop for Relay {
+impl Drop for ProxiedConnection {
     fn drop(&mut self) {
         self.0.open_count.send_modify(|open| *open -= 1);
     }

@@ -141,7 +141,7 @@ impl SharedTable {
             state.waiters.insert(state.requests, sender);
             state.requests
         };
-        let mut parked = Parked {
+        let mut parked = WaiterGuard {
             table: self,
             request,
             queue,
@@ -160,13 +160,13 @@ impl SharedTable {
 }
 
 /// Removes a waiter when its future is dropped.
-struct Parked<'a> {
+struct WaiterGuard<'a> {
     table: &'a SharedTable,
     request: u64,
     queue: Option<&'a [u8]>,
 }
 
-impl Drop for Parked<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
         let state = &mut *self.table.0.lock();
         state.waiters.remove(&self.request);

@@ -9,13 +9,13 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_core::Result;
 
-type Waiting = BoxFuture<'static, Result<()>>;
+type WaitFuture = BoxFuture<'static, Result<()>>;
 type KeySet = Arc<[Box<str>]>;
 
 /// The waits in progress, by their sorted keys.
 #[derive(Default)]
 pub(crate) struct SharedWaits {
-    by_keys: Mutex<HashMap<KeySet, (u64, WeakShared<Waiting>)>>,
+    by_keys: Mutex<HashMap<KeySet, (u64, WeakShared<WaitFuture>)>>,
     next_id: AtomicU64,
 }
 
@@ -44,7 +44,7 @@ impl SharedWaits {
         self: &Arc<Self>,
         keys: &[&str],
         start: impl FnOnce(KeySet) -> Wait,
-    ) -> Shared<Waiting>
+    ) -> Shared<WaitFuture>
     where
         Wait: Future<Output = Result<()>> + Send + 'static,
     {

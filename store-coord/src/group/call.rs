@@ -12,14 +12,14 @@ use crate::encoding::{pack, unpack};
 use crate::errors::corrupt;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Call {
+pub(super) enum Collective {
     Barrier,
     Broadcast { root: u32 },
     Gather { root: u32 },
     AllGather,
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Barrier => write!(f, "barrier"),
@@ -32,7 +32,7 @@ impl fmt::Display for Call {
 
 /// How far a call has got. A repeat goes on from there, with the first call's value.
 pub(super) struct PendingCall {
-    pub(super) call: Call,
+    pub(super) call: Collective,
     message: Vec<u8>,
     pub(super) has_written_slot: bool,
     pub(super) written: Written,
@@ -44,7 +44,7 @@ pub(super) enum Conclusion {
 }
 
 impl PendingCall {
-    pub(super) fn new(call: Call, value: &[u8]) -> Self {
+    pub(super) fn new(call: Collective, value: &[u8]) -> Self {
         Self {
             call,
             message: pack([call.to_string().as_bytes(), value]),
@@ -83,7 +83,7 @@ impl PendingCall {
                 message,
             )));
         }
-        if rank != 0 && self.call == (Call::Gather { root: rank }) {
+        if rank != 0 && self.call == (Collective::Gather { root: rank }) {
             outcome = unpack(chunked::wait_for(store, &rendezvous.key("gathered")).await?)?;
         }
         Ok(Conclusion::Values(outcome))
@@ -115,10 +115,10 @@ impl PendingCall {
         }
         let mut public = match self.call {
             _ if !mismatch.is_empty() => Vec::new(),
-            Call::Barrier | Call::Gather { root: 0 } => Vec::new(),
-            Call::Broadcast { root } => vec![values[root as usize].clone()],
-            Call::AllGather => std::mem::take(&mut values),
-            Call::Gather { .. } => {
+            Collective::Barrier | Collective::Gather { root: 0 } => Vec::new(),
+            Collective::Broadcast { root } => vec![values[root as usize].clone()],
+            Collective::AllGather => std::mem::take(&mut values),
+            Collective::Gather { .. } => {
                 (self
                     .written
                     .write(store, &rendezvous.key("gathered"), &pack(&values)))
@@ -132,7 +132,7 @@ impl PendingCall {
             .write(store, &rendezvous.key("outcome"), &pack(&public)))
         .await?;
         Ok(match self.call {
-            Call::Gather { root: 0 } => [values, public].concat(),
+            Collective::Gather { root: 0 } => [values, public].concat(),
             _ => public,
         })
     }

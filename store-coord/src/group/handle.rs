@@ -6,7 +6,7 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use store_core::{Bytes, Error, ErrorKind, Result, Store};
 
-use super::call::{Call, Conclusion, PendingCall};
+use super::call::{Collective, Conclusion, PendingCall};
 use super::join::join;
 use super::member::Member;
 use super::rank::Rank;
@@ -111,27 +111,27 @@ impl Group {
 
     /// Waits for all ranks.
     pub async fn barrier(&mut self) -> Result<()> {
-        self.call(Call::Barrier, b"").await.map(drop)
+        self.call(Collective::Barrier, b"").await.map(drop)
     }
 
     /// Gives every rank the value of `root`. The others' `value` is ignored.
     pub async fn broadcast(&mut self, root: u32, value: &[u8]) -> Result<Bytes> {
         self.check_root(root)?;
         let value = if self.rank() == root { value } else { b"" };
-        let mut values = self.call(Call::Broadcast { root }, value).await?;
+        let mut values = self.call(Collective::Broadcast { root }, value).await?;
         values.pop().ok_or_else(corrupt)
     }
 
     /// Gives `root` the value of every rank, in their order, and the others `None`.
     pub async fn gather(&mut self, root: u32, value: &[u8]) -> Result<Option<Vec<Bytes>>> {
         self.check_root(root)?;
-        let values = self.call(Call::Gather { root }, value).await?;
+        let values = self.call(Collective::Gather { root }, value).await?;
         Ok((self.rank() == root).then_some(values))
     }
 
     /// Gives every rank the value of every rank, in their order.
     pub async fn all_gather(&mut self, value: &[u8]) -> Result<Vec<Bytes>> {
-        self.call(Call::AllGather, value).await
+        self.call(Collective::AllGather, value).await
     }
 
     /// Says that this rank is done with the group, without waiting for the others. The last rank to say
@@ -250,7 +250,7 @@ impl Group {
         Ok(())
     }
 
-    async fn call(&mut self, call: Call, value: &[u8]) -> Result<Vec<Bytes>> {
+    async fn call(&mut self, call: Collective, value: &[u8]) -> Result<Vec<Bytes>> {
         self.check_open()?;
         let (formed, number) = (self.roster.link().rendezvous(&self.rank), self.calls_done);
         let (store, rendezvous) = (&*self.rank.store, formed.of_call(number));

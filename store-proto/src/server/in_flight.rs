@@ -30,7 +30,7 @@ enum Kind {
     RevocableWrite,
 }
 
-struct Pending {
+struct StartedCall {
     serial: u64,
     kind: Kind,
     /// Its part of its client's load. One that waits has none.
@@ -39,7 +39,7 @@ struct Pending {
 }
 
 pub(super) struct InFlight {
-    pending: BTreeMap<Caller, Pending>,
+    pending: BTreeMap<Caller, StartedCall>,
     /// By serial, the memory of each call that is neither done nor waiting, whether or not its caller is left.
     at_work: BTreeMap<u64, usize>,
     bytes: usize,
@@ -113,7 +113,7 @@ impl InFlight {
         self.bytes += bytes;
         *self.loads.entry(call.caller.session).or_default() += bytes;
         self.at_work.insert(serial, bytes);
-        let pending = Pending {
+        let pending = StartedCall {
             serial,
             kind,
             bytes,
@@ -125,7 +125,7 @@ impl InFlight {
     /// Nobody awaits the reads among `callers` any more, nor their writes if those are included.
     pub(super) fn forget(&mut self, callers: RangeInclusive<Caller>, includes_writes: bool) {
         let is_chosen =
-            |_: &Caller, pending: &mut Pending| includes_writes || pending.kind == Kind::Read;
+            |_: &Caller, pending: &mut StartedCall| includes_writes || pending.kind == Kind::Read;
         for (caller, pending) in Vec::from_iter(self.pending.extract_if(callers, is_chosen)) {
             self.unload(caller.session, pending.bytes);
             if pending.kind != Kind::Write {

@@ -33,11 +33,11 @@ struct Session {
     receipts: Receipts,
     attempt: u64,
     lifetime: Duration,
-    state: State,
+    state: Attachment,
 }
 
 #[derive(Debug)]
-enum State {
+enum Attachment {
     Attached(PeerId),
     DetachedUntil(Duration),
 }
@@ -45,8 +45,8 @@ enum State {
 impl Session {
     fn peer(&self) -> Option<PeerId> {
         match self.state {
-            State::Attached(peer) => Some(peer),
-            State::DetachedUntil(_) => None,
+            Attachment::Attached(peer) => Some(peer),
+            Attachment::DetachedUntil(_) => None,
         }
     }
 }
@@ -153,7 +153,7 @@ impl Sessions {
             receipts,
             attempt: attach.attempt,
             lifetime: Duration::from_millis(attach.lifetime_ms).min(LONGEST_KEPT),
-            state: State::Attached(peer),
+            state: Attachment::Attached(peer),
         };
         self.by_key.insert(attach.session, session);
         Ok(replaced)
@@ -166,7 +166,7 @@ impl Sessions {
         };
         let values: usize = session.receipts.values().map(Bytes::len).sum();
         let bytes = SESSION_OVERHEAD + session.receipts.own_bytes() + values + parked_bytes;
-        session.state = State::DetachedUntil(now + session.lifetime);
+        session.state = Attachment::DetachedUntil(now + session.lifetime);
         self.detached.insert((now + session.lifetime, key), bytes);
         self.detached_bytes += bytes;
     }
@@ -179,7 +179,7 @@ impl Sessions {
     fn take(&mut self, key: SessionKey) -> Option<Session> {
         let session = self.by_key.remove(&key)?;
         self.receipt_bytes -= session.receipts.own_bytes();
-        if let State::DetachedUntil(end) = session.state {
+        if let Attachment::DetachedUntil(end) = session.state {
             self.detached_bytes -= self.detached.remove(&(end, key)).unwrap_or(0);
         }
         Some(session)

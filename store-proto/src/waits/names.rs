@@ -23,7 +23,7 @@ type NameId = u32;
 const NAME_OVERHEAD: usize = 128;
 
 #[derive(Debug)]
-struct Awaited {
+struct AwaitedName {
     name: Arc<[u8]>,
     /// How often it appears in the waiters' lists.
     uses: usize,
@@ -43,7 +43,7 @@ struct Waiter<W> {
 #[derive(Debug)]
 pub(super) struct Waiters<W> {
     ids: HashMap<Arc<[u8]>, NameId>,
-    awaited: Slab<Awaited>,
+    awaited: Slab<AwaitedName>,
     waiting: HashMap<WaiterId, Waiter<W>>,
     latest: WaiterId,
     bytes: usize,
@@ -180,7 +180,7 @@ impl<W> Waiters<W> {
         self.bytes += name.len() + NAME_OVERHEAD;
         let name = Arc::<[u8]>::from(name);
         // Memory runs out long before four billion names are awaited at once.
-        let id = self.awaited.insert(Awaited {
+        let id = self.awaited.insert(AwaitedName {
             name: Arc::clone(&name),
             uses: 1,
             seen_up_to: WaiterId(0),

@@ -147,7 +147,7 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
 
 /// How many living members have yet to answer this round.
 #[derive(Clone, Copy)]
-struct Awaited {
+struct Unanswered {
     survivors: usize,
     /// Those who are in no generation, and answered an earlier round.
     others: usize,
@@ -201,7 +201,7 @@ impl Facts<'_> {
         candidates.collect()
     }
 
-    fn awaited(&self, survivors: &HashMap<&str, u32>) -> Awaited {
+    fn awaited(&self, survivors: &HashMap<&str, u32>) -> Unanswered {
         let owes_an_answer = |member: &str| match self.answers.last_of(member) {
             Some(Message::Join(answer)) => answer.round != self.agreement.round,
             _ => true,
@@ -209,7 +209,7 @@ impl Facts<'_> {
         let others = self.answers.joining().into_iter().map(|(member, _)| member);
         let others =
             others.filter(|member| !survivors.contains_key(member) && !(self.is_silent)(member));
-        Awaited {
+        Unanswered {
             survivors: survivors
                 .keys()
                 .filter(|member| owes_an_answer(member))
@@ -270,7 +270,7 @@ impl Facts<'_> {
     fn readiness(
         &self,
         list: &[Candidate<'_>],
-        awaited: Awaited,
+        awaited: Unanswered,
         conditions: &[Condition],
     ) -> Reason {
         let settings = self.settings;

@@ -13,7 +13,7 @@ use store_proto::c10d::{Replies, ReplyReader};
 /// A read is given up when this many connections in a row were lost while it was next to be answered.
 const MOST_HANG_UPS: u8 = 8;
 
-pub(super) struct Call {
+pub(super) struct BatchCall {
     pub(super) batch: Batch,
     pub(super) reply: oneshot::Sender<Result<Replies>>,
     /// Its place among those that are not sent yet.
@@ -24,9 +24,9 @@ pub(super) struct Call {
 
 #[derive(Default)]
 pub(super) struct CallQueue {
-    pub(super) queued: VecDeque<Call>,
+    pub(super) queued: VecDeque<BatchCall>,
     /// Sent and not yet answered, oldest first.
-    in_flight: VecDeque<Call>,
+    in_flight: VecDeque<BatchCall>,
     reader: ReplyReader,
 }
 

@@ -10,7 +10,7 @@ use store_proto::c10d::{Batch, Replies, WireKey};
 use store_proto::{Dialect, Hello, parse_counter};
 use tokio::sync::Semaphore;
 
-use super::calls::{Call, CallQueue};
+use super::calls::{BatchCall, CallQueue};
 use crate::client::dial::Target;
 use crate::client::link::Link;
 use crate::client::socket::Socket;
@@ -97,7 +97,7 @@ impl Channel {
             Arc::clone(&self.permits).acquire_owned().await.ok(),
         );
         let submitted = self.link.submit(|calls, reply| {
-            calls.queued.push_back(Call {
+            calls.queued.push_back(BatchCall {
                 batch,
                 reply,
                 permit,

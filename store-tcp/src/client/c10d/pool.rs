@@ -31,7 +31,7 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 const SETTLE_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(PartialEq)]
-pub(super) enum Parked {
+pub(super) enum WaitEnd {
     Woken,
     /// There was no connection to send the request on.
     NotSent,
@@ -40,7 +40,7 @@ pub(super) enum Parked {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Awaited {
+pub(super) enum WaitKind {
     Keys,
     Barrier,
     Queue,
@@ -86,20 +86,20 @@ impl Pool {
     }
 
     /// Sends a request that blocks, and waits for its reply.
-    pub(super) async fn park(self: &Arc<Self>, request: Batch, awaited: Awaited) -> Parked {
+    pub(super) async fn park(self: &Arc<Self>, request: Batch, awaited: WaitKind) -> WaitEnd {
         let (caller, outcome) = oneshot::channel();
         self.spawn(Arc::clone(self).block_for(request, awaited, caller));
-        outcome.await.unwrap_or(Parked::Lost)
+        outcome.await.unwrap_or(WaitEnd::Lost)
     }
 
     async fn block_for(
         self: Arc<Self>,
         request: Batch,
-        awaited: Awaited,
-        mut caller: oneshot::Sender<Parked>,
+        awaited: WaitKind,
+        mut caller: oneshot::Sender<WaitEnd>,
     ) {
-        let Some(mut pooled) = self.take_connection(awaited != Awaited::Barrier).await else {
-            let _ = caller.send(Parked::NotSent);
+        let Some(mut pooled) = self.take_connection(awaited != WaitKind::Barrier).await else {
+            let _ = caller.send(WaitEnd::NotSent);
             return;
         };
         if caller.is_closed() {
@@ -114,28 +114,28 @@ impl Pool {
             () = caller.closed() => None,
         };
         match (reply, awaited) {
-            (Some(Ok(READY)), Awaited::Keys | Awaited::Barrier) => {
+            (Some(Ok(READY)), WaitKind::Keys | WaitKind::Barrier) => {
                 // The connection is returned first, so that the caller's next wait finds it.
                 self.return_connection(pooled);
-                let _ = caller.send(Parked::Woken);
+                let _ = caller.send(WaitEnd::Woken);
             }
             // The connection is closed, since PyTorch's server goes on waking one for every queue that it ever
             // waited on. A last request shows that the wake-up is used, so that no server passes it on.
-            (Some(Ok(READY)), Awaited::Queue) => {
-                if caller.send(Parked::Woken).is_ok() {
+            (Some(Ok(READY)), WaitKind::Queue) => {
+                if caller.send(WaitEnd::Woken).is_ok() {
                     let mut batch = Batch::for_server(&self.target.hello);
                     batch.fence();
                     let fencing = exchange(&mut pooled.socket, &batch);
                     Deadline::after(SETTLE_WITHIN).run(fencing).await;
                 }
             }
-            (None, Awaited::Keys | Awaited::Barrier) => {
+            (None, WaitKind::Keys | WaitKind::Barrier) => {
                 let cancelling = cancel_wait(&mut pooled.socket);
                 if let Some(Ok(())) = Deadline::after(SETTLE_WITHIN).run(cancelling).await {
                     self.return_connection(pooled);
                 }
             }
-            (Some(_), _) | (None, Awaited::Queue) => {}
+            (Some(_), _) | (None, WaitKind::Queue) => {}
         }
     }
 

@@ -9,7 +9,7 @@ use store_core::{Error, ErrorKind, Result};
 use store_proto::parse_counter;
 
 use super::channel::Channel;
-use super::pool::{Awaited, Parked, Pool};
+use super::pool::{Pool, WaitEnd, WaitKind};
 use crate::client::dial::Target;
 use crate::shared_waits::SharedWaits;
 
@@ -65,7 +65,7 @@ impl Waits {
             let mut request = self.channel.batch();
             request.wait(keys);
             let parked = tokio::select! {
-                parked = self.pool.park(request, Awaited::Keys) => parked,
+                parked = self.pool.park(request, WaitKind::Keys) => parked,
                 found = self.poll_for(keys) => return found,
             };
             // PyTorch's server also wakes for a failed COMPARE_SET, which creates nothing. And if the
@@ -73,7 +73,7 @@ impl Waits {
             if self.channel.check(keys).await? {
                 return Ok(());
             }
-            if parked != Parked::Woken {
+            if parked != WaitEnd::Woken {
                 tokio::select! {
                     () = pauses.pause() => {}
                     () = self.pool.until_returned() => {}
@@ -103,7 +103,7 @@ impl Waits {
             loop {
                 let mut request = self.channel.batch();
                 request.wait(&[queue]);
-                if self.pool.park(request, Awaited::Queue).await == Parked::Woken {
+                if self.pool.park(request, WaitKind::Queue).await == WaitEnd::Woken {
                     return Ok(());
                 }
                 pauses.pause().await;
@@ -134,17 +134,17 @@ impl Waits {
             let mut request = self.channel.batch();
             request.barrier(key, world_size.into());
             let parked = tokio::select! {
-                parked = self.pool.park(request, Awaited::Barrier) => parked,
+                parked = self.pool.park(request, WaitKind::Barrier) => parked,
                 () = self.poll_barrier(key, world_size) => return Ok(()),
             };
             match parked {
-                Parked::Woken => return Ok(()),
-                Parked::NotSent => {
+                WaitEnd::Woken => return Ok(()),
+                WaitEnd::NotSent => {
                     // Fails if the store is gone.
                     self.channel.check(&[key]).await?;
                     pauses.pause().await;
                 }
-                Parked::Lost => {
+                WaitEnd::Lost => {
                     let message = "the connection was lost at the barrier";
                     let lost = Error::new(ErrorKind::ConnectionLost, message);
                     return Err(self

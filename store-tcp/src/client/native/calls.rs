@@ -19,7 +19,7 @@ const MOST_DONE: usize = 1024;
 const FIRST_PING: u32 = 4;
 const RAREST_PING: u32 = 30;
 
-pub(super) struct Call {
+pub(super) struct NativeCall {
     pub(super) op: Op,
     pub(super) number: i64,
     pub(super) body: Bytes,
@@ -29,7 +29,7 @@ pub(super) struct Call {
 #[derive(Default)]
 pub(super) struct SessionCalls {
     attach: Attach,
-    by_id: BTreeMap<u64, Call>,
+    by_id: BTreeMap<u64, NativeCall>,
     last_id: u64,
     /// Requests that the server has yet to be told we are done with.
     done: Vec<u64>,
@@ -62,7 +62,7 @@ impl SessionCalls {
         }
     }
 
-    pub(super) fn push(&mut self, call: Call) -> u64 {
+    pub(super) fn push(&mut self, call: NativeCall) -> u64 {
         self.last_id += 1;
         self.by_id.insert(self.last_id, call);
         self.last_id

@@ -7,7 +7,7 @@ use std::time::Duration;
 use store_core::{Bytes, Error, ErrorKind, Result};
 use store_proto::SIZE_LEN;
 
-use super::calls::{Call, SessionCalls};
+use super::calls::{NativeCall, SessionCalls};
 use crate::client::dial::Target;
 use crate::client::link::Link;
 use crate::client::socket::Socket;
@@ -58,9 +58,9 @@ fn session_key() -> u64 {
 }
 
 /// Takes a call back if its future is dropped.
-struct Pending<'a>(&'a Link<SessionCalls>, u64);
+struct CallGuard<'a>(&'a Link<SessionCalls>, u64);
 
-impl Drop for Pending<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         self.0.change(|calls| calls.abandon(self.1));
     }
@@ -141,14 +141,14 @@ impl Session {
     async fn send(&self, op: Op, number: i64, body: Vec<u8>) -> Result<ReplyFrame> {
         let (body, mut id) = (body.into(), 0);
         let submitted = self.link.submit(|calls, reply| {
-            id = calls.push(Call {
+            id = calls.push(NativeCall {
                 op,
                 number,
                 body,
                 reply,
             })
         })?;
-        let pending = Pending(&self.link, id);
+        let pending = CallGuard(&self.link, id);
         let outcome = self.link.outcome(submitted, op.writes()).await;
         std::mem::forget(pending);
         outcome

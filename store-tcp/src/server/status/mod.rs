@@ -31,7 +31,7 @@ struct WaiterStats<'a> {
 
 /// Awaited keys of one shape.
 #[derive(Default)]
-struct Group<'a> {
+struct KeyGroup<'a> {
     /// Each with its number of waiters.
     keys: Vec<(&'a [u8], usize)>,
     waiters: WaiterStats<'a>,
@@ -108,14 +108,14 @@ fn count<'a>(
     }
 }
 
-fn awaited_groups(service: &Service, now: Duration) -> Vec<Group<'_>> {
+fn awaited_groups(service: &Service, now: Duration) -> Vec<KeyGroup<'_>> {
     let (mut groups, mut by_shape, mut by_name) =
-        (Vec::<Group>::new(), HashMap::new(), HashMap::new());
+        (Vec::<KeyGroup>::new(), HashMap::new(), HashMap::new());
     let is_missing =
         |(_, name, _): &(_, &[u8], _)| service.table().is_none_or(|table| !table.is_present(name));
     for (name, key, clients) in service.waits().awaited().filter(is_missing) {
         let group = *by_shape.entry(shape(key)).or_insert_with(|| {
-            groups.push(Group::default());
+            groups.push(KeyGroup::default());
             groups.len() - 1
         });
         groups[group].keys.push((key, clients));
@@ -127,7 +127,7 @@ fn awaited_groups(service: &Service, now: Duration) -> Vec<Group<'_>> {
             count(service, &waiting, now, &mut groups[group].waiters);
         }
     }
-    groups.sort_unstable_by_key(|Group { waiters, .. }| {
+    groups.sort_unstable_by_key(|KeyGroup { waiters, .. }| {
         Reverse((waiters.stats.clients, waiters.stats.longest_wait))
     });
     groups
@@ -186,7 +186,7 @@ fn top_level(name: &[u8]) -> &[u8] {
     end.map_or(name, |end| &name[..end + 2])
 }
 
-fn describe(Group { mut keys, waiters }: Group<'_>) -> AwaitedGroup {
+fn describe(KeyGroup { mut keys, waiters }: KeyGroup<'_>) -> AwaitedGroup {
     keys.sort_unstable_by_key(|&(key, waiters)| (Reverse(waiters), key.len(), key));
     let most_awaited = keys
         .iter()

@@ -71,7 +71,7 @@ impl Backend for Upstream {
             Bytes::copy_from_slice(list.0)
         });
         let may_be_large = matches!(command, Command::Get(_) | Command::List(_));
-        let task = Task {
+        let task = UpstreamCall {
             operations: Arc::clone(&self.operations),
             caller: call.caller,
             origin: call.origin,
@@ -96,7 +96,7 @@ impl Backend for Upstream {
     }
 }
 
-struct Task {
+struct UpstreamCall {
     operations: Arc<Operations>,
     caller: Caller,
     origin: Origin,
@@ -105,7 +105,7 @@ struct Task {
     report: mpsc::UnboundedSender<Progress>,
 }
 
-impl Task {
+impl UpstreamCall {
     async fn run(self, command: OwnedCommand) {
         let may_wait = matches!(command, Command::Wait(_) | Command::Barrier(..));
         let parking = async {

@@ -14,10 +14,10 @@ use tokio::time::Instant;
 const GATHERING: Duration = Duration::from_millis(1);
 const LATELY: Duration = Duration::from_secs(5);
 
-type Waiting<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
+type Callers<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
 
 struct State<Key, In, Out> {
-    waiting: HashMap<Key, Waiting<In, Out>>,
+    waiting: HashMap<Key, Callers<In, Out>>,
     in_flight: usize,
     last_merged: Option<Instant>,
 }
