@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -26,21 +27,26 @@ class Program:
     path: str
     folder: Path
 
-    def call(self, *arguments):
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-        return subprocess.run([self.path, *arguments], cwd=self.folder, **output)
+    def call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [self.path, *arguments],
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
 
-    def test_names(self):
+    def test_names(self) -> list[str]:
         listing = self.call("--list")
         if listing.returncode != 0:
             sys.exit(f"error: {self.target} cannot list its tests:\n{listing.stdout}")
         return re.findall(r"^(\S+): test$", listing.stdout, re.MULTILINE)
 
-    def run(self, slow_names):
+    def run(self, slow_names: list[str]) -> tuple[bool, str]:
         """Gives whether the tests passed, and a report without the lines of those that did."""
         started = time.monotonic()
         skips = [f"--skip={name}" for name in slow_names]
-        ended = self.call(f"--test-threads={max(2, os.cpu_count())}", "--exact", *skips)
+        ended = self.call(f"--test-threads={max(2, os.cpu_count() or 0)}", "--exact", *skips)
         lines = [line for line in ended.stdout.splitlines() if not ROUTINE_LINE.fullmatch(line)]
         has_passed = ended.returncode == 0
         verdict = "passed" if has_passed else f"FAILED with status {ended.returncode}"
@@ -48,7 +54,7 @@ class Program:
         return has_passed, "\n    ".join([heading, *lines])
 
 
-def built_programs(cargo_messages):
+def built_programs(cargo_messages: str) -> Iterator[Program]:
     for message in map(json.loads, cargo_messages.splitlines()):
         if message.get("executable") and message["profile"]["test"]:
             folder, target = Path(message["manifest_path"]).parent, message["target"]
@@ -56,12 +62,12 @@ def built_programs(cargo_messages):
             yield Program(f"{folder.name}/{name}", message["executable"], folder)
 
 
-def slow_rules():
+def slow_rules() -> list[tuple[str, ...]]:
     lines = (line.strip() for line in SLOW_TESTS.read_text().splitlines())
     return [tuple(line.split()) for line in lines if line and not line.startswith("#")]
 
 
-def choose(programs):
+def choose(programs: Iterator[Program]) -> list[tuple[Program, list[str]]]:
     """Gives each program that has quick tests, with the names of its slow ones."""
     rules, used, chosen = slow_rules(), set(), []
     for program in programs:
@@ -78,7 +84,7 @@ def choose(programs):
     return chosen
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("messages", type=Path, help="the JSON that cargo test --no-run printed")
     parser.add_argument("--check", action="store_true", help="check the list, and run nothing")
