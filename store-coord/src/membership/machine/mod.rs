@@ -164,9 +164,9 @@ impl Machine {
     pub(super) fn respond(&mut self, response: Result<Response>, now: Instant) {
         let outcome = match self.open.take() {
             None => Ok(()),
-            Some(Step::Cleanup) => {
+            Some(step @ (Step::Sweep | Step::Cleanup)) => {
                 crate::keys::log_cleanup_error(response);
-                Ok(())
+                self.resume(step, Response::default(), now)
             }
             Some(step) => response.and_then(|response| self.resume(step, response, now)),
         };
@@ -303,6 +303,7 @@ impl Machine {
                 self.get(self.keys.record.clone(), Step::LastRecord { left });
             }
             Step::LastRecord { left } => self.delete_store_if_last(response.json()?, left, now),
+            Step::Sweep => (self.own_seat.iter_mut()).for_each(|own| own.is_swept = true),
             Step::Cleanup => {}
         }
         Ok(())
@@ -496,13 +497,13 @@ impl Machine {
     /// Does what the application wants, now that this member is up to date.
     fn act(&mut self, now: Instant) {
         self.events.push(Event::Record);
-        if let Some(own) = &mut self.own_seat
+        if let Some(own) = &self.own_seat
             && own.number < self.record.number()
-            && !std::mem::replace(&mut own.is_swept, true)
+            && !own.is_swept
         {
             // The others have gone on without this member, and may have deleted before its last writes arrived.
             let keys = own.list.0.clone();
-            self.clean_up(Request::DeletePrefix(keys));
+            self.call(Request::DeletePrefix(keys), Step::Sweep);
         }
         if let State::Departing(departure) = &self.state {
             return self.depart(departure.clone(), now);

@@ -57,6 +57,8 @@ pub(super) enum Step {
     LastRecord {
         left: u64,
     },
+    /// Deleting the keys of this member's own, earlier generation. It is repeated if a departure cuts it short.
+    Sweep,
     /// A request whose failure matters to nobody.
     Cleanup,
 }

@@ -328,6 +328,22 @@ fn a_departure_that_the_store_never_hears_of_is_given_up_after_a_ttl() {
 }
 
 #[test]
+fn a_member_that_was_left_behind_deletes_its_late_write_whenever_it_leaves() {
+    for pause in 0..60 {
+        let mut world = World::running(pause);
+        let own = world.members[1].machine.own_seat.as_ref().unwrap();
+        let late_key = format!("{}/late", own.list.store());
+        world.freeze(1, 3 * TTL);
+        world.run_for(3 * TTL);
+        world.keys.insert(late_key.clone(), Bytes::new());
+        world.run_for(Duration::from_millis(pause));
+        world.wish(1, |wishes| wishes.departure = Some(Departure::Leave));
+        world.run_for(TTL);
+        assert!(!world.keys.contains_key(&late_key), "after {pause} ms");
+    }
+}
+
+#[test]
 fn under_any_faults_lists_agree_no_healthy_member_is_blamed_and_a_generation_forms() {
     let mut blamed = 0;
     for seed in 0..500 {
