@@ -82,6 +82,8 @@ mod tests {
         let mut wait = store.wait_for(&["a", "b"], Duration::MAX);
         let mut pop = store.queue_pop("q");
         assert!(poll!(&mut wait).is_pending() && poll!(&mut pop).is_pending());
+        // A task waits at the table for the pop.
+        tokio::task::yield_now().await;
         assert_eq!(store.0.driver().0.waiter_count(), 2);
         drop((wait, pop));
         let timeout = Duration::from_millis(1);
