@@ -22,7 +22,7 @@ pub fn command<'a>(
     let mut body = Body { fields, limits };
     let ttl = Duration::from_millis(number.unsigned_abs());
     Ok(match op {
-        Op::Get => Command::Get(body.list(Body::key)?),
+        Op::Get | Op::GetPage => Command::Get(body.list(Body::key)?),
         Op::Check => Command::Check(body.list(Body::key)?),
         Op::Presence => Command::Presence(body.list(Body::key)?),
         Op::Wait => Command::Wait(body.list(Body::key)?),

@@ -39,11 +39,13 @@ pub enum Op {
     ReleaseLease = 24,
     ListLeases = 25,
     WatchLeases = 26,
+    /// A `Get` whose reply ends once it has `number` bytes.
+    GetPage = 27,
 }
 
 impl Op {
     /// For the hello.
-    pub const ALL: u64 = (2 << Self::WatchLeases as u8) - 1;
+    pub const ALL: u64 = (2 << Self::GetPage as u8) - 1;
 
     /// Whether doing it twice could differ from doing it once, so that it needs a receipt.
     pub fn writes(self) -> bool {

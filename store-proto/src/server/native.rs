@@ -30,7 +30,8 @@ pub(super) struct FrameReader {
 pub(super) fn put_inbox(service: &mut Service, peer: PeerId, output: &mut Output) {
     for (id, reply) in service.take_inbox(peer) {
         let (room, cache) = (service.room().max(ALWAYS_FITS), &mut SendfileCache::none());
-        if let Err(refused) = reply.and_then(|reply| put_reply(id, reply, room, output, cache)) {
+        let put = |reply| put_reply(id, reply, (room, None), output, cache);
+        if let Err(refused) = reply.and_then(put) {
             put_receipt(&Receipt::refusal(id, refused), output);
         }
     }
@@ -127,7 +128,8 @@ fn answer_frame(
                 (Op::Wait, FOR_AN_ITEM) => Origin::Taker,
                 _ => Origin::Native,
             };
-            answer_command(exchange, session, id, (op, origin), command);
+            let page_len = (op == Op::GetPage).then_some(header.number.unsigned_abs() as usize);
+            answer_command(exchange, session, id, (op, origin, page_len), command);
         }
         Err(_) => {
             let cause = format!("this server does not know the operation {}", header.op);
@@ -144,7 +146,7 @@ fn answer_command(
     exchange: &mut Exchange<'_>,
     session: SessionKey,
     id: u64,
-    (op, origin): (Op, Origin),
+    (op, origin, page_len): (Op, Origin, Option<usize>),
     command: Result<WireCommand<'_>, Refused>,
 ) {
     let Exchange {
@@ -163,13 +165,13 @@ fn answer_command(
         _ => command,
     };
     let mut room = ALWAYS_FITS;
-    if op == Op::Get {
+    if matches!(op, Op::Get | Op::GetPage) {
         service.free_up_for_a_read();
         room = room.max(service.room());
     }
     let written = command.and_then(|command| {
         let written = service.execute(command, caller, origin, *now, |reply, cache| {
-            put_reply(id, reply, room, output, cache)
+            put_reply(id, reply, (room, page_len), output, cache)
         });
         written?.transpose()
     });
@@ -188,7 +190,7 @@ fn answer_command(
 fn put_reply(
     id: u64,
     reply: Reply<impl Values>,
-    room: usize,
+    (room, page_len): (usize, Option<usize>),
     output: &mut Output,
     cache: &mut SendfileCache,
 ) -> Result<Option<Receipt>, Refused> {
@@ -198,9 +200,17 @@ fn put_reply(
             return Ok(Some(receipt));
         }
         Err(Reply::Values(values)) => {
-            put_values(id, &Vec::from_iter(values.each()), room, output, cache)?;
+            let mut values = Vec::from_iter(values.each());
+            if let Some(page_len) = page_len {
+                let lens = values.iter().map(|value| value.map_or(0, Bytes::len));
+                values.truncate(first_page(lens, page_len).0);
+            }
+            put_values(id, &values, room, output, cache)?;
         }
-        Err(Reply::Encoded(values)) => {
+        Err(Reply::Encoded(mut values)) => {
+            if let Some(page_len) = page_len.filter(|page_len| *page_len < values.len()) {
+                values.truncate(first_page(Fields(&values).map(<[u8]>::len), page_len).1);
+            }
             check_room(values.len(), room)?;
             put_head(id, false, values.len(), output);
             output.put_encoded(values, cache);
@@ -220,6 +230,18 @@ fn put_reply(
         Err(_) => {}
     }
     Ok(None)
+}
+
+/// How many values make a page, and their length in a reply. The one that fills the page is its last.
+fn first_page(value_lens: impl Iterator<Item = usize>, page_len: usize) -> (usize, usize) {
+    let (mut count, mut len) = (0, 0);
+    for value_len in value_lens {
+        (count, len) = (count + 1, len + SIZE_LEN + value_len);
+        if len >= page_len {
+            break;
+        }
+    }
+    (count, len)
 }
 
 fn check_room(copied: usize, room: usize) -> Result<(), Refused> {

@@ -11,6 +11,10 @@ pub(crate) trait ServerCalls: Send + Sync {
     /// Counts so many more ranks as joined, and gives the sum.
     async fn join(&self, ranks: i64) -> Result<i64>;
 
+    /// The values of the first of `keys`, until they take `page_len` bytes. It is `None` if the server cannot
+    /// end a reply there.
+    async fn get_page(&self, keys: &[&str], page_len: usize) -> Result<Option<Vec<Option<Bytes>>>>;
+
     /// It differs from one life of the server's data to the next.
     fn epoch(&self) -> u64;
 

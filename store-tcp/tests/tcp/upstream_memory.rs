@@ -110,6 +110,31 @@ fn a_listing_that_cannot_fit_names_the_cause() {
 }
 
 #[test]
+fn a_relay_asks_its_root_once_for_each_page() {
+    // A page is an eighth of the memory, and ends with the value that fills it.
+    for (count, len, pages) in [(800, 100, 1), (8000, 400, 2), (10, VALUE_LEN, 5)] {
+        let root = server();
+        let relay = before(Server::builder().max_memory(LIMIT), &root.url());
+        let relay = relay.bind("127.0.0.1:0").unwrap();
+        patiently(async {
+            let (direct, relayed) = (open(root.url()).await, open(relay.url()).await);
+            let keys = Vec::from_iter((0..count).map(|number| format!("shard/{number}")));
+            for (number, key) in keys.iter().enumerate() {
+                direct.set(key, &vec![number as u8; len]).await.unwrap();
+            }
+            // The root keeps its reply to a long read that is repeated.
+            direct.try_multi_get(&keys).await.unwrap();
+            let expected = direct.try_multi_get(&keys).await.unwrap();
+            let before = status(&direct).await.requests;
+            assert!(relayed.try_multi_get(&keys).await.unwrap() == expected);
+            let asked = status(&direct).await.requests - before - 1;
+            // The relay may check the root's health meanwhile.
+            assert!((pages..=pages + 1).contains(&asked), "{asked} requests");
+        });
+    }
+}
+
+#[test]
 fn a_relay_keeps_nothing_of_the_values_that_it_has_passed_on() {
     let root = server();
     let relay = before(Server::builder(), &root.url());

@@ -283,6 +283,10 @@ impl ServerCalls for C10dDriver {
         last(self.channel.send(batch).await?.integers)
     }
 
+    async fn get_page(&self, _: &[&str], _: usize) -> Result<Option<Vec<Option<Bytes>>>> {
+        Ok(None)
+    }
+
     fn epoch(&self) -> u64 {
         self.channel.hello().epoch
     }

@@ -270,6 +270,19 @@ impl ServerCalls for Session {
             .number)
     }
 
+    async fn get_page(&self, keys: &[&str], page_len: usize) -> Result<Option<Vec<Option<Bytes>>>> {
+        let runs = self.requests(keys.iter().map(|key| Key(key).encoded_len()));
+        let (Some(run), true) = (runs.first(), self.target.hello.knows_native(Op::GetPage)) else {
+            return Ok(None);
+        };
+        let asked = keys[run.clone()].iter().copied().map(Key);
+        let page = self.call(Op::GetPage, page_len as i64, asked).await?.values;
+        match (1..=run.len()).contains(&page.len()) {
+            true => Ok(Some(page)),
+            false => Err(misshapen()),
+        }
+    }
+
     fn epoch(&self) -> u64 {
         self.target.hello.epoch
     }

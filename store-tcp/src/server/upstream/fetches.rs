@@ -1,11 +1,15 @@
-//! Keeps what comes from the upstream within the memory. No store tells how large a value is before it sends it.
+//! Keeps what comes from the upstream within the memory. A root ends its reply where it is asked to. No other
+//! store tells how large a value is before it sends it, so there the lookups begin short, and grow.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use store_core::{Bytes, Error, ErrorKind, KeyListing, Result, Store, StoreExt};
+use store_core::backend::borrowed;
+use store_core::{Bytes, Error, ErrorKind, KeyListing, Result, StoreExt};
 use store_proto::server::SHARE_FROM;
 use tokio::sync::Semaphore;
+
+use super::source::Source;
 
 /// One client's values may take one part in so many of the memory, if each is as large as a value can be.
 const CLIENT_SHARE: usize = 4;
@@ -16,6 +20,8 @@ const GROWTH: usize = 4;
 const LARGE_VALUE: usize = 4 << 20;
 const SHORTEST_LONG_LOOKUP: usize = 16;
 const LONGEST_LOOKUP: usize = 1024;
+/// What a root is asked for while memory is short.
+const SHORT_PAGE: usize = 64 << 10;
 /// Roughly what a listed name takes, beside two copies of its bytes.
 const NAME_OVERHEAD: usize = 128;
 
@@ -78,11 +84,24 @@ impl Fetches {
     /// The values of as many of the first keys as fit a page, and of at least one.
     pub(super) async fn page(
         &self,
-        store: &dyn Store,
+        source: &Source,
         keys: &[String],
     ) -> Result<Vec<Option<Bytes>>> {
         let _turn = self.turns.acquire().await;
         let page_bytes = self.memory / CLIENT_SHARE / (2 * self.turns_of_a_client);
+        let is_short_of_memory = || self.held_bytes() > self.memory / 2;
+        let page_len = if is_short_of_memory() {
+            SHORT_PAGE
+        } else {
+            page_bytes
+        };
+        if let (Some(root), [_, _, ..]) = (source.root(), keys)
+            && let Some(page) = root.get_page(&borrowed(keys), page_len).await?
+        {
+            let values = page.into_iter();
+            return Ok(values.map(|value| Some(self.counted(value?))).collect());
+        }
+        let store = source.store();
         let longest = (self.memory / LARGE_VALUE).clamp(SHORTEST_LONG_LOOKUP, LONGEST_LOOKUP);
         let (mut values, mut bytes, mut largest) = (Vec::new(), 0, 1);
         let mut lookup_len = self.turns_of_a_client;
@@ -97,8 +116,8 @@ impl Fetches {
             }
             values.extend(found.into_iter().map(|value| Some(self.counted(value?))));
             let fitting = page_bytes.saturating_sub(bytes) / largest;
-            let is_short_of_memory = largest >= SHARE_FROM && self.held_bytes() > self.memory / 2;
-            if values.len() == keys.len() || fitting == 0 || is_short_of_memory {
+            let must_stop = largest >= SHARE_FROM && is_short_of_memory();
+            if values.len() == keys.len() || fitting == 0 || must_stop {
                 return Ok(values);
             }
             lookup_len = (GROWTH * lookup_len).min(longest).min(fitting);

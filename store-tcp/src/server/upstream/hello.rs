@@ -27,7 +27,7 @@ pub(super) fn describe(store: &dyn Store, epoch: u64, mut limits: WireLimits) ->
         Op::ListLeases,
         Op::WatchLeases,
     ];
-    let needs: [(bool, &[Opcode], &[Op]); 7] = [
+    let needs: [(bool, &[Opcode], &[Op]); 8] = [
         (
             store.as_appending().is_some(),
             &[Opcode::Append],
@@ -60,6 +60,8 @@ pub(super) fn describe(store: &dyn Store, epoch: u64, mut limits: WireLimits) ->
         ),
         // A store renews its leases for as long as this server lives, and not the client.
         (false, &[], &leases),
+        // This server's own memory decides how long its pages are.
+        (false, &[], &[Op::GetPage]),
     ];
     for (_, opcodes, ops) in needs.into_iter().filter(|(is_there, ..)| !is_there) {
         opcodes

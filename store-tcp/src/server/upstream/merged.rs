@@ -98,7 +98,7 @@ impl Merged {
                 let absent = store.absent(keys).await?;
                 Reply::Flags(keys.iter().map(|key| !absent.contains(key)).collect())
             }
-            (Read::Get, ..) => Reply::Values(self.fetches.page(store, keys).await?.into()),
+            (Read::Get, ..) => Reply::Values(self.fetches.page(&self.source, keys).await?.into()),
         })
     }
 
