@@ -70,6 +70,7 @@ struct Body<'a, 'l> {
 }
 
 impl<'a> Body<'a, '_> {
+    #[inline(always)] // A long list calls it for every key.
     fn string(&mut self, what: &str, limit: usize) -> Result<&'a [u8], Refused> {
         let lacking = || Refused::new(RefusalKind::Invalid, format!("the request lacks {what}"));
         let string = self.fields.next().ok_or_else(lacking)?;

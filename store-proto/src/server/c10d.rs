@@ -9,7 +9,6 @@ use super::service::Service;
 use crate::c10d::{CANCELLED, Decoder, NOT_READY, READY, Request};
 use crate::{Command, PeerId, Reply, SIZE_LEN, SessionId, Values, WireCommand};
 
-#[inline]
 pub(super) fn put_inbox(
     service: &mut Service,
     peer: PeerId,
@@ -34,7 +33,9 @@ pub(super) fn answer_until_switch(
         && let Some((request, len)) = decoder.decode(input, limits)?
     {
         *input = &input[len..];
-        put_inbox(exchange.service, peer, exchange.output)?;
+        if exchange.service.has_late_replies(peer) {
+            put_inbox(exchange.service, peer, exchange.output)?;
+        }
         exchange.service.count_request();
         if !matches!(request, Request::CancelWait) {
             exchange.service.keep_wake(peer);

@@ -97,32 +97,32 @@ impl Backend for Local {
         waits: &mut Waits,
         removed: &mut Vec<Bytes>,
     ) -> Result<Execution<'a>, Refused> {
-        let without_applying = match &call.command {
+        let answered = |reply| Ok(Execution::Answered(reply));
+        match &call.command {
             Command::Get(keys) if keys.0.len() >= SHORTEST_REPEATED_LIST => {
-                self.repeated_read(keys, removed).map(Reply::Encoded)
+                if let Some(values) = self.repeated_read(keys, removed) {
+                    return answered(Reply::Encoded(values));
+                }
             }
-            Command::Wait(keys) if self.has_reply_for(keys) => Some(Reply::Ready),
-            Command::Check(keys) if self.has_reply_for(keys) => Some(Reply::Flag(true)),
+            Command::Wait(keys) if self.has_reply_for(keys) => return answered(Reply::Ready),
+            Command::Check(keys) if self.has_reply_for(keys) => return answered(Reply::Flag(true)),
             // Only a stock client counts the join counter among the keys.
             Command::Count if call.origin != Origin::Stock => {
                 let join_keys = usize::from(self.table.get(JOIN_KEY).is_some());
-                Some(Reply::Number((self.table.key_count() - join_keys) as i64))
+                return answered(Reply::Number((self.table.key_count() - join_keys) as i64));
             }
-            _ => None,
-        };
-        if let Some(reply) = without_applying {
-            return Ok(Execution::Answered(reply));
-        }
-        let command = call.command.clone();
-        let reply = (self.table).apply(call.caller, command, call.now, waits, removed)?;
-        Ok(match (reply, &call.command, call.origin) {
-            (None, ..) => Execution::Parked,
             // For a missing key, PyTorch's server echoes the expected value.
-            (Some(Reply::Value(None)), Command::CompareSet(_, expected, _), Origin::Stock) => {
-                Execution::Answered(Reply::Value(Some(Bytes::copy_from_slice(expected))))
+            Command::CompareSet(key, expected, _)
+                if call.origin == Origin::Stock
+                    && !expected.is_empty()
+                    && self.table.get(key).is_none() =>
+            {
+                return answered(Reply::Value(Some(Bytes::copy_from_slice(expected))));
             }
-            (Some(reply), ..) => Execution::Answered(reply),
-        })
+            _ => {}
+        }
+        let reply = (self.table).apply(call.caller, call.command.clone(), call.now, waits, removed);
+        reply.map(|reply| reply.map_or(Execution::Parked, Execution::Answered))
     }
 
     fn tick(&mut self, now: Duration, waits: &mut Waits) -> Option<Duration> {

@@ -106,6 +106,7 @@ impl Output {
         self.len += self.tail.len() - before;
     }
 
+    #[inline]
     pub(super) fn put_size(&mut self, size: usize) {
         self.put(&(size as u64).to_le_bytes());
     }

@@ -294,7 +294,9 @@ impl Service {
             self.sendfile_cache.forget(&value);
             self.buffers.retire(value);
         }
-        self.deliver_released(now);
+        if self.waits.has_released() {
+            self.deliver_released(now);
+        }
         outcome
     }
 
@@ -358,7 +360,6 @@ impl Service {
         refused
     }
 
-    #[inline]
     fn deliver_released(&mut self, now: Duration) {
         for Released { caller, by } in self.waits.take_released() {
             let writes = matches!(by, ReleasedBy::Barrier);
@@ -452,6 +453,10 @@ impl Service {
     }
 
     #[inline]
+    pub(super) fn has_late_replies(&self, id: PeerId) -> bool {
+        !self.peers[id].inbox.is_empty()
+    }
+
     pub(super) fn take_inbox(&mut self, id: PeerId) -> Vec<LateReply> {
         std::mem::take(&mut self.peers[id].inbox)
     }

@@ -185,6 +185,12 @@ impl Waits {
         self.released.push(Released { caller, by });
     }
 
+    /// Whether [`take_released`](Self::take_released) would give any.
+    #[inline]
+    pub fn has_released(&self) -> bool {
+        !self.released.is_empty()
+    }
+
     /// The commands that have ended since the last call, earliest first.
     #[inline]
     pub fn take_released(&mut self) -> Vec<Released> {
