@@ -248,6 +248,8 @@ async fn closing_beside_a_waiting_pop_loses_no_item(cx: &Context) -> Verdict {
         peer.queue_push(&queue, b"item").await?;
         for _ in 0..round / 2 % 4 {
             peer.queue_len(&queue).await?;
+            // A store in memory answers at once, which gives the handle's own tasks no turn.
+            tokio::task::yield_now().await;
             poll_immediate(&mut popping).await;
         }
         cx.close_backend(&store).await?;

@@ -283,7 +283,7 @@ fn each_flaw_is_caught() {
 
 #[test]
 fn the_cases_pass_without_a_flaw() {
-    let mut cases = suite(Flaw::None).cases();
+    let mut cases = suite(Flaw::None).expecting(&["Leasing"]).cases();
     cases.retain(|case| case.name().starts_with("flawed::leases::"));
     assert!(!cases.is_empty());
     std::thread::scope(|scope| {
