@@ -60,7 +60,8 @@ impl SendfileCache {
     /// Counts a read of a stored value, and gives its copy if it has earned one and there is room.
     pub(super) fn read(&mut self, head: &[u8], value: &Bytes) -> Option<Arc<SendfileCopy>> {
         let copy_to_file = self.copy_to_file?;
-        let is_it = |recent: &&mut Recent| recent.value.as_ptr() == value.as_ptr();
+        // A page of a kept reply starts where that reply does, so the lengths are compared too.
+        let is_it = |recent: &&mut Recent| std::ptr::eq(&recent.value[..], &value[..]);
         let Some(recent) = self.recent.iter_mut().find(is_it) else {
             if self.recent.len() == MAX_COPIES {
                 self.recent.pop_front();
@@ -102,6 +103,15 @@ mod tests {
             assert!(cache.read(&[0; 8], value).is_none());
         }
         cache.read(&[0; 8], value)
+    }
+
+    #[test]
+    fn a_value_and_its_first_part_have_copies_of_their_own() {
+        let mut cache = SendfileCache::new(Some(|_| File::open("/dev/null")), usize::MAX);
+        let whole = Bytes::from(vec![0; 100]);
+        for value in [&whole, &whole.slice(..60)] {
+            assert_eq!(read_often(&mut cache, value).unwrap().len, 8 + value.len());
+        }
     }
 
     #[test]
