@@ -39,9 +39,11 @@ pub(crate) fn open_async(py: Python<'_>, url: UrlText, timeout: Option<Timeout>)
     Store::open(py, url.0.parse().or_raise(py)?, timeout, true)
 }
 
+const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
 type Pickled = ((String, bool), String, f64, Vec<String>);
 
-/// Pickles name this function, so it must go on reading those of earlier releases.
+/// Pickles name this function.
 #[pyfunction]
 pub(crate) fn unpickle_store(
     py: Python<'_>,
@@ -263,7 +265,8 @@ impl Store {
 
     #[pyo3(signature = (queue, timeout=None))]
     fn queue_pop(&self, py: Python<'_>, queue: Key, timeout: Option<Timeout>) -> Reply {
-        let timeout = self.or_default(timeout);
+        // On `hash://`, only pops that have a deadline are kept in order.
+        let timeout = self.or_default(timeout).min(TEN_YEARS);
         self.call(py, move |store| async move {
             let queues = store.capability::<dyn Queues>()?;
             queues.queue_pop_for(&queue.0, timeout).await

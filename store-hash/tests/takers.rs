@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{join_all, poll_immediate};
 use store_core::{ErrorKind, Queues, Registry, Store, StoreExt};
 use tokio::time::sleep;
@@ -81,4 +82,35 @@ fn a_taker_that_has_timed_out_on_an_idle_runtime_holds_up_none_on_another() {
     let timed_out = idle.block_on(queues(&store).queue_pop_for("q", STALL));
     assert_eq!(timed_out.unwrap_err().kind(), ErrorKind::Timeout);
     busy.block_on(gets_an_item_while_it_waits(queues(&store)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_thousand_takers_that_are_no_longer_polled_cost_three_turns() {
+    let store = open("").await;
+    let store = queues(&store);
+    let mut neglected = Vec::from_iter((0..1000).map(|_| store.queue_pop("q")));
+    for taker in &mut neglected {
+        assert!(poll_immediate(taker).await.is_none());
+    }
+    store.queue_push("q", b"item").await.unwrap();
+    let popped = tokio::time::timeout(Duration::from_millis(300), store.queue_pop("q"));
+    assert_eq!(popped.await.expect("it was held up").unwrap(), "item");
+}
+
+#[test]
+fn a_pop_without_a_deadline_needs_no_runtime_that_runs() {
+    let idle = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    let store = idle.block_on(open(""));
+    let store = queues(&store);
+    let _entered = idle.enter();
+    let mut pop = store.queue_pop_for("q", Duration::MAX);
+    assert!((&mut pop).now_or_never().is_none());
+    store
+        .queue_push("q", b"item")
+        .now_or_never()
+        .unwrap()
+        .unwrap();
+    assert_eq!(pop.now_or_never().unwrap().unwrap(), "item");
 }

@@ -265,13 +265,17 @@ impl Pops {
     /// For [`Queues::queue_pop_for`](crate::Queues::queue_pop_for).
     pub(crate) async fn pop_for(&self, queue: &str, timeout: Duration) -> Result<Bytes> {
         let name_queue = |timeout: Error| timeout.with_missing_keys(&[queue]);
-        let (waiting, last_try) = (self.pop_when_ready(queue), self.try_pop(queue));
-        (Deadline::after(timeout).wait(waiting, last_try, name_queue)).await
+        let deadline = Deadline::after(timeout);
+        let (waiting, last_try) = (self.pop_when_ready(queue, deadline), self.try_pop(queue));
+        deadline.wait(waiting, last_try, name_queue).await
     }
 
-    async fn pop_when_ready(&self, queue: &str) -> Result<Bytes> {
-        let Some(runtime) = (self.runtime.clone()).or_else(|| Handle::try_current().ok()) else {
-            // A line needs a task, so without any runtime each taker waits for itself.
+    async fn pop_when_ready(&self, queue: &str, deadline: Deadline) -> Result<Bytes> {
+        // A line needs a runtime that runs its task. A store in memory can count on the caller's only if the
+        // deadline needs that too. Otherwise each taker waits for itself.
+        let has_deadline = deadline.remaining() < Duration::MAX;
+        let callers = || Handle::try_current().ok().filter(|_| has_deadline);
+        let Some(runtime) = self.runtime.clone().or_else(callers) else {
             loop {
                 if let Some(item) = self.source.pop(queue).await? {
                     return Ok(item);

@@ -2,7 +2,7 @@
 //!
 //! The takers of a queue stand in a line, and one of them pops at a time. A task waits at the store for all of
 //! them, and wakes the first. A taker that is woken and is then no longer polled must hold up no other, so after
-//! [`TIME_TO_POP`] the task wakes the next too. If the first was only slow, it still pops first: its executor polls
+//! [`TIME_TO_POP`] the task wakes some more. If the first was only slow, it still pops first: its executor polls
 //! them in the order of waking, and no taker pops while an earlier one waits.
 
 use std::collections::{BTreeMap, HashMap};
@@ -23,6 +23,9 @@ use crate::call::Backoff;
 use crate::{Error, ErrorKind, Result};
 
 const TIME_TO_POP: Duration = Duration::from_millis(100);
+/// While no taker answers, so many times more are woken each time. All at once would cost a busy event loop
+/// a poll of every taker for each of its stalls.
+const WIDENING: usize = 32;
 
 /// A line's task runs on one runtime, so takers on another, which may outlive it, have a line of their own.
 type LineKey = (runtime::Id, String);
@@ -240,7 +243,7 @@ impl Line {
         until_item: impl Fn() -> Waiting,
     ) -> Error {
         let no_pauses = || Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
-        let mut pauses = no_pauses();
+        let (mut pauses, mut to_wake) = (no_pauses(), 1_usize);
         loop {
             let may_have_more = self.until(|state| {
                 (!state.waiting.is_empty()).then(|| std::mem::take(&mut state.has_found_item))
@@ -258,20 +261,23 @@ impl Line {
                 }
             };
             let waking = self.until(|state| {
-                if let Some((number, bell)) = state.waiting.pop_first() {
-                    state.woken = wake.take().map(|wake| (number, wake));
-                    bell.notify_one();
-                }
+                let first = state.waiting.keys().next().copied();
+                state.woken = first.zip(wake.take());
+                let takers = std::iter::from_fn(|| state.waiting.pop_first());
+                takers.take(to_wake).for_each(|(_, bell)| bell.notify_one());
                 Some(())
             });
             waking.await;
             let answered = self.until(|state| state.woken.is_none().then_some(()));
             let _ = tokio::time::timeout(TIME_TO_POP, answered).await;
-            let has_found_item = self.until(|state| {
-                state.woken = None;
-                Some(state.has_found_item)
-            });
-            if has_found_item.await {
+            let outcome = self.until(|state| Some((state.woken.take(), state.has_found_item)));
+            let (unused, has_found_item) = outcome.await;
+            if unused.is_some() {
+                to_wake = to_wake.saturating_mul(WIDENING);
+                continue;
+            }
+            to_wake = 1;
+            if has_found_item {
                 pauses = no_pauses();
             } else if !may_have_more {
                 // Another handle was quicker, or a key has the queue's name and ends every wait at once.
