@@ -211,7 +211,7 @@ impl<D: Driver + ?Sized> Driven<D> {
     }
 }
 
-/// Leases keep a handle open that was only dropped, so a handle with leases is closed by its [`Leaser`].
+/// Leases keep a handle open that was only dropped, so a handle with leases is closed by its `Leaser`.
 impl<D: Driver + ?Sized> Drop for Driven<D> {
     fn drop(&mut self) {
         if self.offers.leases.is_none() {

@@ -8,8 +8,8 @@ use futures_util::future::select_ok;
 use store_core::backend::{Backoff, Deadline, Reconnection, outage};
 use store_core::{Error, ErrorKind, Result, StoreInfo};
 
-use super::c10d::{handshake, probe};
 use super::socket::Socket;
+use super::{handshake, probe};
 use crate::tls::{self, Tls};
 use store_proto::Hello;
 

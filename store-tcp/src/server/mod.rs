@@ -7,6 +7,7 @@ mod drops;
 mod handle;
 mod linger;
 mod net;
+mod sendfile;
 mod settings;
 mod state;
 mod status;

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 
 use super::drops::Drops;
-use super::net::copy_to_file;
+use super::sendfile::copy_to_file;
 use super::settings::Settings;
 use super::status;
 use super::upstream::{Source, Upstream};

@@ -7,7 +7,4 @@ mod driver;
 mod pool;
 mod waits;
 
-pub(super) mod handshake;
-pub(super) mod probe;
-
 pub(super) use driver::C10dDriver;

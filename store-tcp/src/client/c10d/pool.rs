@@ -17,8 +17,8 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::handshake::exchange;
 use crate::client::dial::Target;
+use crate::client::handshake::exchange;
 use crate::client::socket::Socket;
 
 /// Leaves most of the usual 1,024 descriptors to the program. Further waits poll.

@@ -16,8 +16,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use super::sendfile;
 use crate::scratch::with_scratch;
+use crate::server::sendfile;
 use crate::server::state::ServerState;
 
 /// How long a connection that is ending may take to accept the replies that it is still owed.

@@ -4,11 +4,9 @@ mod accept;
 mod admission;
 mod connection;
 mod listener;
-mod sendfile;
 mod tls_handshake;
 
 pub(super) use accept::accept_all;
 #[cfg(test)]
 pub(crate) use connection::ConnectionTask;
 pub(crate) use listener::listen;
-pub(super) use sendfile::copy_to_file;

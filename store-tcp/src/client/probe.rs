@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::handshake::{connect, exchange, parse_hello};
-use crate::client::socket::Socket;
+use super::socket::Socket;
 use crate::tls::Tls;
 use store_proto::c10d::Batch;
 use store_proto::c10d::Opcode;
@@ -14,7 +14,7 @@ const ABSENT_KEY: &[u8] = b"rankstore/absent";
 const BARRIER_KEY: &[u8] = b"rankstore/probe";
 
 /// Gives the hello that the server holds afterwards, which another client may have written first.
-pub(in crate::client) async fn describe(
+pub(super) async fn describe(
     main: &mut Socket,
     address: SocketAddr,
     tls: Option<&Tls>,

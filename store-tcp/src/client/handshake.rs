@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use tokio::io::AsyncReadExt;
 
-use crate::client::socket::{Socket, name_hang_up};
+use super::socket::{Socket, name_hang_up};
 use crate::tls::Tls;
 use store_proto::c10d::Batch;
 use store_proto::c10d::TLS_REQUIRED;
@@ -19,7 +19,7 @@ const MAX_HELLO_LEN: u32 = 4096;
 /// our clients has met.
 ///
 /// An error of kind `InvalidData` means that trying again is of no use.
-pub(in crate::client) async fn connect(
+pub(super) async fn connect(
     address: SocketAddr,
     tls: Option<&Tls>,
 ) -> io::Result<(Socket, Option<Hello>)> {

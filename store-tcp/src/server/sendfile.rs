@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-pub(in crate::server) fn copy_to_file(pieces: &[&[u8]]) -> io::Result<File> {
+pub(super) fn copy_to_file(pieces: &[&[u8]]) -> io::Result<File> {
     let mut file = system::file_in_memory(pieces.iter().map(|piece| piece.len()).sum())?;
     pieces.iter().try_for_each(|piece| file.write_all(piece))?;
     Ok(file)
