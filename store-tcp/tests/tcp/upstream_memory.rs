@@ -119,19 +119,22 @@ fn a_relay_asks_its_root_once_for_each_page() {
         patiently(async {
             let (direct, relayed) = (open(root.url()).await, open(relay.url()).await);
             let keys = Vec::from_iter((0..count).map(|number| format!("shard/{number}")));
+            let keys = borrowed(&keys);
             for (number, key) in keys.iter().enumerate() {
                 direct.set(key, &vec![number as u8; len]).await.unwrap();
             }
             // The root keeps its reply to a long read that is repeated, and later sends that from a file.
             for _ in 0..7 {
-                direct.try_multi_get(&keys).await.unwrap();
+                direct.multi_get(&keys).await.unwrap();
             }
-            let expected = direct.try_multi_get(&keys).await.unwrap();
+            let expected = direct.multi_get(&keys).await.unwrap();
+            let started = std::time::Instant::now();
             let before = status(&direct).await.requests;
-            assert!(relayed.try_multi_get(&keys).await.unwrap() == expected);
+            assert!(relayed.multi_get(&keys).await.unwrap() == expected);
             let asked = status(&direct).await.requests - before - 1;
-            // The relay may check the root's health meanwhile.
-            assert!((pages..=pages + 1).contains(&asked), "{asked} requests");
+            // The relay also checks the root's health, every two seconds.
+            let most = pages + 1 + started.elapsed().as_secs() / 2;
+            assert!((pages..=most).contains(&asked), "{asked} requests");
             assert_eq!(status(&direct).await.connections_accepted, 2);
         });
     }
