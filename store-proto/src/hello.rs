@@ -23,7 +23,7 @@ const VERSION: &str = "rankstore/1";
 /// Whose server it is. Each has its own traps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
-    /// Ours. A client of this protocol treats it as it does the libuv server.
+    /// Ours. It has only the traps of the protocol itself.
     Rankstore,
     /// PyTorch's server since 2.4.
     Libuv,

@@ -5,7 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use store_core::{ErrorKind, Result, StoreExt};
+use store_core::backend::{Driven, Driver};
+use store_core::{Bytes, ErrorKind, Registry, Result, StoreExt, StoreUrl};
 use store_tcp::{Server, ServerBuilder};
 use test_support::{Proxy, assert_fails, eventually, patiently, reserve_port};
 
@@ -344,4 +345,52 @@ fn a_relay_and_its_root_share_keys_that_are_not_text() {
             assert_eq!(listed, [b"/\xfe", b"/\xff"]);
         }
     }
+}
+
+/// Its keys are there whenever they are checked and gone whenever they are read, as a racing writer can arrange.
+struct Flickering;
+
+#[store_core::async_trait]
+impl Driver for Flickering {
+    async fn read(&self, keys: &[&str]) -> Result<Vec<Option<Bytes>>> {
+        Ok(vec![None; keys.len()])
+    }
+
+    async fn presence(&self, keys: &[&str]) -> Result<Vec<bool>> {
+        Ok(vec![true; keys.len()])
+    }
+
+    async fn until_present(&self, _: &[&str]) -> Result<()> {
+        Ok(())
+    }
+
+    async fn write(&self, _: &[(&str, &[u8])]) -> Result<()> {
+        Ok(())
+    }
+
+    async fn add(&self, _: &str, delta: i64) -> Result<i64> {
+        Ok(delta)
+    }
+
+    async fn compare_set(&self, _: &str, expected: &[u8], new: &[u8]) -> Result<Option<Bytes>> {
+        Ok(expected.is_empty().then(|| Bytes::copy_from_slice(new)))
+    }
+
+    async fn leave(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_key_that_is_deleted_between_two_checks_does_not_read_as_empty_over_c10d() {
+    let mut registry = Registry::new();
+    registry.register("flickering", async |url: StoreUrl| {
+        Ok(Driven::new(Flickering, url.finish()?))
+    });
+    let server = Server::builder().upstream(registry, "flickering://".parse().unwrap());
+    let server = server.bind("127.0.0.1:0").unwrap();
+    patiently(async {
+        let store = open(format!("{}?protocol=c10d", server.url())).await;
+        assert_eq!(store.try_get("key").await.unwrap(), None);
+    });
 }

@@ -60,9 +60,14 @@ impl Channel {
         &self.target.hello
     }
 
-    /// Every other server is treated as PyTorch's libuv server, whose traps are the more common.
     pub(super) fn is_legacy(&self) -> bool {
         self.hello().dialect == Dialect::Legacy
+    }
+
+    /// The ways round this server's traps rely on its answering the requests of one write together. A server
+    /// with an upstream does not.
+    pub(super) fn is_libuv(&self) -> bool {
+        self.hello().dialect == Dialect::Libuv
     }
 
     /// Cuts a list into runs that each fit one request. `len` gives the bytes of an item's fields.
@@ -163,7 +168,7 @@ impl Channel {
 
     async fn read_exactly(&self, keys: &[impl WireKey]) -> Result<Vec<Option<Bytes>>> {
         let mut batch = self.batch();
-        if self.is_legacy() {
+        if !self.is_libuv() {
             keys.iter().for_each(|key| batch.get_or(*key, &MISSING));
             let values = self.send(batch).await?.values.into_iter();
             return Ok(values.map(|v| (v != *MISSING).then_some(v)).collect());

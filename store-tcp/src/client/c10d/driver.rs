@@ -65,7 +65,7 @@ impl Driver for C10dDriver {
 
     async fn write(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
         let mut batch = self.channel.batch();
-        if pairs.len() == 1 || !self.channel.is_legacy() {
+        if pairs.len() == 1 || self.channel.is_libuv() {
             // Given a MULTI_SET in pieces, the libuv server writes the first pairs again with each piece,
             // undoing what others wrote in between. No size rules that out.
             for (key, value) in pairs {
@@ -87,7 +87,7 @@ impl Driver for C10dDriver {
         // A server's only answer to adding to a value that is no integer is to hang up. So the value is
         // read first, in the same write: it alone tells that from a cut after the sum was stored.
         let mut batch = self.channel.batch();
-        if !self.channel.is_legacy() {
+        if self.channel.is_libuv() {
             // A key that is missing at the GET reads as empty, so it is checked on both sides.
             batch.check(&[key]);
             batch.get(key);
@@ -117,7 +117,7 @@ impl Driver for C10dDriver {
             return self.channel.read_one(key).await;
         }
         // Failing on a missing key would wake stock clients, whose `get` then returns nothing.
-        if !expected.is_empty() && !self.channel.is_legacy() && !self.channel.check(&[key]).await? {
+        if !expected.is_empty() && self.channel.is_libuv() && !self.channel.check(&[key]).await? {
             return Ok(None);
         }
         let mut batch = self.channel.batch();
