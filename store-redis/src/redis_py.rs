@@ -8,17 +8,17 @@ const UNVERIFIED: &str = "the server's certificate and name are always verified;
 /// Gives `url` with our option beside each of redis-py's. One that cannot be followed is an error.
 pub(crate) fn translate(url: &StoreUrl) -> Result<StoreUrl> {
     let mut ours = url.clone();
-    for name in option_names(url) {
+    for (name, _) in url.options() {
         let refuse = |advice| {
             Err(bad_url(format!(
                 "cannot follow the option {name}: {advice}"
             )))
         };
-        let text = || url.option(&name).unwrap_or_default();
-        let is_on = || Ok::<_, store_core::Error>(url.bool_option(&name)? == Some(true));
+        let text = || url.option(name).unwrap_or_default();
+        let is_on = || Ok::<_, store_core::Error>(url.bool_option(name)? == Some(true));
         let is_required =
             || ["required", "cert_required", "2"].contains(&&*text().trim().to_lowercase());
-        let (our_name, value) = match name.as_str() {
+        let (our_name, value) = match name {
             "ssl" => ("tls", is_on()?.to_string()),
             "ssl_ca_certs" => ("ca", text().to_owned()),
             "ssl_certfile" => ("cert", text().to_owned()),
@@ -55,11 +55,4 @@ pub(crate) fn translate(url: &StoreUrl) -> Result<StoreUrl> {
         ours = ours.with_option(our_name, value);
     }
     Ok(ours)
-}
-
-/// The options are taken from the URL's text, since asking for an option would list it among ours in errors.
-fn option_names(url: &StoreUrl) -> Vec<String> {
-    let text = url.to_string();
-    let pairs = text.split_once('?').unwrap_or_default().1.split('&');
-    (pairs.filter_map(|pair| Some(pair.split_once('=')?.0.to_owned()))).collect()
 }
