@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Bytes, Result, Store};
+use store_core::{Bytes, Result, Store, StoreExt};
 
 use crate::encoding::from_json;
 use crate::parts::Log;
@@ -62,9 +62,8 @@ impl Answers {
     pub(super) async fn read(store: &dyn Store, prefix: String) -> Result<Self> {
         let mut answers = Self::new(prefix);
         let count = answers.log.count(store).await?;
-        for (number, entry) in answers.log.read_unread(store, count).await? {
-            answers.insert(number, from_json(&entry)?);
-        }
+        let unread = answers.take_count(count);
+        answers.take_entries(store.try_multi_get(&unread).await?)?;
         Ok(answers)
     }
 
@@ -121,20 +120,19 @@ impl Answers {
         self.by_member.get(member).map(|latest| &latest.message)
     }
 
-    /// The members whose last message is an answer, to whichever round, in the order in which they first came.
-    pub(super) fn joining(&self) -> Vec<(&str, &Answer)> {
-        let answers = self
-            .by_member
-            .iter()
-            .filter_map(|(member, latest)| match &latest.message {
-                Message::Join(answer) => Some((latest.first, &**member, answer)),
-                Message::Finished | Message::Withdrawn => None,
-            });
-        let mut answers = Vec::from_iter(answers);
-        answers.sort_unstable_by_key(|(first, ..)| *first);
+    /// The members whose last message is an answer, to whichever round, in no order.
+    pub(super) fn joining(&self) -> impl Iterator<Item = (&str, &Answer)> {
+        (self.by_member.iter()).filter_map(|(member, latest)| match &latest.message {
+            Message::Join(answer) => Some((&**member, answer)),
+            Message::Finished | Message::Withdrawn => None,
+        })
+    }
+
+    /// The members whose last message answers `round`, in the order in which they first came.
+    pub(super) fn to_round(&self, round: &str) -> Vec<(&str, &Answer)> {
+        let mut answers =
+            Vec::from_iter(self.joining().filter(|(_, answer)| answer.round == round));
+        answers.sort_by_cached_key(|(member, _)| self.by_member[*member].first);
         answers
-            .into_iter()
-            .map(|(_, member, answer)| (member, answer))
-            .collect()
     }
 }

@@ -209,8 +209,7 @@ impl Membership {
             };
             answers = read.unwrap_or_default();
         }
-        let answers =
-            (answers.joining().into_iter()).filter(|(_, answer)| answer.round == agreement.round);
+        let answers = answers.to_round(&agreement.round).into_iter();
         let mut labels = Vec::from_iter(answers.map(|(_, answer)| &*answer.label));
         alphanumeric_sort::sort_str_slice(&mut labels);
         let come = if labels.is_empty() {

@@ -161,8 +161,7 @@ impl Snapshot {
                 seats = Seat::parse_all(&store.try_multi_get(&keys).await?)?;
             }
         }
-        let mut joining = answers.joining();
-        joining.retain(|(_, answer)| answer.round == agreement.round);
+        let joining = answers.to_round(&agreement.round);
         let seated = seats.iter().flatten().map(|seat| &*seat.member);
         let members = Vec::from_iter(seated.chain(joining.iter().map(|(member, _)| *member)));
         let (liveness, mut alive) = (liveness(store, keys, &agreement), HashSet::new());

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use store_core::{Bytes, Result, Store, StoreExt};
+use store_core::{Bytes, Result, Store};
 
 use crate::chunked;
 use crate::errors::corrupt;
@@ -74,22 +74,6 @@ impl Log {
 
     pub(crate) fn fill(&mut self, number: u64) {
         self.gaps.remove(&number);
-    }
-
-    /// The entries that have come for the gaps, or for the numbers from this reader's end up to `count`.
-    /// It is for entries that each fit one key.
-    pub(crate) async fn read_unread(
-        &self,
-        store: &dyn Store,
-        count: u64,
-    ) -> Result<Vec<(u64, Bytes)>> {
-        let new = self.len + 1..=count.min(self.len.saturating_add(MOST_READ));
-        let numbers = Vec::from_iter(self.gaps().chain(new));
-        let keys = Vec::from_iter(numbers.iter().map(|number| self.entry_key(*number)));
-        let entries = numbers.into_iter().zip(store.try_multi_get(&keys).await?);
-        Ok(Vec::from_iter(
-            entries.filter_map(|(number, entry)| Some((number, entry?))),
-        ))
     }
 
     /// The entries of these numbers, which are [`chunked`] values.

@@ -188,10 +188,8 @@ impl Facts<'_> {
     }
 
     fn candidates(&self, survivors: &HashMap<&str, u32>) -> Vec<Candidate<'_>> {
-        let answers = self.answers.joining().into_iter();
-        let answers = answers.filter(|(member, answer)| {
-            answer.round == self.agreement.round && !(self.is_silent)(member)
-        });
+        let answers = self.answers.to_round(&self.agreement.round).into_iter();
+        let answers = answers.filter(|(member, _)| !(self.is_silent)(member));
         let candidates = answers.map(|(member, answer)| Candidate {
             member,
             label: &answer.label,
@@ -206,7 +204,7 @@ impl Facts<'_> {
             Some(Message::Join(answer)) => answer.round != self.agreement.round,
             _ => true,
         };
-        let others = self.answers.joining().into_iter().map(|(member, _)| member);
+        let others = self.answers.joining().map(|(member, _)| member);
         let others =
             others.filter(|member| !survivors.contains_key(member) && !(self.is_silent)(member));
         Unanswered {

@@ -254,7 +254,9 @@ impl Machine {
             Step::Record => self.restore(Record::parse(response.value())?, now),
             Step::Change { before, round } => {
                 let found = Record::parse(response.value())?;
-                (found.iter()).for_each(|after| self.changed(*before.clone(), after, &round));
+                if let Some(after) = &found {
+                    self.changed(*before, after, &round);
+                }
                 self.restore(found, now);
             }
             Step::RivalsWatcher(rival) => {

@@ -144,7 +144,7 @@ impl Watcher {
     /// All members that are seated or want to be.
     pub(super) fn members(&self) -> Vec<String> {
         let seated = self.seats.iter().flatten().map(|seat| &*seat.member);
-        let joining = self.answers.joining().into_iter().map(|(member, _)| member);
+        let joining = self.answers.joining().map(|(member, _)| member);
         let mut members = Vec::from_iter(seated.chain(joining));
         members.sort_unstable();
         members.dedup();
