@@ -13,6 +13,7 @@ mod proxy;
 mod redis;
 mod served;
 mod torch;
+pub mod world;
 
 pub use certificates::Certificates;
 pub use daemon::Daemon;

@@ -19,7 +19,7 @@ fn is_default<T: Default + PartialEq>(field: &T) -> bool {
     *field == T::default()
 }
 
-/// What all members must have been given alike.
+/// What all members must have been given alike, but for `max` under a policy that takes any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Terms {
     pub(super) min: u32,
@@ -62,6 +62,15 @@ pub(super) struct Agreement {
     /// The finished members who have gone, and so cannot say it again if the store loses it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) departed: Ranges,
+    /// The members of the running generation who are silent, while the policy lets it run on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) silence: Option<Silence>,
+    /// How many members that the latest generation has lost are alive, and have yet to answer or withdraw.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) stopping: u32,
+    /// The ids of members outside the latest generation who may answer a round, if the policy asks for them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) outsiders: Vec<String>,
     /// Only a policy ever closes a membership.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) outcome: Option<Outcome>,
@@ -72,6 +81,16 @@ pub(super) struct Formed {
     pub(super) number: u64,
     pub(super) list: String,
     pub(super) size: u32,
+    /// The tag of its rank 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) tag: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Silence {
+    pub(super) members: u32,
+    /// What the cause would be, if it ended the generation.
+    pub(super) cause: String,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -79,6 +98,9 @@ pub(super) struct Ending {
     pub(super) number: u64,
     pub(super) cause: String,
     pub(super) lost: Ranges,
+    /// Whether a member gave notice, and so the others may be winding up their work with it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_orderly: bool,
 }
 
 /// How a membership was closed.
@@ -223,7 +245,9 @@ impl Agreement {
                 number,
                 cause,
                 lost,
+                is_orderly: false,
             });
+            self.silence = None;
             self.begin_round(fresh);
         }
     }
@@ -250,6 +274,13 @@ impl Agreement {
         }
     }
 
+    /// As [`lose`](Self::lose), for a member that stays until it has wound up its work.
+    pub(super) fn take_notice(&mut self, cause: String, rank: u32, fresh: &str) {
+        self.lose(cause, [rank], fresh);
+        self.stopping += 1;
+        (self.ending.iter_mut()).for_each(|ending| ending.is_orderly = true);
+    }
+
     pub(super) fn has_lost(&self, rank: u32) -> bool {
         self.ending_of(self.number())
             .is_some_and(|ending| ending.lost.0.contains(&rank.into()))
@@ -266,7 +297,8 @@ impl Agreement {
 
     pub(super) fn close(&mut self, outcome: Outcome, fresh: &str) {
         self.outcome.get_or_insert(outcome);
-        self.watcher = None;
+        (self.watcher, self.stopping) = (None, 0);
+        self.outsiders.clear();
         self.begin_round(fresh);
     }
 }

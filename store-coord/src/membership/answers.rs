@@ -22,11 +22,15 @@ pub(super) enum Message {
     Withdrawn,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Answer {
     pub(super) round: String,
     pub(super) label: String,
     pub(super) fixed_rank: Option<u32>,
+    pub(super) order: u32,
+    pub(super) max: u32,
+    pub(super) tag: String,
 }
 
 /// The log for the generation whose keys start with `prefix`.

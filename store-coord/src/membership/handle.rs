@@ -6,6 +6,7 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Result, Store};
 
+use super::agreement::Silence;
 use super::answers::Answers;
 use super::generation::Generation;
 use super::keys::Keys;
@@ -14,6 +15,7 @@ use super::mailbox::{Mailbox, View, shortened};
 use super::settings::Settings;
 use super::task::{Reopen, Task};
 use crate::errors::invalid;
+use crate::parts::Liveness;
 
 /// A timeout names so many of those who have come.
 const MOST_NAMED: usize = 8;
@@ -191,15 +193,26 @@ impl Membership {
     pub(super) async fn progress(&self) -> String {
         let (view, Settings { name, min, .. }) =
             (self.mailbox.view.borrow().clone(), &self.settings);
-        let (agreement, store) = match (view.trouble, view.record) {
+        let is_in_touch =
+            (view.last_contact).is_some_and(|last| last.elapsed() < self.settings.ttl);
+        let (agreement, Liveness { store, .. }) = match (view.trouble, view.record) {
             (Some(trouble), _) => return trouble.to_string(),
+            (None, None) if is_in_touch => {
+                return "it finds a run with other settings, and waits to see if that is alive"
+                    .into();
+            }
             (None, None) => return "the store does not answer".into(),
             (None, Some(record)) => record,
         };
         let waiting = agreement.waiting;
         if let Some(running) = agreement.running() {
-            let size = running.size;
-            return format!("{name:?} is running with {size} members, and {waiting} wait");
+            let (size, whole) = (running.size, self.settings.policy.nouns().whole);
+            return match &agreement.silence {
+                Some(Silence { cause, .. }) => format!(
+                    "{cause}, and with the {waiting} that wait, {whole} has fewer than the {min} that it needs"
+                ),
+                None => format!("{name:?} is running with {size} members, and {waiting} wait"),
+            };
         }
         let mut answers = Answers::default();
         if waiting <= MOST_READ {

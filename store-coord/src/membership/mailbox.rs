@@ -1,6 +1,6 @@
 //! What a member's task and its handles tell each other.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use store_core::{Error, PrefixStore, Result, Store};
 use tokio::sync::watch;
@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::agreement::{Agreement, Outcome};
 use super::keys::ListKeys;
 use super::machine::Wishes;
+use crate::parts::Liveness;
 
 /// A cause is cut to this many bytes, since every member reads it with the record.
 const LONGEST_REASON: usize = 500;
@@ -46,8 +47,14 @@ impl Place {
 #[derive(Clone, Default)]
 pub(super) struct View {
     pub(super) place: Option<Arc<Place>>,
-    /// The latest record, with the store on which it was read.
-    pub(super) record: Option<(Agreement, Arc<dyn Store>)>,
+    /// The latest record, with this member's signs of life on the store where it was read.
+    pub(super) record: Option<(Agreement, Liveness)>,
+    /// When that read was sent.
+    pub(super) read_at: Option<Instant>,
+    /// When the last read was sent that found this member's generation running.
+    pub(super) confirmed_at: Option<Instant>,
+    /// The tag of the latest generation.
+    pub(super) tag: Option<String>,
     /// Whether some members had finished when this one came.
     pub(super) came_late: Option<bool>,
     pub(super) outcome: Option<Outcome>,
@@ -76,6 +83,8 @@ impl View {
 
 #[derive(Default)]
 pub(super) struct Mailbox {
+    /// The member's id, once its task has begun.
+    pub(super) id: OnceLock<String>,
     pub(super) wishes: watch::Sender<Wishes>,
     pub(super) view: watch::Sender<View>,
 }

@@ -37,6 +37,11 @@
 //! since members who know more may be on their way. A record that a newcomer made on an empty store is
 //! *provisional* for as long, and gives way to one that a member remembers.
 //!
+//! **One holder of a rank.** A policy may ask for more than the fence: that a member can stop its work before
+//! another gets its rank. A generation then forms only once each member of the last has answered, withdrawn or is
+//! silent, by a look that began after that one ended, or else after `rejoin`. So a member that has found its
+//! generation running, and has missed no sign of life since, [is safe](monitor) for a little longer.
+//!
 //! **Closing.** A [`Policy`](policy::Policy) may close the membership with an outcome. A later member then
 //! begins a new *run* under the same name.
 //!
@@ -54,6 +59,7 @@ mod handle;
 mod keys;
 mod machine;
 mod mailbox;
+mod monitor;
 mod policy;
 mod settings;
 mod snapshot;

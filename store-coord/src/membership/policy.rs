@@ -40,6 +40,17 @@ pub trait Policy: Send + Sync + 'static {
     /// may have to wait for as long.
     fn record_validity(&self) -> Duration;
 
+    /// Whether a silent member ends its generation now, given whether the others `are_enough` for the next.
+    fn ends_on_silence(&self, are_enough: bool) -> bool;
+
+    /// `Some` if members stop their work whenever another may have their rank, as far as they can tell. A
+    /// generation then also waits for a member that was written off and is back, and the record lists the members
+    /// outside it, each until it has been silent for this long.
+    fn memory_of_outsiders(&self) -> Option<Duration>;
+
+    /// Whether members may differ in their greatest size. The greatest of those counts then.
+    fn takes_any_max(&self) -> bool;
+
     /// The outcome with which to close the membership now, if any. It must do no I/O.
     fn conclude(&self, tally: &Tally<'_>) -> Option<Outcome>;
 
@@ -52,6 +63,9 @@ pub trait Policy: Send + Sync + 'static {
 
     /// Is told of each ending that this member sees while the membership is open.
     fn on_ending(&self, generation: u64, cause: &str);
+
+    /// Is told who is silent in a generation that runs on, and with `None` that nobody is any longer.
+    fn on_silence(&self, generation: u64, cause: Option<&str>);
 }
 
 /// The policy of a plain [`Membership`](super::Membership), which is never closed.
@@ -73,6 +87,18 @@ impl Policy for Open {
         Duration::from_millis(250)
     }
 
+    fn ends_on_silence(&self, _: bool) -> bool {
+        true
+    }
+
+    fn memory_of_outsiders(&self) -> Option<Duration> {
+        None
+    }
+
+    fn takes_any_max(&self) -> bool {
+        false
+    }
+
     fn conclude(&self, _: &Tally<'_>) -> Option<Outcome> {
         None
     }
@@ -86,4 +112,6 @@ impl Policy for Open {
     }
 
     fn on_ending(&self, _: u64, _: &str) {}
+
+    fn on_silence(&self, _: u64, _: Option<&str>) {}
 }

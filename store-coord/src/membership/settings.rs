@@ -25,6 +25,10 @@ pub(super) struct Settings {
     pub(super) settle: Duration,
     pub(super) rejoin: Duration,
     pub(super) fixed_rank: Option<u32>,
+    /// Among members without a rank, the lower comes first.
+    pub(super) order: u32,
+    /// What a generation's record says of it, if this member is its rank 0.
+    pub(super) tag: String,
     pub(super) timeout: Duration,
     pub(super) policy: Arc<dyn Policy>,
 }
@@ -43,6 +47,8 @@ impl Settings {
             settle: Duration::from_secs(5),
             rejoin: Duration::from_secs(90),
             fixed_rank: None,
+            order: 0,
+            tag: String::new(),
             timeout: store.timeout(),
             policy: Arc::new(Open),
             store,
@@ -56,6 +62,14 @@ impl Settings {
             ttl_ms: self.ttl.as_millis() as u64,
             has_leases: self.has_leases,
         }
+    }
+
+    pub(super) fn agrees_with(&self, others: Terms) -> bool {
+        let max = match self.policy.takes_any_max() {
+            true => self.max,
+            false => others.max,
+        };
+        self.terms() == Terms { max, ..others }
     }
 
     pub(super) fn check(&self, store: &dyn Store) -> Result<()> {

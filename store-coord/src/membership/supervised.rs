@@ -5,13 +5,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::{Result, Store};
+use store_core::Result;
 
+use super::agreement::Agreement;
 pub use super::agreement::Outcome;
 use super::generation::Generation;
 use super::handle::Membership;
 use super::machine::Departure;
-use super::mailbox::shortened;
+use super::machine::timers::record_interval;
+use super::mailbox::{View, shortened};
+pub use super::monitor::{MemberStatus, Monitor};
 pub use super::policy::{Nouns, Policy, Tally};
 pub use super::snapshot::{Phase, SeatSnapshot, Snapshot, phases, remove};
 pub use super::task::Reopen;
@@ -20,28 +23,13 @@ pub use super::task::Reopen;
 #[derive(Debug)]
 pub struct Supervised(Membership);
 
-/// What a member knows now. Finding it out asks the store nothing.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct MemberStatus {
-    /// The size of this member's latest generation, and whether that still runs.
-    pub own_generation: Option<(u32, bool)>,
-    /// The size of the generation that is running, if one is.
-    pub running: Option<u32>,
-    /// The greatest size.
-    pub max_size: u32,
-    /// How many members wait for the next generation.
-    pub waiting: u32,
-    /// How many members of the latest generation have finished.
-    pub finished: u32,
-    /// Whether this member found the membership open.
-    pub has_taken_part: bool,
-    /// Whether other members had finished when this one came.
-    pub came_late: bool,
-    /// How the membership was closed, if it was.
-    pub outcome: Option<Outcome>,
-    /// For how long the store has not answered.
-    pub out_of_touch: Duration,
+/// What sets one member apart from the others.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// Among members without a rank the lower comes first, and labels break ties.
+    pub order: u32,
+    /// The record keeps the tag of the latest generation's rank 0, also once it is closed.
+    pub tag: String,
 }
 
 impl Supervised {
@@ -51,11 +39,15 @@ impl Supervised {
         mut membership: Membership,
         namespace: &str,
         policy: Arc<dyn Policy>,
+        profile: Profile,
         reopen: Reopen,
     ) -> Result<Self> {
         let settings = &mut membership.settings;
         settings.name.insert_str(0, namespace);
         (settings.timeout, settings.policy) = (Duration::MAX, policy);
+        (settings.order, settings.tag) = (profile.order, profile.tag);
+        // A member must be able to read the record a few times before its rank can be given away.
+        settings.rejoin = settings.rejoin.max(4 * record_interval(settings.ttl));
         settings.check(&*membership.store)?;
         membership.reopen = Some(reopen);
         Ok(Self(membership))
@@ -71,35 +63,9 @@ impl Supervised {
         self.0.progress().await
     }
 
-    /// What this member knows now.
-    pub fn status(&self) -> MemberStatus {
-        let view = self.0.mailbox.view.borrow();
-        MemberStatus {
-            own_generation: view
-                .place
-                .as_ref()
-                .map(|place| (place.size, place.is_live())),
-            running: view.running(),
-            max_size: self.0.settings.max,
-            waiting: view.waiting(),
-            finished: view.agreement().map_or(0, |agreement| agreement.finished),
-            has_taken_part: view.record.is_some(),
-            came_late: view.came_late == Some(true),
-            outcome: view.outcome.clone(),
-            out_of_touch: view
-                .last_contact
-                .map_or(Duration::ZERO, |last| last.elapsed()),
-        }
-    }
-
-    /// The handle that this member uses now.
-    pub fn store(&self) -> Arc<dyn Store> {
-        let view = self.0.mailbox.view.borrow();
-        Arc::clone(
-            view.record
-                .as_ref()
-                .map_or(&self.0.store, |(_, store)| store),
-        )
+    /// A view of what this member knows, which can be read during a join.
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(&self.0)
     }
 
     /// Adds to this member's seat in the generation that it was last given, for a [`Snapshot`].
@@ -107,29 +73,38 @@ impl Supervised {
         (self.0.mailbox.wishes).send_modify(|wishes| wishes.note = Some((self.0.given, note)));
     }
 
-    /// Says that this member's work is done, and ends when its generation does.
-    pub async fn finish(&self) {
-        let mailbox = Arc::clone(&self.0.mailbox);
-        mailbox
-            .wishes
-            .send_modify(|wishes| wishes.has_finished = true);
-        let place = mailbox.view.borrow().place.clone();
-        if let Some(place) = place {
-            Generation { place, mailbox }.ended().await;
-        }
+    /// Ends this member's generation for a `reason` that follows its name, as an orderly ending. The next
+    /// generation waits until this member has left.
+    pub fn give_notice(&self, reason: &str) {
+        (self.0.mailbox.wishes).send_modify(|wishes| wishes.notice = Some(shortened(reason)));
     }
 
-    /// After [`finish`](Self::finish), this just leaves. Before, it ends the generation for a `reason` that
-    /// follows the member's name, and also closes the membership if it `has_failed`.
+    /// Says that this member's work is done, and ends when the membership is closed or has gone on without it.
+    pub async fn finish(&self) {
+        let mailbox = &self.0.mailbox;
+        (mailbox.wishes)
+            .send_if_modified(|wishes| !std::mem::replace(&mut wishes.has_finished, true));
+        let is_over = |view: &View| {
+            let is_later = |record: &Agreement| record.number() > self.0.given;
+            view.stopped.is_some()
+                || view.outcome.is_some()
+                || view.agreement().is_some_and(is_later)
+        };
+        mailbox.until(|view| is_over(view).then_some(())).await;
+    }
+
+    /// Ends the generation for a `reason` that follows the member's name, and also closes the membership if it
+    /// `has_failed`. After [`finish`](Self::finish), a member that has not failed just leaves.
     pub async fn leave(&mut self, reason: &str, has_failed: bool) -> Result<()> {
         let has_finished = self.0.mailbox.wishes.borrow().has_finished;
         let departure = match (has_finished, has_failed) {
-            (true, _) => Departure::Leave,
-            (false, true) => Departure::Fail(shortened(reason)),
+            (_, true) => Departure::Fail(shortened(reason)),
+            (true, false) => Departure::Leave,
             (false, false) => Departure::Quit(shortened(reason)),
         };
         let departed = self.0.depart(departure).await;
         // If the membership is closed, there is nothing to leave.
-        self.status().outcome.map_or(departed, |_| Ok(()))
+        let is_closed = self.0.mailbox.view.borrow().outcome.is_some();
+        if is_closed { Ok(()) } else { departed }
     }
 }

@@ -32,6 +32,16 @@ pub(super) struct Task {
     place: Option<Arc<Place>>,
     /// The waits for keys, which are kept up from one pass to the next.
     waits: Vec<KeyWait>,
+    /// When the last request for the record that was answered was sent.
+    read_at: Option<Instant>,
+}
+
+/// Why the task needs another handle on its store.
+enum Interruption {
+    /// The store has lost its data.
+    Reset(Error),
+    /// The store has not answered for a `ttl`, and does answer on this new handle.
+    Reached(Arc<dyn Store>),
 }
 
 fn now() -> std::time::Instant {
@@ -51,8 +61,10 @@ impl Task {
     ) -> Self {
         let mut wishes = mailbox.wishes.subscribe();
         wishes.mark_changed();
+        let machine = Machine::new(settings.clone(), unique_number(), now());
+        mailbox.id.get_or_init(|| machine.id().to_owned());
         Self {
-            machine: Machine::new(settings.clone(), unique_number(), now()),
+            machine,
             liveness: Liveness::new(store, Keys::new(&settings.name).alive(), settings.ttl),
             settings,
             reopen,
@@ -60,14 +72,23 @@ impl Task {
             wishes,
             place: None,
             waits: Vec::new(),
+            read_at: None,
         }
     }
 
     pub(super) async fn run(mut self) {
         let result = 'life: {
-            while let Err(reset) = self.take_part().await {
-                if !self.reopen_store(reset).await {
-                    break 'life Ok(());
+            loop {
+                let taken_part = self.take_part().await;
+                self.liveness.note_lapse();
+                match taken_part {
+                    Ok(()) => break,
+                    Err(Interruption::Reached(store)) => drop(self.switch_to(store)),
+                    Err(Interruption::Reset(reset)) => {
+                        if !self.reopen_store(reset).await {
+                            break 'life Ok(());
+                        }
+                    }
                 }
             }
             loop {
@@ -83,7 +104,7 @@ impl Task {
     }
 
     /// Drives the machine for as long as it gives signs of life. It fails if the store must be opened again.
-    async fn take_part(&mut self) -> Result<()> {
+    async fn take_part(&mut self) -> Result<(), Interruption> {
         let (liveness, id) = (self.liveness.clone(), self.machine.id().to_owned());
         let beginning = async {
             loop {
@@ -93,14 +114,15 @@ impl Task {
                 }
             }
         };
-        let mut wishes = self.wishes.clone();
+        let (mut wishes, mut other_way) = (self.wishes.clone(), self.find_other_way().boxed());
         let heartbeat = tokio::select! {
             biased;
             begun = beginning => Some(begun),
             () = wishes.wait_for(is_departing).map(drop) => None,
+            store = &mut other_way => return Err(Interruption::Reached(store)),
         };
         let heartbeat = match heartbeat.transpose() {
-            Err(error) if self.can_reopen_after(&error) => return Err(error),
+            Err(error) if self.can_reopen_after(&error) => return Err(Interruption::Reset(error)),
             Err(error) => {
                 self.machine.fail(error, now());
                 return Ok(());
@@ -122,8 +144,46 @@ impl Task {
         tokio::select! {
             biased;
             never = beating => match never {},
-            driven = driving => driven,
+            driven = driving => driven.map_err(Interruption::Reset),
+            store = other_way => Err(Interruption::Reached(store)),
         }
+    }
+
+    /// Ends when a new handle reaches the store, after the old one has had no answer for a `ttl`. A host that has
+    /// vanished closes no connection, and its name may come back with another address.
+    fn find_other_way(&self) -> impl Future<Output = Arc<dyn Store>> + use<> {
+        let (reopen, ttl) = (self.reopen.clone(), self.settings.ttl);
+        let (mailbox, began) = (Arc::clone(&self.mailbox), Instant::now());
+        let due = move || {
+            mailbox
+                .view
+                .borrow()
+                .last_contact
+                .map_or(began, |last| last.max(began))
+                + ttl
+        };
+        async move {
+            let Some(reopen) = reopen else {
+                return pending().await;
+            };
+            loop {
+                sleep_until(due()).await;
+                if due() > Instant::now() {
+                    continue;
+                }
+                match reopen().await {
+                    Ok(store) if due() <= Instant::now() => return store,
+                    _ => sleep(look_interval(ttl)).await,
+                }
+            }
+        }
+    }
+
+    /// Gives the handle that was used so far.
+    fn switch_to(&mut self, store: Arc<dyn Store>) -> Arc<dyn Store> {
+        self.waits.clear();
+        self.machine.reopened(now());
+        std::mem::replace(&mut self.liveness.store, store)
     }
 
     fn can_reopen_after(&self, error: &Error) -> bool {
@@ -153,10 +213,8 @@ impl Task {
             () = wishes.wait_for(is_departing).map(drop) => return false,
             store = reopening => store,
         };
-        let lost = std::mem::replace(&mut self.liveness.store, store);
+        let lost = self.switch_to(store);
         tokio::spawn(async move { lost.close().await });
-        self.waits.clear();
-        self.machine.reopened(now());
         true
     }
 
@@ -174,6 +232,7 @@ impl Task {
             Action::Call { request, deadline } => {
                 let (mut wishes, is_taking_part) =
                     (self.wishes.clone(), self.machine.is_taking_part());
+                let record_sent = self.machine.is_asking_for_record().then(Instant::now);
                 let calling = async {
                     match deadline {
                         Some(deadline) => {
@@ -193,6 +252,7 @@ impl Task {
                     Some(Err(error)) if self.can_reopen_after(&error) => return Err(error),
                     Some(response) => {
                         self.note_contact(response.as_ref().err());
+                        self.read_at = record_sent.filter(|_| response.is_ok()).or(self.read_at);
                         self.machine.respond(response, now());
                         self.handle_events();
                     }
@@ -237,7 +297,13 @@ impl Task {
     fn handle_events(&mut self) {
         for event in self.machine.take_events() {
             match event {
-                Event::Record => self.publish(),
+                Event::Record => {
+                    self.note_reading();
+                    self.publish();
+                }
+                Event::Silence { number, cause } => {
+                    self.settings.policy.on_silence(number, cause.as_deref());
+                }
                 Event::Ending { number, cause } => self.settings.policy.on_ending(number, &cause),
                 Event::Seated { formed, rank } => {
                     self.place = (self.machine.agreement())
@@ -256,12 +322,24 @@ impl Task {
         }
     }
 
+    /// The machine is up to date with the record that was last read.
+    fn note_reading(&self) {
+        self.mailbox.view.send_if_modified(|view| {
+            view.read_at = self.read_at;
+            if self.place.as_ref().is_some_and(|place| place.is_live()) {
+                view.confirmed_at = self.read_at;
+            }
+            false
+        });
+    }
+
     fn publish(&self) {
         self.mailbox.view.send_modify(|view| {
+            view.tag = self.machine.tag().map(str::to_owned);
             (view.place, view.outcome) = (self.place.clone(), self.machine.outcome().cloned());
             if let Some(agreement) = self.machine.agreement() {
                 view.came_late.get_or_insert(agreement.finished > 0);
-                view.record = Some((agreement.clone(), Arc::clone(&self.liveness.store)));
+                view.record = Some((agreement.clone(), self.liveness.clone()));
             }
         });
     }

@@ -4,12 +4,12 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use store_core::{Bytes, Lease, Result, Store, StoreExt};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Look, look_interval};
 use crate::errors::invalid;
@@ -25,12 +25,13 @@ pub(crate) struct Liveness {
     pub(crate) prefix: String,
     pub(crate) ttl: Duration,
     own: watch::Sender<OwnSigns>,
+    beats: Arc<AtomicU64>,
 }
 
 /// How this process's own signs of life fare.
 #[derive(Clone, Copy, Default)]
 struct OwnSigns {
-    /// From then on, the one that is under way is late.
+    /// From then on, the next one is late.
     due: Option<Instant>,
     /// When the last one that was late got through.
     recovered: Option<Instant>,
@@ -44,7 +45,11 @@ impl OwnSigns {
 }
 
 /// A sign of life that has been given, and is still to be kept up.
-pub(crate) struct Heartbeat(Option<Lease>);
+pub(crate) enum Heartbeat {
+    Lease(Lease),
+    /// A key, whose write was sent at this time.
+    Key(Instant),
+}
 
 pub(crate) fn check_ttl(store: &dyn Store, ttl: Duration) -> Result<()> {
     let shortest = store.info().limits().min_lease_ttl.unwrap_or(SHORTEST_TTL);
@@ -64,6 +69,7 @@ impl Liveness {
             prefix,
             ttl,
             own: watch::Sender::default(),
+            beats: Arc::default(),
         }
     }
 
@@ -78,50 +84,61 @@ impl Liveness {
 
     pub(crate) async fn begin(&self, id: &str) -> Result<Heartbeat> {
         let Some(leasing) = self.store.as_leasing() else {
-            return self
-                .store
-                .set(&self.name(id), b"0")
-                .await
-                .map(|()| Heartbeat(None));
+            return self.beat(id).await;
         };
         loop {
             match leasing
                 .acquire_lease(&self.name(id), b"", self.lease_ttl())
                 .await?
             {
-                Some(lease) => return Ok(Heartbeat(Some(lease))),
+                Some(lease) => return Ok(Heartbeat::Lease(lease)),
                 // By our own earlier lease, which is about to end.
                 None => sleep(self.ttl / 20).await,
             }
         }
     }
 
+    async fn beat(&self, id: &str) -> Result<Heartbeat> {
+        let (sent, beats) = (Instant::now(), self.beats.fetch_add(1, Ordering::Relaxed));
+        let value = beats.to_string();
+        self.store.set(&self.name(id), value.as_bytes()).await?;
+        Ok(Heartbeat::Key(sent))
+    }
+
     /// Goes on through any failure. Dropping it releases the lease.
     pub(crate) async fn keep(&self, id: &str, mut heartbeat: Heartbeat) -> Infallible {
-        let mut beats = 0_u64;
-        self.own.send_replace(OwnSigns::default());
         loop {
-            let slack = match &heartbeat.0 {
-                Some(lease) => lease.lost().map(|()| Duration::ZERO).await,
-                None => sleep(self.ttl / 4).map(|()| self.ttl / 4).await,
+            // The store may have taken a key as soon as it was sent, however late its answer came.
+            let due = match heartbeat {
+                Heartbeat::Lease(_) => None,
+                Heartbeat::Key(sent) => Some(sent + self.ttl / 2),
             };
-            (self.own).send_modify(|own| own.due = Some(Instant::now() + slack));
-            beats += 1;
-            while let Err(error) = match heartbeat.0 {
-                Some(_) => self.begin(id).await.map(|again| heartbeat = again),
-                None => {
-                    self.store
-                        .set(&self.name(id), beats.to_string().as_bytes())
-                        .await
+            self.own.send_modify(|own| {
+                (own.recovered, own.due) = (own.last_lapse(Instant::now()), due);
+            });
+            match &heartbeat {
+                Heartbeat::Lease(lease) => {
+                    lease.lost().await;
+                    self.note_lapse();
                 }
-            } {
+                Heartbeat::Key(sent) => sleep_until(*sent + self.ttl / 4).await,
+            }
+            while let Err(error) = self.begin(id).await.map(|next| heartbeat = next) {
                 tracing::debug!("cannot give a sign of life: {error}");
                 sleep(look_interval(self.ttl) / 4).await;
             }
-            self.own.send_modify(|own| {
-                (own.recovered, own.due) = (own.last_lapse(Instant::now()), None);
-            });
         }
+    }
+
+    /// This process's sign of life has ended, or is no longer kept up.
+    pub(crate) fn note_lapse(&self) {
+        self.own.send_modify(|own| own.due = Some(Instant::now()));
+    }
+
+    /// Whether this process's sign of life has been late or missing at any time from `moment` on. An observer finds
+    /// it silent a third of a `ttl` after that at the soonest.
+    pub(crate) fn has_lapsed_since(&self, moment: Instant) -> bool {
+        self.own.borrow().last_lapse(Instant::now()) >= Some(moment)
     }
 
     /// Deletes what these have left in the store.

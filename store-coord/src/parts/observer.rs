@@ -86,6 +86,17 @@ impl Observer {
             .is_some_and(|(due, look)| look.began >= due.max(look.may_judge))
     }
 
+    /// Whether a process has lost its lease, or has left its key unchanged for half a `ttl`.
+    pub(crate) fn is_fading(&self, id: &str, ttl: Duration) -> bool {
+        let due = self.signs.get(id).and_then(|sign| sign.due);
+        due.zip(self.last_look)
+            .is_some_and(|(due, look)| due <= look.ended + ttl / 2)
+    }
+
+    pub(crate) fn has_looked_since(&self, moment: Instant) -> bool {
+        self.last_look.is_some_and(|look| look.began >= moment)
+    }
+
     /// Whether it has been in touch for a whole `ttl`, and then `longer`.
     pub(crate) fn was_in_touch(&self, longer: Duration) -> bool {
         self.last_look

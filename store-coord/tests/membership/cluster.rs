@@ -10,7 +10,7 @@ use store_coord::{Generation, Membership};
 use store_core::Error;
 use tokio::time::{Instant, sleep};
 
-use crate::world::{Health, Link, World};
+use test_support::world::{Health, Link, World};
 
 pub const TTL: Duration = Duration::from_secs(3);
 

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use crate::cluster::{Cluster, TTL};
 use crate::rules::pair;
 use crate::simulate;
-use crate::world::Health;
+use test_support::world::Health;
 
 const CALLS: u64 = 6;
 

@@ -3,26 +3,14 @@
 mod cluster;
 mod latecomers;
 mod rules;
-mod world;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use cluster::{Cluster, TTL};
 use fastrand::Rng;
+use test_support::world::{Health, simulate};
 use tokio::time::sleep;
-use world::Health;
-
-fn simulate(seeds: u64, scenario: impl AsyncFn(u64, &mut Rng)) {
-    for seed in 0..seeds {
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        let runtime = builder.enable_time().start_paused(true).build().unwrap();
-        let run = std::panic::AssertUnwindSafe(|| {
-            runtime.block_on(scenario(seed, &mut Rng::with_seed(seed)))
-        });
-        assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed}");
-    }
-}
 
 /// Often within a step or two of the protocol, and sometimes past a `ttl`.
 fn a_while(rng: &mut Rng) -> Duration {

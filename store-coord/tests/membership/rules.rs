@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::cluster::{Cluster, TTL};
 use crate::simulate;
-use crate::world::Health;
+use test_support::world::Health;
 
 pub async fn pair(cluster: &mut Cluster) -> [(Membership, Generation); 2] {
     let [mut first, mut second] = [(); 2].map(|()| cluster.membership().1);

@@ -1,18 +1,20 @@
 //! What the watcher decides: a function from the record, the answers and the signs of life, to the next record
 //! and a reason.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use super::formation::{Candidate, rank};
 use super::timers::restoration_time;
-use crate::membership::agreement::{Agreement, Formed, Seat, named};
-use crate::membership::answers::{Answers, Message};
+use crate::membership::agreement::{Agreement, Formed, Seat, Silence, named};
+use crate::membership::answers::{Answer, Answers, Message};
 use crate::membership::policy::Tally;
 use crate::membership::settings::Settings;
 
 /// The limit keeps the record small.
 const MOST_DEPARTED_RANGES: usize = 256;
+/// So does this one.
+pub(in crate::membership) const MOST_OUTSIDERS: usize = 32;
 
 /// All that a decision depends on.
 pub(super) struct Facts<'a> {
@@ -27,6 +29,10 @@ pub(super) struct Facts<'a> {
     pub seats: &'a [Option<Seat>],
     pub answers: &'a Answers,
     pub is_silent: &'a dyn Fn(&str) -> bool,
+    /// Whether a member has missed a sign of life, and may soon be silent.
+    pub is_fading: &'a dyn Fn(&str) -> bool,
+    /// Whether an outsider has been away for longer than the policy remembers it.
+    pub is_forgotten: &'a dyn Fn(&str) -> bool,
     /// Whether the watcher has been in touch with the store for two `ttl`s.
     pub is_long_in_touch: bool,
     /// When the watcher first saw this round.
@@ -99,7 +105,14 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
     (next.waiting, next.finished) = (candidates.len() as u32, finished.count() as u32);
     next.is_provisional &= !facts.is_long_in_touch;
     facts.note_departed(&conditions, &mut next);
-    facts.end_if_due(&conditions, &mut next);
+    let living = survivors.keys().copied();
+    let living = living.chain(candidates.iter().map(|candidate| candidate.member));
+    let living = HashSet::<_>::from_iter(living.filter(|member| !(facts.is_fading)(member)));
+    let are_enough = living.len() >= facts.settings.min as usize;
+    facts.end_if_due(&conditions, are_enough, &mut next);
+    next.terms.max = facts.greatest_size(&candidates);
+    next.stopping = facts.stopping(&conditions);
+    next.outsiders = facts.outsiders(&candidates, facts.seats.iter().flatten());
 
     let is_seated = |seat: &Seat| seat.member == facts.own_id;
     let outcome = facts.settings.policy.conclude(&Tally {
@@ -119,8 +132,8 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
     } else if next.running().is_some() {
         Reason::Running
     } else {
-        let ranked = rank(&candidates, facts.settings.max);
-        let reason = facts.readiness(&ranked, awaited, &conditions);
+        let ranked = rank(&candidates, next.terms.max, conditions.len());
+        let reason = facts.readiness(&ranked, awaited, &conditions, &next);
         if reason == Reason::Formed {
             list.extend(
                 ranked
@@ -131,8 +144,12 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
                 number: next.number().saturating_add(1),
                 list: facts.fresh.into(),
                 size: list.len() as u32,
+                tag: (ranked.first())
+                    .and_then(|first| facts.answer_of(first.member))
+                    .map_or_else(String::new, |answer| answer.tag.clone()),
             });
-            (next.finished, next.departed) = (0, Default::default());
+            (next.finished, next.departed, next.stopping) = (0, Default::default(), 0);
+            next.outsiders = facts.outsiders(&candidates, list.iter());
             next.begin_round(facts.fresh);
         }
         reason
@@ -195,8 +212,64 @@ impl Facts<'_> {
             label: &answer.label,
             claim: answer.fixed_rank.or(survivors.get(member).copied()),
             is_fixed: answer.fixed_rank.is_some(),
+            order: answer.order,
         });
         candidates.collect()
+    }
+
+    fn answer_of(&self, member: &str) -> Option<&Answer> {
+        match self.answers.last_of(member)? {
+            Message::Join(answer) => Some(answer),
+            Message::Finished | Message::Withdrawn => None,
+        }
+    }
+
+    /// While a generation runs, its members do not answer, and the record speaks for them.
+    fn greatest_size(&self, candidates: &[Candidate<'_>]) -> u32 {
+        let answers = (candidates.iter()).filter_map(|candidate| self.answer_of(candidate.member));
+        let seated = self.agreement.running().map(|_| self.agreement.terms.max);
+        let greatest = answers.map(|answer| answer.max).chain(seated).max();
+        let greatest = greatest.filter(|_| self.settings.policy.takes_any_max());
+        greatest.unwrap_or(self.settings.max).max(self.settings.min)
+    }
+
+    fn stopping(&self, conditions: &[Condition]) -> u32 {
+        let is_awaited = self.settings.policy.memory_of_outsiders().is_some();
+        let stopping = (0..).zip(conditions).filter(|(rank, condition)| {
+            is_awaited && **condition == Condition::Alive && self.agreement.has_lost(*rank)
+        });
+        stopping.count() as u32
+    }
+
+    /// The members that may yet answer a round, but for those in `seats`. Those who have answered come first.
+    fn outsiders<'a>(
+        &self,
+        candidates: &[Candidate<'_>],
+        seats: impl Iterator<Item = &'a Seat>,
+    ) -> Vec<String> {
+        if self.settings.policy.memory_of_outsiders().is_none() {
+            return Vec::new();
+        }
+        let mut seen = HashSet::<_>::from_iter(seats.map(|seat| &*seat.member));
+        if seen.is_empty() {
+            // Nobody asks before the first generation.
+            return Vec::new();
+        }
+        let earlier = (self.agreement.outsiders.iter()).filter(|id| !(self.is_forgotten)(id));
+        let earlier = earlier.chain(self.seats.iter().flatten().map(|seat| &seat.member));
+        let earlier = earlier
+            .map(String::as_str)
+            .filter(|member| matches!(self.answers.last_of(member), None | Some(Message::Join(_))));
+        let all = candidates
+            .iter()
+            .map(|candidate| candidate.member)
+            .chain(earlier);
+        let outside = all
+            .filter(|member| seen.insert(member))
+            .take(MOST_OUTSIDERS);
+        let mut outsiders = Vec::from_iter(outside.map(str::to_owned));
+        outsiders.sort_unstable();
+        outsiders
     }
 
     fn awaited(&self, survivors: &HashMap<&str, u32>) -> Unanswered {
@@ -230,7 +303,7 @@ impl Facts<'_> {
         }
     }
 
-    fn end_if_due(&self, conditions: &[Condition], next: &mut Agreement) {
+    fn end_if_due(&self, conditions: &[Condition], are_enough: bool, next: &mut Agreement) {
         let [silent, withdrawn, joining] =
             [Condition::Silent, Condition::Withdrawn, Condition::Joining].map(|wanted| {
                 let seats = (0..).zip(self.seats).zip(conditions);
@@ -243,13 +316,19 @@ impl Facts<'_> {
             });
         let (noun, ttl) = (self.settings.policy.nouns().member, self.settings.ttl);
         let have = if silent.len() == 1 { "has" } else { "have" };
-        for (lost, what) in [
-            (silent, format!("{have} been silent for {ttl:?}")),
-            (withdrawn, "left".into()),
-        ] {
-            if !lost.is_empty() {
-                let ranks = lost.iter().map(|(rank, _)| *rank);
-                next.lose(format!("{} {what}", named(noun, &lost)), ranks, self.fresh);
+        let silence = format!("{} {have} been silent for {ttl:?}", named(noun, &silent));
+        let runs_on = next.running().is_some()
+            && withdrawn.is_empty()
+            && joining.is_empty()
+            && !self.settings.policy.ends_on_silence(are_enough);
+        next.silence = (runs_on && !silent.is_empty()).then(|| Silence {
+            members: silent.len() as u32,
+            cause: silence.clone(),
+        });
+        let left = format!("{} left", named(noun, &withdrawn));
+        for (lost, cause) in [(silent, silence), (withdrawn, left)] {
+            if !lost.is_empty() && !runs_on {
+                next.lose(cause, lost.iter().map(|(rank, _)| *rank), self.fresh);
             }
         }
         if !joining.is_empty() {
@@ -270,12 +349,13 @@ impl Facts<'_> {
         list: &[Candidate<'_>],
         awaited: Unanswered,
         conditions: &[Condition],
+        next: &Agreement,
     ) -> Reason {
         let settings = self.settings;
         if list.len() < settings.min as usize {
             return Reason::TooFew;
         }
-        let is_full = list.len() == settings.max as usize;
+        let is_full = list.len() == next.terms.max as usize;
         let has_survivor = list.iter().any(|candidate| candidate.claim.is_some());
         let (most_answers, reached) = self.most_answers;
         let last_arrival = if list.len() > most_answers {
@@ -293,11 +373,8 @@ impl Facts<'_> {
                     settings.policy.record_validity(),
                 )
             }),
-            (awaited.survivors > 0 || (awaited.others > 0 && !is_full)).then_some((
-                Delay::Rejoin,
-                self.round_began,
-                settings.rejoin,
-            )),
+            (awaited.survivors > 0 || next.stopping > 0 || (awaited.others > 0 && !is_full))
+                .then_some((Delay::Rejoin, self.round_began, settings.rejoin)),
             (!is_full && !has_survivor).then_some((Delay::Settle, last_arrival, settings.settle)),
             (self.last_loss).map(|loss| (Delay::Restoration, loss, restoration_time(settings.ttl))),
         ];

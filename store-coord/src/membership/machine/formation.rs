@@ -8,10 +8,16 @@ pub(super) struct Candidate<'a> {
     /// The rank that it insists on, or else the one that it had in the last generation.
     pub(super) claim: Option<u32>,
     pub(super) is_fixed: bool,
+    pub(super) order: u32,
 }
 
-/// The list for up to `max` of the `candidates`, who are in the order in which they came.
-pub(super) fn rank<'a>(candidates: &[Candidate<'a>], max: u32) -> Vec<Candidate<'a>> {
+/// The list for up to `max` of the `candidates`, who are in the order in which they came. The last generation
+/// had the size `before`.
+pub(super) fn rank<'a>(
+    candidates: &[Candidate<'a>],
+    max: u32,
+    before: usize,
+) -> Vec<Candidate<'a>> {
     let claimed = candidates
         .iter()
         .filter_map(|candidate| candidate.claim)
@@ -33,8 +39,11 @@ pub(super) fn rank<'a>(candidates: &[Candidate<'a>], max: u32) -> Vec<Candidate<
             _ => newcomers.push(candidate),
         }
     }
+    newcomers.sort_by_key(|newcomer| newcomer.order);
     newcomers.truncate(max as usize - seats.iter().flatten().count());
-    newcomers.sort_by(|a, b| alphanumeric_sort::compare_str(a.label, b.label));
+    newcomers.sort_by(|a, b| {
+        (a.order.cmp(&b.order)).then_with(|| alphanumeric_sort::compare_str(a.label, b.label))
+    });
     let mut newcomers = newcomers.into_iter();
     let mut list = Vec::from_iter(
         seats
@@ -42,6 +51,10 @@ pub(super) fn rank<'a>(candidates: &[Candidate<'a>], max: u32) -> Vec<Candidate<
             .filter_map(|seat| seat.or_else(|| newcomers.next())),
     );
     list.extend(newcomers);
+    // A spare takes the rank that is free, whatever its order. Only a list that grows is put in order again.
+    if list.len() > before {
+        list.sort_by_key(|seated| seated.order);
+    }
     list
 }
 
@@ -49,18 +62,20 @@ pub(super) fn rank<'a>(candidates: &[Candidate<'a>], max: u32) -> Vec<Candidate<
 mod tests {
     use super::*;
 
-    /// A candidate is its label, with `=RANK` for a survivor and `!RANK` for a fixed rank.
-    fn ranked(candidates: &str, max: u32) -> String {
+    /// A candidate is its label, with `=RANK` for a survivor and `!RANK` for a fixed rank. `@ORDER` may follow.
+    fn ranked(candidates: &str, max: u32, before: usize) -> String {
         let candidates = candidates.split(' ').map(|text| {
+            let (text, order) = text.split_once('@').unwrap_or((text, "0"));
             let (label, claim) = text.split_once(['=', '!']).unwrap_or((text, ""));
             Candidate {
                 member: label,
                 label,
                 claim: claim.parse().ok(),
                 is_fixed: text.contains('!'),
+                order: order.parse().unwrap(),
             }
         });
-        let list = rank(&Vec::from_iter(candidates), max);
+        let list = rank(&Vec::from_iter(candidates), max, before);
         Vec::from_iter(list.iter().map(|candidate| candidate.label)).join(" ")
     }
 
@@ -76,7 +91,20 @@ mod tests {
             ("a!1 twin!1 b!0", 2, "b a"),
             ("a=7 b=0", 2, "b a"),
         ] {
-            assert_eq!(ranked(candidates, max), list, "{candidates}");
+            assert_eq!(ranked(candidates, max, 0), list, "{candidates}");
+        }
+    }
+
+    #[test]
+    fn orders_come_before_labels_and_move_no_survivor_for_a_spare() {
+        for (candidates, max, before, list) in [
+            ("a@2 c@0 b@1", 3, 0, "c b a"),
+            ("d@1 c@1 z@0", 3, 0, "z c d"),
+            ("a@2 b@1 c@0", 2, 0, "c b"),
+            ("a=0@0 c=2@2 spare@3", 3, 3, "a spare c"),
+            ("b=0@1 late@0", 2, 1, "late b"),
+        ] {
+            assert_eq!(ranked(candidates, max, before), list, "{candidates}");
         }
     }
 }

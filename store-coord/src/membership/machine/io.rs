@@ -18,6 +18,8 @@ pub(in crate::membership) struct Wishes {
     pub abort: Option<(u64, String)>,
     /// A generation, and what to add to this member's seat there.
     pub note: Option<(u64, serde_json::Value)>,
+    /// The member is about to go, for this reason. Its generation ends now, and the next waits until it has gone.
+    pub notice: Option<String>,
     /// The member is done, but goes on watching.
     pub has_finished: bool,
     pub departure: Option<Departure>,
@@ -96,6 +98,8 @@ pub(in crate::membership) enum Event {
     Record,
     /// That record has an ending that is new to this member.
     Ending { number: u64, cause: String },
+    /// The silent members of the generation that runs are others now, or none.
+    Silence { number: u64, cause: Option<String> },
     /// This member is in a new generation, of the record that the machine now has.
     Seated { formed: Formed, rank: u32 },
     /// This member's latest generation is over for it.

@@ -18,7 +18,7 @@ mod io;
 mod states;
 #[cfg(test)]
 mod tests;
-mod timers;
+pub(super) mod timers;
 mod watcher;
 
 use std::collections::VecDeque;
@@ -51,6 +51,8 @@ pub(super) struct Machine {
     record: Record<Agreement>,
     has_entered: bool,
     outcome: Option<Outcome>,
+    /// The tag of the latest generation.
+    tag: Option<String>,
     /// When the store was last found to have lost writes.
     last_loss: Option<Instant>,
     own_seat: Option<OwnSeat>,
@@ -94,6 +96,7 @@ impl Machine {
             record: Record::default(),
             has_entered: false,
             outcome: None,
+            tag: None,
             last_loss: None,
             own_seat: None,
             examined: String::new(),
@@ -120,6 +123,10 @@ impl Machine {
         self.outcome.as_ref()
     }
 
+    pub(super) fn tag(&self) -> Option<&str> {
+        self.tag.as_deref()
+    }
+
     /// Whether the member has yet to begin its departure, or to fail.
     pub(super) fn is_taking_part(&self) -> bool {
         matches!(self.state, State::Entering | State::Waiting | State::Seated)
@@ -127,6 +134,11 @@ impl Machine {
 
     pub(super) fn gives_signs_of_life(&self) -> bool {
         !matches!(self.state, State::Tidying { .. } | State::Stopped(_))
+    }
+
+    /// Whether the answer to the open request is the record.
+    pub(super) fn is_asking_for_record(&self) -> bool {
+        matches!(self.open, Some(Step::Record | Step::Change { .. }))
     }
 
     pub(super) fn take_events(&mut self) -> Vec<Event> {
@@ -213,7 +225,7 @@ impl Machine {
         }
     }
 
-    /// The member goes on with a new handle on a store that has lost its data.
+    /// The member goes on with a new handle, on a store that may have lost its data.
     pub(super) fn reopened(&mut self, now: Instant) {
         (self.observer, self.watcher) = (Observer::default(), None);
         self.abandon_pass(now);
@@ -336,6 +348,7 @@ impl Machine {
         match &found.outcome {
             Some(Outcome::Succeeded) if !self.settings.policy.is_repeatable() => {
                 self.outcome = Some(Outcome::Succeeded);
+                self.tag = found.formed.as_ref().map(|formed| formed.tag.clone());
                 self.fail(self.closed("has succeeded before"), now);
             }
             Some(_) => {
@@ -352,7 +365,7 @@ impl Machine {
                 self.clean_up(Request::DeletePrefix(self.keys.run(found.run)));
                 self.replace(found.bytes().clone(), again, Step::Record);
             }
-            None if found.terms == self.settings.terms() => self.adopt(found, now),
+            None if self.settings.agrees_with(found.terms) => self.adopt(found, now),
             None => {
                 let watcher = Vec::from_iter(found.watcher.clone());
                 self.call(Request::Look(watcher), Step::RivalsWatcher(found.into()));
@@ -398,6 +411,7 @@ impl Machine {
             self.state = State::Waiting;
         }
         self.outcome.clone_from(&self.record.outcome);
+        self.tag = (self.record.formed.as_ref()).map(|formed| formed.tag.clone());
         match &self.record.outcome {
             Some(Outcome::Succeeded) => {
                 return self.stop_following(self.closed("has succeeded"), now);
@@ -405,7 +419,7 @@ impl Machine {
             Some(Outcome::Failed(cause)) => {
                 return self.stop_following(self.closed(&format!("has failed: {cause}")), now);
             }
-            None if self.record.terms != self.settings.terms() => {
+            None if !self.settings.agrees_with(self.record.terms) => {
                 return self.stop_following(self.disagreement(self.record.terms), now);
             }
             None => {}
@@ -439,6 +453,11 @@ impl Machine {
         {
             let (number, cause) = (ending.number, ending.cause.clone());
             self.events.push(Event::Ending { number, cause });
+        }
+        if record.running().is_some() && before.silence != record.silence {
+            let cause = record.silence.as_ref().map(|silence| silence.cause.clone());
+            let number = record.number();
+            self.events.push(Event::Silence { number, cause });
         }
         if (&before.origin, before.restored) != (&record.origin, record.restored) {
             self.last_loss = Some(now);
@@ -510,6 +529,14 @@ impl Machine {
         if let State::Departing(departure) = &self.state {
             return self.depart(departure.clone(), now);
         }
+        if let (Some(what), Some(rank)) = (&self.wishes.notice, self.own_rank()) {
+            let (mut next, cause) = (
+                (*self.record).clone(),
+                format!("{} {what}", self.own_name()),
+            );
+            next.take_notice(cause, rank, &self.fresh());
+            return self.change(&self.record.clone(), next);
+        }
         let Some(own) = &mut self.own_seat else {
             return self.answer(now);
         };
@@ -553,6 +580,9 @@ impl Machine {
             round: self.record.round.clone(),
             label: self.settings.label.clone(),
             fixed_rank: self.settings.fixed_rank,
+            order: self.settings.order,
+            max: self.settings.max,
+            tag: self.settings.tag.clone(),
         }));
     }
 
@@ -706,10 +736,7 @@ impl Machine {
 /// A member's end.
 impl Machine {
     fn depart(&mut self, departure: Departure, now: Instant) {
-        let mut next = (*self.record).clone();
-        let seated = (self.own_seat.as_ref())
-            .filter(|own| own.number == next.number() && !next.has_lost(own.rank));
-        let rank = seated.map(|own| own.rank);
+        let (mut next, rank) = ((*self.record).clone(), self.own_rank());
         if let Departure::Quit(what) | Departure::Fail(what) = &departure {
             let name = rank.map_or_else(|| self.settings.label.clone(), |_| self.own_name());
             let (cause, fresh) = (format!("{name} {what}"), self.fresh());
@@ -833,6 +860,12 @@ impl Machine {
     fn fresh(&mut self) -> String {
         self.last_fresh = self.last_fresh.wrapping_add(1);
         format!("{:016x}", self.last_fresh)
+    }
+
+    /// This member's rank in the latest generation, unless that has lost it.
+    fn own_rank(&self) -> Option<u32> {
+        let own = self.own_seat.as_ref()?;
+        (own.number == self.record.number() && !self.record.has_lost(own.rank)).then_some(own.rank)
     }
 
     fn own_name(&self) -> String {

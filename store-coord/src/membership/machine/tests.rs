@@ -224,7 +224,10 @@ impl World {
                         self.wish(index, |wishes| wishes.join_after = Some(number));
                     }
                 }
-                Event::Record | Event::Ending { .. } | Event::Formed { .. } => {}
+                Event::Record
+                | Event::Ending { .. }
+                | Event::Silence { .. }
+                | Event::Formed { .. } => {}
             }
         }
     }

@@ -55,7 +55,7 @@ pub(super) fn retry_pause(ttl: Duration) -> Duration {
 }
 
 /// Most changes of the record wake its readers. For the others, such as a new spare, they read it this often.
-pub(super) fn record_interval(ttl: Duration) -> Duration {
+pub(in crate::membership) fn record_interval(ttl: Duration) -> Duration {
     (ttl / 4).min(Duration::from_millis(2500))
 }
 

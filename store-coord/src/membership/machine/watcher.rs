@@ -1,5 +1,6 @@
 //! What the elected member reads in each pass, and remembers between passes, so that it can decide.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use store_core::Result;
@@ -47,6 +48,8 @@ pub(super) struct Watcher {
     round: String,
     round_began: Instant,
     most_answers: (usize, Instant),
+    /// When each of the record's outsiders was last known to be alive, or else first seen there.
+    outsiders: HashMap<String, Instant>,
 }
 
 impl Watcher {
@@ -61,6 +64,7 @@ impl Watcher {
             round: String::new(),
             round_began: now,
             most_answers: (0, now),
+            outsiders: HashMap::new(),
         }
     }
 
@@ -125,7 +129,7 @@ impl Watcher {
 
     fn read_seats_if_due(&mut self, cx: &Context<'_>) -> Request {
         let list = seats_of(cx);
-        if list == self.seats_of && !(is_look_due(cx) && self.incomplete_since.is_some()) {
+        if list == self.seats_of && !(self.is_look_due(cx) && self.incomplete_since.is_some()) {
             return self.read_signs_if_due(cx);
         }
         self.reading = Reading::Seats;
@@ -134,11 +138,18 @@ impl Watcher {
     }
 
     fn read_signs_if_due(&mut self, cx: &Context<'_>) -> Request {
-        if !is_look_due(cx) {
+        if !self.is_look_due(cx) {
             return self.read_count(Reading::Count);
         }
         self.reading = Reading::Signs;
         Request::Look(self.members())
+    }
+
+    /// No generation forms on a look from before the last one ended: a member that was silent then may have come
+    /// back, found its generation running, and gone on with its work.
+    fn is_look_due(&self, cx: &Context<'_>) -> bool {
+        let interval = watchers_look_interval(cx.settings.ttl);
+        cx.observer.is_look_due(interval, cx.now) || !cx.observer.has_looked_since(self.round_began)
     }
 
     /// All members that are seated or want to be.
@@ -164,6 +175,13 @@ impl Watcher {
         fresh: &str,
         last_loss: Option<Instant>,
     ) -> Decision {
+        let is_alive = |id: &str| self.answers.last_of(id).is_some() && !cx.observer.is_silent(id);
+        let outsiders = cx.agreement.outsiders.iter().map(|id| {
+            let seen = self.outsiders.get(id).filter(|_| !is_alive(id));
+            (id.clone(), seen.copied().unwrap_or(cx.now))
+        });
+        self.outsiders = outsiders.collect();
+        let memory = cx.settings.policy.memory_of_outsiders().unwrap_or_default();
         let decision = decide(&Facts {
             now: cx.now,
             settings: cx.settings,
@@ -173,6 +191,10 @@ impl Watcher {
             seats: &self.seats,
             answers: &self.answers,
             is_silent: &|member| cx.observer.is_silent(member),
+            is_fading: &|member| cx.observer.is_fading(member, cx.settings.ttl),
+            is_forgotten: &|id| {
+                (self.outsiders.get(id)).is_some_and(|seen| cx.now - *seen > memory)
+            },
             is_long_in_touch: cx.observer.was_in_touch(cx.settings.ttl),
             round_began: self.round_began,
             most_answers: self.most_answers,
@@ -191,8 +213,4 @@ fn seats_of(cx: &Context<'_>) -> Option<(ListKeys, u64)> {
         .agreement
         .list_keys(cx.keys, cx.agreement.formed.as_ref()?);
     Some((list, cx.agreement.restored))
-}
-
-fn is_look_due(cx: &Context<'_>) -> bool {
-    (cx.observer).is_look_due(watchers_look_interval(cx.settings.ttl), cx.now)
 }

@@ -44,6 +44,7 @@ fn decided(situation: &str) -> String {
         number: 1,
         list: "list".into(),
         size: seats.len() as u32,
+        tag: String::new(),
     });
     if word("ended").or(word("lost")).is_some() {
         let lost = list("lost").into_iter().map(|rank| rank.parse().unwrap());
@@ -53,7 +54,7 @@ fn decided(situation: &str) -> String {
         Message::Join(Answer {
             round: round.into(),
             label: member.into(),
-            fixed_rank: None,
+            ..Answer::default()
         })
     };
     let messages = (list("old")
@@ -94,6 +95,8 @@ fn decided(situation: &str) -> String {
         seats: &seats,
         answers: &answers,
         is_silent: &|member| list("silent").contains(&member),
+        is_fading: &|member| list("silent").contains(&member),
+        is_forgotten: &|_| false,
         is_long_in_touch: true,
         round_began: start,
         most_answers: (list("join").len(), start),

@@ -14,15 +14,31 @@ use store_core::{Bytes, Error, ErrorKind, Leases, Result, Store, StoreInfo, asyn
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 
-#[derive(Clone, Default)]
+/// Runs a scenario for each of so many seeds, on a clock that jumps ahead.
+pub fn simulate(seeds: u64, scenario: impl AsyncFn(u64, &mut Rng)) {
+    for seed in 0..seeds {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_time().start_paused(true).build().unwrap();
+        let run = std::panic::AssertUnwindSafe(|| {
+            runtime.block_on(scenario(seed, &mut Rng::with_seed(seed)))
+        });
+        assert!(std::panic::catch_unwind(run).is_ok(), "seed {seed}");
+    }
+}
+
+/// What a [`World`] stores.
+#[derive(Clone, Debug, Default)]
 pub struct Data {
+    /// The values.
     pub keys: BTreeMap<String, Bytes>,
     /// The holder, who is also the token, and the end.
     leases: BTreeMap<String, (u64, Instant)>,
 }
 
+/// How a store, a link or a process fares.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Health {
+    /// Requests and replies pass.
     Up,
     /// Requests and replies wait, as those of a frozen process do.
     Stalled,
@@ -30,8 +46,12 @@ pub enum Health {
     Cut,
 }
 
+/// The store. It is meant for a runtime whose clock is paused.
+#[derive(Debug)]
 pub struct World {
+    /// What it holds.
     pub data: Mutex<Data>,
+    /// The health of all links at once.
     pub health: watch::Sender<Health>,
     /// While it is set, writes wait and reads pass.
     pub holds_writes: watch::Sender<bool>,
@@ -42,10 +62,13 @@ pub struct World {
     rng: Mutex<Rng>,
 }
 
+/// One handle's way to the store.
+#[derive(Debug)]
 pub struct Link {
     world: Arc<World>,
     /// Once it is stalled, the member is dead.
     pub process: watch::Sender<Health>,
+    /// The health of the network on this way.
     pub health: watch::Sender<Health>,
 }
 
@@ -53,6 +76,7 @@ pub struct Link {
 struct Client(Arc<Link>);
 
 impl World {
+    /// The `seed` decides the delays of requests and replies.
     pub fn new(seed: u64, has_leases: bool) -> Arc<Self> {
         Arc::new(Self {
             data: Mutex::default(),
@@ -65,6 +89,7 @@ impl World {
         })
     }
 
+    /// A new handle, and its link.
     pub fn connect(self: &Arc<Self>) -> (Arc<dyn Store>, Arc<Link>) {
         let link = Arc::new(Link {
             world: Arc::clone(self),
