@@ -10,7 +10,7 @@ use store_core::{Endpoint, Error, Result, StoreUrl};
 use crate::client::{Client, Protocol, ServerCalls, discover};
 use crate::env;
 use crate::host::{self, Host};
-use crate::server::{Linger, Server};
+use crate::server::{Linger, Server, ServerBuilder};
 use crate::store::TcpStore;
 use crate::tls::{Tls, TlsChoice};
 
@@ -27,6 +27,7 @@ struct Options {
     hosts: bool,
     bind: Option<SocketAddr>,
     linger: Option<Duration>,
+    server: ServerBuilder,
 }
 
 impl Options {
@@ -39,6 +40,15 @@ impl Options {
         let is_member = !url.is_visitor();
         let serve = url.bool_option("serve")?.unwrap_or(url.rank()? == Some(0));
         let bind = url.option("bind").map(|b| bind_address(b, endpoint.port()));
+        let mut server = Server::builder().mark(url.option("mark"));
+        for network in url
+            .option("allow")
+            .into_iter()
+            .flat_map(|all| all.split(','))
+        {
+            let refused = |error| bad_url("bad option allow").with_source(error);
+            server = server.allow(network).map_err(refused)?;
+        }
         let options = Self {
             protocol: Protocol::from_url(url)?,
             rank: url.rank()?.or_else(env::own_rank).filter(|_| is_member),
@@ -49,6 +59,7 @@ impl Options {
             bind: bind.transpose()?,
             linger: url.duration_option("linger")?,
             endpoint,
+            server,
         };
         if options.wait_for_workers && options.world_size.is_none() {
             return Err(bad_url("wait_for_workers=true needs world_size"));
@@ -82,7 +93,7 @@ async fn start(mut url: StoreUrl, options: Options, tls: Option<Tls>) -> Result<
     let endpoint = &options.endpoint;
     let server = match options.hosts {
         true => Some(
-            Server::builder()
+            (options.server.clone())
                 .serve_with(host::listen_for(endpoint, options.bind)?, tls.as_ref())?,
         ),
         false => None,

@@ -7,7 +7,9 @@ use bytes::Bytes;
 use super::backend::{Backend, Call, Execution, Origin};
 use super::output::SHARE_FROM;
 use crate::names::{JOIN_KEY, shown};
-use crate::{Command, Fields, Refused, Reply, Rules, Table, Waits, parse_counter};
+use crate::{
+    Caller, Command, Fields, Refused, Reply, Rules, SessionId, Table, Waits, parse_counter,
+};
 
 /// A shorter list of keys is as quick to look up as to compare with the last.
 const SHORTEST_REPEATED_LIST: usize = 2 << 10;
@@ -51,6 +53,22 @@ impl Local {
             last_values: None,
             longest_repeated: LARGEST_REPEATED.min(max_memory / REPEATED_SHARE),
         }
+    }
+
+    /// Stores an empty value under `key`, before there is any client. It does nothing if there is no room.
+    pub fn mark(&mut self, key: &[u8]) {
+        let set = Command::Set([key, b""].into_iter());
+        let (waits, removed) = (&mut Waits::default(), &mut Vec::new());
+        let _ = (self.table).apply(
+            Caller {
+                session: SessionId::Connection(0),
+                request: 0,
+            },
+            set,
+            Duration::ZERO,
+            waits,
+            removed,
+        );
     }
 
     /// Whether these are the keys of the reply that is kept, which are so all present.

@@ -108,6 +108,11 @@ impl ServerBuilder {
         Ok(self)
     }
 
+    pub(crate) fn mark(mut self, key: Option<&str>) -> Self {
+        self.settings.mark = key.map(str::to_owned);
+        self
+    }
+
     /// Demands mutual TLS, with these PEM files. Without this, the `TORCH_TCPSTORE_TLS_*` variables
     /// apply.
     #[must_use]

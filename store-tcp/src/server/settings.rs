@@ -15,6 +15,8 @@ pub(crate) struct Settings {
     pub(super) keepalive: Duration,
     /// If it is empty, all are admitted.
     pub(super) allowed: Vec<IpNet>,
+    /// A key that even the first client finds.
+    pub(super) mark: Option<String>,
 }
 
 impl Default for Settings {
@@ -30,6 +32,7 @@ impl Default for Settings {
             handshake_timeout: Duration::from_secs(10),
             keepalive: keepalive::DEFAULT_IDLE,
             allowed: Vec::new(),
+            mark: None,
         }
     }
 }

@@ -45,7 +45,11 @@ impl ServerState {
             Hello::ours(unique_number(), settings.limits),
             token_floor(SystemTime::now()),
         );
-        let backend = Local::new(settings.max_memory, settings.limits.value_len, floor);
+        let mut backend = Local::new(settings.max_memory, settings.limits.value_len, floor);
+        if let Some(key) = &settings.mark {
+            // Clients put a slash before each key.
+            backend.mark(format!("/{key}").as_bytes());
+        }
         Self::above(backend, None, &hello, settings, tls)
     }
 
