@@ -1,67 +1,226 @@
 //! One agent's part in a job.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use store_coord::supervised::{MemberStatus, Reopen, Supervised};
+use serde::Deserialize;
+use store_coord::supervised::{MemberStatus, Monitor, Profile, Reopen, Supervised};
 use store_coord::{Generation, Membership};
-use store_core::{Result, Store};
+use store_core::{Endpoint, Result, Store};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 
+use crate::attempt::Attempt;
+use crate::dial::{Dial, Offer};
+use crate::line::{Count, Line, Promise};
+use crate::meeting::meet;
 use crate::policy::{JobPolicy, NAMESPACE};
 use crate::report::Note;
 
+/// What an agent's command line says, beyond its membership.
+#[derive(Clone, Debug, Default)]
+pub struct JobSettings {
+    /// Whether the job may run again after it has succeeded. If not, it is refused.
+    pub is_repeatable: bool,
+    /// The lower comes first among the nodes.
+    pub node_rank: u32,
+    /// Stands for the command. The job's record keeps node 0's.
+    pub launch: String,
+    /// The time that workers get to end by themselves, once a node that gave notice has gone.
+    pub grace: Duration,
+    /// For how long an agent that has fallen silent is reckoned with. After that it counts as a newcomer.
+    pub memory: Duration,
+}
+
 /// One agent's part in a job.
-#[derive(Debug)]
-pub struct Job(Supervised);
+pub struct Job {
+    member: Supervised,
+    monitor: Monitor,
+    dial: Dial,
+    grace: Duration,
+    promise: Promise,
+    attempt: Option<Arc<Attempt>>,
+    note: Note,
+    /// What makes this agent's promises: on its last attempt's line, and while it waits, on the running one's.
+    promising: JoinSet<()>,
+    is_waiting: bool,
+}
 
 impl Job {
-    /// `membership` is named by the job's id. Unless it `is_repeatable`, a job that has succeeded is refused.
-    pub fn new(membership: Membership, reopen: Reopen, is_repeatable: bool) -> Result<Self> {
-        let policy = Arc::new(JobPolicy { is_repeatable });
-        Supervised::new(membership, NAMESPACE, policy, reopen).map(Self)
+    /// `membership` is named by the job's id.
+    pub fn new(
+        membership: Membership,
+        settings: JobSettings,
+        reopen: Reopen,
+        dial: Dial,
+    ) -> Result<Self> {
+        let JobSettings {
+            is_repeatable,
+            memory,
+            grace,
+            ..
+        } = settings;
+        let profile = Profile {
+            order: settings.node_rank,
+            tag: settings.launch,
+        };
+        let policy = Arc::new(JobPolicy {
+            is_repeatable,
+            memory,
+        });
+        let member = Supervised::new(membership, NAMESPACE, policy, profile, reopen)?;
+        Ok(Self {
+            monitor: member.monitor(),
+            member,
+            dial,
+            grace,
+            promise: Promise::default(),
+            attempt: None,
+            note: Note::default(),
+            promising: JoinSet::new(),
+            is_waiting: false,
+        })
     }
 
-    /// Waits for an attempt with this node in it, with no deadline.
+    /// Waits for an attempt with this node in it, with no deadline. Its last workers must have ended.
+    ///
+    /// Cancel safety: the node stays in line.
     pub async fn join(&mut self) -> Result<Generation> {
-        self.0.join().await
+        if !std::mem::replace(&mut self.is_waiting, true) {
+            if let Some(attempt) = self.attempt.clone() {
+                tokio::spawn(attempt.say(&[Count::Stopped]));
+            }
+            let (monitor, dial) = (self.monitor.clone(), Arc::clone(&self.dial));
+            (self.promising).spawn(attend_as_outsider(monitor, dial, self.promise.clone()));
+        }
+        self.member.join().await
+    }
+
+    /// Meets the other nodes of the `generation` that [`join`](Self::join) gave. Node 0 makes the `offer`. Workers
+    /// may start once this has succeeded.
+    ///
+    /// It fails as `InvalidArgument` if the job cannot work as it was launched. After any other failure, join again.
+    pub async fn begin(
+        &mut self,
+        generation: &Generation,
+        offer: Option<Offer>,
+    ) -> Result<Arc<Attempt>> {
+        self.promising.shutdown().await;
+        (self.is_waiting, self.attempt) = (false, None);
+        self.note = Note {
+            offer: offer.clone(),
+            ..Note::default()
+        };
+        // The others wait for this node, so its promise holds them all back.
+        self.promise.kept().await;
+        let (meeting, store) = meet(generation, offer, &self.dial).await?;
+        if generation.rank() == 0 {
+            self.note.server = Some(Endpoint::new(&*meeting.host, meeting.port).to_string());
+            self.member.set_note(serde_json::json!(self.note));
+        }
+        let line = store.map(|store| Line {
+            store,
+            ttl: self.monitor.ttl(),
+            promise: self.promise.clone(),
+            outsider: None,
+        });
+        let attempt = Attempt::new(generation, meeting, self.monitor.clone(), line, self.grace);
+        let attempt = Arc::clone(self.attempt.insert(Arc::new(attempt)));
+        self.promising.spawn(Arc::clone(&attempt).attend());
+        Ok(attempt)
     }
 
     /// What a join is waiting for, for people to read.
     pub async fn progress(&self) -> String {
-        self.0.progress().await
+        self.member.progress().await
     }
 
     /// What this agent knows now. It asks the store nothing.
     pub fn status(&self) -> MemberStatus {
-        self.0.status()
-    }
-
-    /// Whether this agent's workers should stop for another attempt: theirs has ended, or can grow.
-    pub fn should_restart(&self) -> bool {
-        let status = self.status();
-        status.own_generation.is_some_and(|(size, is_running)| {
-            let can_grow = size < status.max_size && status.waiting > 0 && status.finished == 0;
-            !is_running || can_grow
-        })
+        self.monitor.status()
     }
 
     /// The handle that this agent uses now.
     pub fn store(&self) -> Arc<dyn Store> {
-        self.0.store()
+        self.monitor.store()
     }
 
-    /// Says where this attempt's workers meet, and the first and the last rank of this node's, for the report.
-    pub fn set_note(&self, server: Option<String>, ranks: Option<(u32, u32)>) {
-        self.0.set_note(serde_json::json!(Note { server, ranks }));
+    /// Says which ranks this node's workers have, for the report.
+    pub fn set_ranks(&mut self, first: u32, last: u32) {
+        self.note.ranks = Some((first, last));
+        self.member.set_note(serde_json::json!(self.note));
     }
 
-    /// Says that this node's workers are done, and ends when the attempt does.
-    pub async fn finish(&self) {
-        self.0.finish().await;
+    /// Ends the attempt for a `reason` that follows the node's name, while this node's workers still run. The other
+    /// nodes leave theirs the grace, and the next attempt waits until this node has left.
+    pub fn give_notice(&self, reason: &str) {
+        self.member.give_notice(reason);
     }
 
-    /// After [`finish`](Self::finish), this just leaves. Before, it ends the attempt for a `reason` that follows
-    /// the node's name, and with `ends_job` also fails the job.
-    pub async fn leave(&mut self, reason: &str, ends_job: bool) -> Result<()> {
-        self.0.leave(reason, ends_job).await
+    /// Says that this node's workers are done, and ends when the job has, or has gone on without this node.
+    ///
+    /// Cancel safety: call it again, or leave.
+    pub async fn finish(&mut self) {
+        // A node that counts as gone must not count in a round too.
+        self.promising.shutdown().await;
+        if let Some(attempt) = self.attempt.clone() {
+            tokio::spawn(attempt.say(&[Count::Stopped, Count::Finished, Count::Gone]));
+        }
+        self.member.finish().await;
+    }
+
+    /// Ends the attempt for a `reason` that follows the node's name, and with `fails_job` also the job. After
+    /// [`finish`](Self::finish), a node that does not fail the job just leaves. Its workers must have ended.
+    pub async fn leave(&mut self, reason: &str, fails_job: bool) -> Result<()> {
+        self.promising.shutdown().await;
+        let telling = async {
+            if let Some(attempt) = self.attempt.clone() {
+                attempt.say(&[Count::Stopped, Count::Gone]).await;
+            }
+        };
+        tokio::join!(self.member.leave(reason, fails_job), telling).0
+    }
+}
+
+/// A spare makes promises too, if there are enough like it to replace the whole attempt.
+async fn attend_as_outsider(monitor: Monitor, dial: Dial, promise: Promise) {
+    let ttl = monitor.ttl();
+    loop {
+        sleep(4 * Line::tick(ttl)).await;
+        let (status, outsider) = (monitor.status(), monitor.id().map(str::to_owned));
+        let is_listed = outsider
+            .as_ref()
+            .is_some_and(|id| status.outsiders.contains(id));
+        if !is_listed || status.outsiders.len() as u32 + status.unlisted < status.sizes.0 {
+            continue;
+        }
+        let attending = async {
+            let offer = Note::deserialize(monitor.first_note().await.ok()?)
+                .ok()?
+                .offer?;
+            let (_, dialled) = offer.reach(&dial, Duration::MAX).await.ok()?;
+            let line = Line {
+                store: dialled.store,
+                ttl,
+                promise: promise.clone(),
+                outsider,
+            };
+            Some(line.attend(None).await)
+        };
+        let superseded = async {
+            while monitor.status().generation == status.generation {
+                sleep(4 * Line::tick(ttl)).await;
+            }
+        };
+        tokio::select! {
+            _ = attending => {}
+            () = superseded => {}
+        }
+    }
+}
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Job({:?})", self.member)
     }
 }

@@ -11,6 +11,8 @@ pub(crate) const NAMESPACE: &str = "torchrun/";
 pub(crate) struct JobPolicy {
     /// Whether the job may run again after it has succeeded.
     pub(crate) is_repeatable: bool,
+    /// For how long an agent that has fallen silent may still come back.
+    pub(crate) memory: Duration,
 }
 
 impl Policy for JobPolicy {
@@ -30,6 +32,20 @@ impl Policy for JobPolicy {
     /// for them.
     fn record_validity(&self) -> Duration {
         Duration::ZERO
+    }
+
+    /// Ending an attempt that none can follow gains nothing, and the silent node may be back in a moment.
+    fn ends_on_silence(&self, are_enough: bool) -> bool {
+        are_enough
+    }
+
+    fn memory_of_outsiders(&self) -> Option<Duration> {
+        Some(self.memory)
+    }
+
+    /// An operator that scales a job up gives its new nodes a greater maximum.
+    fn takes_any_max(&self) -> bool {
+        true
     }
 
     fn conclude(&self, tally: &Tally<'_>) -> Option<Outcome> {
@@ -57,6 +73,15 @@ impl Policy for JobPolicy {
 
     fn on_ending(&self, attempt: u64, cause: &str) {
         tracing::warn!("attempt {attempt} of the job has ended: {}", escaped(cause));
+    }
+
+    fn on_silence(&self, attempt: u64, cause: Option<&str>) {
+        match cause.map(escaped) {
+            Some(cause) => tracing::warn!(
+                "{cause}; attempt {attempt} goes on, since too few nodes are there for another"
+            ),
+            None => tracing::warn!("all nodes of attempt {attempt} are heard again"),
+        }
     }
 }
 
@@ -96,6 +121,7 @@ mod tests {
             };
             let outcome = JobPolicy {
                 is_repeatable: false,
+                memory: Duration::ZERO,
             }
             .conclude(&tally);
             assert!(

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use store_coord::supervised::{self, Outcome, Phase, Snapshot};
 use store_core::{Error, ErrorKind, Result, Store};
 
+use crate::dial::Offer;
 use crate::policy::NAMESPACE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -82,6 +83,9 @@ pub struct EndingReport {
 pub(crate) struct Note {
     pub(crate) server: Option<String>,
     pub(crate) ranks: Option<(u32, u32)>,
+    /// Spares find the attempt's line by node 0's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) offer: Option<Offer>,
 }
 
 /// What the keys of a job's workers start with, where they use the job's own store.

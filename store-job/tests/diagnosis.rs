@@ -5,7 +5,7 @@ use std::sync::Arc;
 use store_coord::Membership;
 use store_coord::supervised::Reopen;
 use store_core::{Registry, StoreExt};
-use store_job::{Diagnosis, Job};
+use store_job::{Diagnosis, Job, JobSettings, dial_tcp};
 use store_tcp::Server;
 use store_tcp::status::Status;
 
@@ -18,9 +18,9 @@ async fn every_absent_rank_is_named_however_scattered_the_waiting_ones_are() {
     let store = registry.open(&server.url()).await.unwrap();
     let reopen: Reopen = Arc::new(|| unreachable!("the store loses no data"));
     let membership = Membership::new(Arc::clone(&store), "job", 1..=1).unwrap();
-    let mut job = Job::new(membership, reopen, false).unwrap();
+    let mut job = Job::new(membership, JobSettings::default(), reopen, dial_tcp()).unwrap();
     job.join().await.unwrap();
-    job.set_note(None, Some((0, WORKERS - 1)));
+    job.set_ranks(0, WORKERS - 1);
 
     let mut waits = tokio::task::JoinSet::new();
     for rank in (0..WORKERS).step_by(2) {

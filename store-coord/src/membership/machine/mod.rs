@@ -743,8 +743,12 @@ impl Machine {
             // Neither a spare nor a member that was written off speaks for all.
             let speaks_for_all =
                 rank.is_some() || (self.own_seat.is_none() && next.running().is_none());
-            rank.iter()
-                .for_each(|rank| next.lose(cause.clone(), [*rank], &fresh));
+            match (rank, &self.wishes.notice) {
+                // The departure has overtaken the notice.
+                (Some(rank), Some(_)) => next.take_notice(cause.clone(), rank, &fresh),
+                (Some(rank), None) => next.lose(cause.clone(), [rank], &fresh),
+                (None, _) => {}
+            }
             if matches!(departure, Departure::Fail(_)) && speaks_for_all {
                 next.close(Outcome::Failed(cause), &fresh);
             }

@@ -1,0 +1,137 @@
+//! Finds a way to node 0, among the names and addresses that it offers.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use serde::{Deserialize, Serialize};
+use store_core::backend::Deadline;
+use store_core::{Endpoint, Error, ErrorKind, Registry, Result, Store};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout_at};
+
+/// The first host is tried alone for this long, since it usually works.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// Once one host has answered, those before it get this long.
+const WAIT_FOR_BETTER: Duration = Duration::from_millis(500);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// What node 0 has set up for an attempt.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Offer {
+    /// Its names and addresses, the best first.
+    pub hosts: Vec<String>,
+    /// Where the workers meet.
+    pub port: u16,
+    /// The port of the agents' own server, if node 0 can host one.
+    pub line: Option<u16>,
+    /// A random text, which that server has as a key.
+    pub id: String,
+}
+
+/// A connection to the agents' server.
+#[derive(Debug)]
+pub struct Dialled {
+    /// A handle on the server.
+    pub store: Arc<dyn Store>,
+    /// Where the server was found.
+    pub address: IpAddr,
+}
+
+/// Makes one try at a host and a port. It fails as `Unreachable` only if another try would not help.
+pub type Dial = Arc<dyn Fn(&str, u16) -> BoxFuture<'static, Result<Dialled>> + Send + Sync>;
+
+/// Dials over TCP.
+pub fn dial_tcp() -> Dial {
+    Arc::new(|host, port| connect(Endpoint::new(host, port)).boxed())
+}
+
+async fn connect(endpoint: Endpoint) -> Result<Dialled> {
+    let failed = |cause: io::Error| match cause.kind() {
+        io::ErrorKind::ConnectionRefused => Error::new(ErrorKind::Unreachable, cause.to_string()),
+        _ => Error::new(ErrorKind::Io, cause.to_string()),
+    };
+    // Opening a store would wait for a server to appear.
+    let probe = TcpStream::connect((endpoint.host(), endpoint.port())).await;
+    let address = probe
+        .and_then(|probe| probe.peer_addr())
+        .map_err(failed)?
+        .ip();
+    let mut registry = Registry::new();
+    store_tcp::register(&mut registry);
+    let url = format!("tcp://{endpoint}").parse::<store_core::StoreUrl>()?;
+    let store = registry.open_url(url.into_visitor()).await?;
+    Ok(Dialled { store, address })
+}
+
+impl Offer {
+    /// Connects through the host at `index`. The same address may lead to another machine from here.
+    pub(crate) async fn dial(&self, dial: &Dial, index: usize) -> Result<Dialled> {
+        let elsewhere = || Error::new(ErrorKind::Unreachable, "another server answers");
+        let (host, port) = self.hosts.get(index).zip(self.line).ok_or_else(elsewhere)?;
+        let dialling = async {
+            let dialled = dial(host, port).await?;
+            let is_ours = dialled.store.check(&[&self.id]).await?;
+            is_ours.then_some(dialled).ok_or_else(elsewhere)
+        };
+        let dialled = Deadline::after(DIAL_TIMEOUT).run(dialling).await;
+        dialled.unwrap_or_else(|| Err(Error::new(ErrorKind::Timeout, "no answer")))
+    }
+
+    /// Connects through the best host that works, and gives its index. While that may help, it begins anew for up
+    /// to `patience`. A failure is each host's, in words.
+    pub(crate) async fn reach(
+        &self,
+        dial: &Dial,
+        patience: Duration,
+    ) -> Result<(usize, Dialled), String> {
+        let deadline = Deadline::after(patience);
+        loop {
+            let failures = match self.try_all(dial).await {
+                Ok(reached) => return Ok(reached),
+                Err(failures) => failures,
+            };
+            let is_final = |(_, error): &(_, Error)| error.kind() == ErrorKind::Unreachable;
+            if deadline.has_passed() || failures.iter().all(is_final) {
+                let named =
+                    |(index, error): &(usize, _)| format!("{}: {error}", self.hosts[*index]);
+                return Err(Vec::from_iter(failures.iter().map(named)).join("; "));
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn try_all(&self, dial: &Dial) -> Result<(usize, Dialled), Vec<(usize, Error)>> {
+        let attempt = |index| self.dial(dial, index).map(move |dialled| (index, dialled));
+        let mut untried = (0..self.hosts.len()).map(attempt);
+        let mut open = FuturesUnordered::from_iter(untried.next());
+        let (mut best, mut failures) = (None::<(usize, Dialled)>, Vec::new());
+        let mut due = Instant::now() + HEAD_START;
+        loop {
+            match timeout_at(due, open.next()).await {
+                Ok(Some((index, Ok(dialled)))) => match &best {
+                    Some((better, _)) if *better < index => {}
+                    Some(_) => best = Some((index, dialled)),
+                    None => {
+                        (best, due) = (Some((index, dialled)), Instant::now() + WAIT_FOR_BETTER)
+                    }
+                },
+                Ok(Some((index, Err(error)))) => failures.push((index, error)),
+                Ok(None) => return best.ok_or(failures),
+                Err(_) if best.is_some() => return best.ok_or(failures),
+                Err(_) => due += DIAL_TIMEOUT,
+            }
+            let failed_before = |best| failures.iter().filter(|(index, _)| *index < best).count();
+            match &best {
+                Some((index, _)) if failed_before(*index) == *index => return best.ok_or(failures),
+                Some(_) => {}
+                None => open.extend(&mut untried),
+            }
+        }
+    }
+}
