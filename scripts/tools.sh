@@ -108,8 +108,23 @@ install_other_versions() {
 # Leaves empty the variable of each peer that only the full run installs, unless the caller has set it.
 do_without_other_versions() {
   local name
-  for name in RANKSTORE_TEST_{OLD_PYTHON,TLS_PYTHON,REDIS_6,ETCD_3_5,SLURM}; do
+  for name in RANKSTORE_TEST_{OLD_PYTHON,OLD_TORCHRUN,TLS_PYTHON,REDIS_6,ETCD_3_5,SLURM}; do
     export "$name=${!name:-}"
+  done
+}
+
+# As from_debian_suite, for a release that may be newer than this machine's: its programs use its own C library.
+from_debian_with_libc() {
+  local folder=$1 program name libraries loader
+  from_debian_suite "$@" libc6
+  libraries=$folder/root/usr/lib/$(uname -m)-linux-gnu
+  loader=$(echo "$libraries"/ld-linux*)
+  for program in "$folder"/root/usr/{bin,sbin}/*; do
+    # Slurm's daemons check their own names, to which Debian has added a suffix.
+    name=$(basename "$program" -wlm)
+    printf '#!/bin/sh\nexec "%s" --argv0 "$0" --library-path "%s" "%s" "$@"\n' \
+      "$loader" "$libraries:$libraries/slurm-wlm" "$program" >"$folder/bin/$name"
+    chmod +x "$folder/bin/$name"
   done
 }
 
@@ -117,10 +132,21 @@ install_slurm() {
   if [[ ! -v RANKSTORE_TEST_SLURM ]]; then
     export RANKSTORE_TEST_SLURM=
     if is_debian; then
-      once slurm from_debian_suite bookworm slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge \
-        libmunge2 libhwloc15 libnuma1 libgcrypt20 libgpg-error0
-      RANKSTORE_TEST_SLURM=$cache/slurm/root
+      once slurm-24.11 from_debian_with_libc trixie slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge \
+        libmunge2 libhwloc15 libnuma1 libgcrypt20 libgpg-error0 libgcc-s1 libudev1 libcap2 libpam0g libaudit1 \
+        libcap-ng0 libbz2-1.0 zlib1g liblz4-1 libxxhash0 libreadline8t64 libtinfo6 libdbus-1-3 libsystemd0
+      RANKSTORE_TEST_SLURM=$cache/slurm-24.11
     fi
+  fi
+}
+
+# The tests that have several hosts build their network with `ip`.
+install_iproute() {
+  PATH=$PATH:/usr/sbin:/sbin
+  if ! has ip && is_debian; then
+    once iproute2 from_debian_with_libc trixie iproute2 libbpf1 libelf1t64 libmnl0 libcap2 libselinux1 \
+      libpcre2-8-0 libzstd1 zlib1g
+    PATH=$PATH:$cache/iproute2/bin
   fi
 }
 
@@ -162,6 +188,18 @@ install_old_pytorch() {
       once pytorch-2.3 from_pypi 'torch==2.3.*' 'numpy<2'
     fi
     export RANKSTORE_TEST_OLD_PYTHON=$cache/pytorch-2.3/bin/python
+  fi
+}
+
+# The oldest whose torchrun loads plug-ins.
+install_oldest_torchrun() {
+  if [[ -z ${RANKSTORE_TEST_OLD_TORCHRUN:-} ]]; then
+    if has micromamba; then
+      once pytorch-2.6 from_conda python=3.11 pytorch-cpu=2.6 numpy
+    else
+      once pytorch-2.6 from_pypi 'torch==2.6.*' numpy
+    fi
+    export RANKSTORE_TEST_OLD_TORCHRUN=$cache/pytorch-2.6/bin/python
   fi
 }
 

@@ -6,8 +6,10 @@ use pyo3::prelude::*;
 use rankstore::backend::Deadline;
 use rankstore::{PrefixStore, Result};
 use store_coord::supervised::Outcome;
+use store_job::{JobSettings, Offer, dial_tcp};
 
 use crate::arguments::Timeout;
+use crate::attempt::Attempt;
 use crate::errors::{OrRaise, invalid};
 use crate::membership::{Generation, Membership, SharedMembership};
 use crate::session::Session;
@@ -18,6 +20,20 @@ pub(crate) struct Job {
     job: store_job::Job,
     member: Arc<SharedMembership>,
     session: Arc<Session>,
+}
+
+#[pyclass(frozen, get_all, module = "rankstore._native")]
+pub(crate) struct JobStatus {
+    is_full: bool,
+    max_nodes: u32,
+    is_orderly: bool,
+    silence: Option<String>,
+    is_closed: bool,
+    failure: Option<String>,
+    launch: Option<String>,
+    has_taken_part: bool,
+    came_late: bool,
+    seconds_out_of_touch: f64,
 }
 
 /// Gives `None` after `timeout`.
@@ -31,11 +47,17 @@ async fn within<T>(
 #[pymethods]
 impl Job {
     #[new]
+    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory))]
+    #[allow(clippy::too_many_arguments)] // The arguments are Python's keywords.
     fn new(
         py: Python<'_>,
         store: &Store,
         membership: &Membership,
         is_repeatable: bool,
+        node_rank: u32,
+        launch: String,
+        grace: Timeout,
+        memory: Timeout,
     ) -> PyResult<Self> {
         let url = store.connector.visitor_url().or_raise(py)?;
         let inner = membership.member.membership.claim()?.take();
@@ -44,66 +66,69 @@ impl Job {
             let url = url.clone();
             Box::pin(async move { rankstore::registry().open_url(url).await }) as _
         };
-        let job = store_job::Job::new(inner, Arc::new(reopen), is_repeatable).or_raise(py)?;
+        let settings = JobSettings {
+            is_repeatable,
+            node_rank,
+            launch,
+            grace: grace.0,
+            memory: memory.0,
+        };
+        let job = store_job::Job::new(inner, settings, Arc::new(reopen), dial_tcp());
         Ok(Self {
-            job,
+            job: job.or_raise(py)?,
             member: Arc::clone(&membership.member),
             session: Arc::clone(&membership.member.session),
         })
     }
 
     fn join(&mut self, py: Python<'_>, timeout: Timeout) -> PyResult<Option<Generation>> {
-        let generation = self
-            .session
-            .runner
-            .engine
-            .run(py, within(timeout, self.job.join()))?;
+        let engine = self.session.runner.engine;
+        let generation = engine.run(py, within(timeout, self.job.join()))?;
         Ok(generation.map(|generation| Generation {
             generation,
             member: Arc::clone(&self.member),
         }))
     }
 
+    fn begin(
+        &mut self,
+        py: Python<'_>,
+        generation: &Generation,
+        offer: Option<(Vec<String>, u16, Option<u16>, String)>,
+    ) -> PyResult<Attempt> {
+        let engine = self.session.runner.engine;
+        let offer = offer.map(|(hosts, port, line, id)| Offer {
+            hosts,
+            port,
+            line,
+            id,
+        });
+        let attempt = engine.run(py, self.job.begin(&generation.generation, offer))?;
+        Ok(Attempt { attempt, engine })
+    }
+
     fn progress(&self, py: Python<'_>) -> PyResult<String> {
-        self.session
-            .runner
-            .engine
-            .run(py, async { Ok(self.job.progress().await) })
+        let engine = self.session.runner.engine;
+        engine.run(py, async { Ok(self.job.progress().await) })
     }
 
-    #[getter]
-    fn running(&self) -> Option<u32> {
-        self.job.status().running
-    }
-
-    #[getter]
-    fn should_restart(&self) -> bool {
-        self.job.should_restart()
-    }
-
-    #[getter]
-    fn seconds_out_of_touch(&self) -> f64 {
-        self.job.status().out_of_touch.as_secs_f64()
-    }
-
-    #[getter]
-    fn has_succeeded(&self) -> bool {
-        self.job.status().outcome == Some(Outcome::Succeeded)
-    }
-
-    #[getter]
-    fn has_taken_part(&self) -> bool {
-        self.job.status().has_taken_part
-    }
-
-    #[getter]
-    fn came_late(&self) -> bool {
-        self.job.status().came_late
-    }
-
-    #[getter]
-    fn is_closed(&self) -> bool {
-        self.job.status().outcome.is_some()
+    fn status(&self) -> JobStatus {
+        let status = self.job.status();
+        JobStatus {
+            is_full: status.is_running && status.size >= status.sizes.1 && status.silence.is_none(),
+            max_nodes: status.sizes.1,
+            is_orderly: status.is_orderly,
+            silence: status.silence.map(|(_, cause)| cause),
+            is_closed: status.outcome.is_some(),
+            failure: match status.outcome {
+                Some(Outcome::Failed(cause)) => Some(cause),
+                _ => None,
+            },
+            launch: status.tag,
+            has_taken_part: status.has_taken_part,
+            came_late: status.came_late,
+            seconds_out_of_touch: status.out_of_touch.as_secs_f64(),
+        }
     }
 
     fn store(&self, prefix: &str) -> Store {
@@ -111,24 +136,21 @@ impl Job {
             .view(Arc::new(PrefixStore::new(prefix, self.job.store())))
     }
 
-    fn set_note(&self, server: Option<String>, ranks: Option<(u32, u32)>) {
-        self.job.set_note(server, ranks);
+    fn set_ranks(&mut self, first: u32, last: u32) {
+        self.job.set_ranks(first, last);
     }
 
-    fn finish(&self, py: Python<'_>, timeout: Timeout) -> PyResult<bool> {
-        let finishing = async {
-            Ok(Deadline::after(timeout.0)
-                .run(self.job.finish())
-                .await
-                .is_some())
-        };
-        self.session.runner.engine.run(py, finishing)
+    fn give_notice(&self, reason: &str) {
+        self.job.give_notice(reason);
     }
 
-    fn leave(&mut self, py: Python<'_>, reason: &str, ends_job: bool) -> PyResult<()> {
-        self.session
-            .runner
-            .engine
-            .run(py, self.job.leave(reason, ends_job))
+    fn finish(&mut self, py: Python<'_>, timeout: Timeout) -> PyResult<bool> {
+        let finishing = async { Ok(Deadline::after(timeout.0).run(self.job.finish()).await) };
+        Ok(self.session.runner.engine.run(py, finishing)?.is_some())
+    }
+
+    fn leave(&mut self, py: Python<'_>, reason: &str, fails_job: bool) -> PyResult<()> {
+        let engine = self.session.runner.engine;
+        engine.run(py, self.job.leave(reason, fails_job))
     }
 }

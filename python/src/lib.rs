@@ -3,6 +3,7 @@
 #![cfg(feature = "module")]
 
 mod arguments;
+mod attempt;
 mod call;
 mod engine;
 mod errors;
@@ -46,10 +47,11 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        attempt::Attempt,
         call::{Call, Wakeups},
         fan_in::{Collected, FanIn, RoundResult, collect_round},
         group::{Group, join_group},
-        job::Job,
+        job::{Job, JobStatus},
         lease::{Lease, Leases},
         ledger::Ledger,
         membership::{Generation, Membership},
@@ -57,7 +59,7 @@ mod _native {
         run_command, schemes,
         store::{Store, open, open_async, unpickle_store},
         torch::{
-            check_names, hosted_port, leave, open_as, peek, place, prefixed, seconds,
+            check_names, hosted_port, interfaces, leave, open_as, peek, place, prefixed, seconds,
             timeout_seconds, wait_names,
         },
         url::Url,

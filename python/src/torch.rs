@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nix::net::if_::InterfaceFlags;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use rankstore::{Bytes, TcpStore};
@@ -63,6 +64,20 @@ pub(crate) fn prefixed(py: Python<'_>, store: &Store, prefix: &str) -> PyResult<
 pub(crate) fn hosted_port(store: &Store) -> Option<u16> {
     let session = store.connector.open_session()?;
     Some(session.store.backend::<TcpStore>()?.hosted_addr()?.port())
+}
+
+/// Each address of this machine's interfaces that are up, after its interface's name.
+#[pyfunction]
+pub(crate) fn interfaces() -> PyResult<Vec<(String, String)>> {
+    let all = nix::ifaddrs::getifaddrs().map_err(std::io::Error::from)?;
+    let up = all.filter(|found| found.flags.contains(InterfaceFlags::IFF_UP));
+    let addresses = up.filter_map(|found| {
+        let address = found.address?;
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().to_string());
+        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip().to_string());
+        Some((found.interface_name, v4.or(v6)?))
+    });
+    Ok(addresses.collect())
 }
 
 /// Closes the store. A host serves only the clients that it has, and for no longer than `linger`.

@@ -7,18 +7,20 @@ import time
 import uuid
 
 import pytest
+from hosts import Network
 from support import Child, eventually, reserve_port
 
 # PyTorch's client makes a reverse DNS query for each connection.
 os.environ.update(RES_OPTIONS="attempts:0", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
+ALL = ["*"]
 # The tests that --quick leaves out. A name without parameters stands for all of them.
 SLOW = {
     "test_asyncio.py": [
         "test_a_thousand_cancelled_pops_lose_no_item[etcd]",
         "test_ten_thousand_tasks_wait_without_a_thread",
     ],
-    "test_deployment.py": ["test_kubernetes", "test_slurm"],
+    "test_deployment.py": ["test_kubernetes"],
     "test_environment.py": [
         "test_an_init_method_takes_its_rank_from_slurm_or_mpi_and_rank_0_hosts",
     ],
@@ -31,6 +33,7 @@ SLOW = {
         "test_rankstore_env[True]",
         "test_split_group_clones_the_store",
     ],
+    "test_launches.py": ALL,
     "test_loader.py": [
         "test_killed_on_two_ranks_and_resumed_on_three_it_sees_each_sample_once",
         "test_it_removes_its_keys_and_those_of_a_killed_run",
@@ -40,6 +43,12 @@ SLOW = {
         "test_the_loaders_page",
         "test_the_packages_page",
     ],
+    "test_run.py": [
+        "test_a_launch_that_cannot_work_says_what_to_write",
+        "test_a_line_for_one_node_needs_no_port_and_says_where_its_store_is",
+        "test_it_names_the_pytorch_that_it_needs",
+    ],
+    "test_slurm.py": ALL,
     "test_store.py": ["test_the_stubs_are_shipped_and_match_the_module"],
     "test_torch_store.py": [
         "test_random_calls_give_what_tcpstore_gives[etcd-False]",
@@ -54,9 +63,9 @@ SLOW = {
         "test_ddp_ends_with_the_same_weights_through_a_kill_a_freeze_and_a_restarted_store",
         "test_groups_and_loaders_need_no_job_store_once_their_workers_run",
         "test_jobs_without_an_id_take_turns_and_their_workers_get_a_fresh_url",
-        "test_losing_the_node_that_hosts_ends_the_job",
         "test_on_a_free_port_either_the_agent_or_worker_0_hosts",
         "test_status_names_the_node_that_is_missing_and_then_the_rank",
+        "test_the_job_ends_if_the_node_that_hosts_does_not_come_back",
         "test_workers_outlast_a_store_that_comes_back_empty",
         "test_workers_train_through_a_relay_in_each_agent",
     ],
@@ -68,7 +77,7 @@ def pytest_addoption(parser):
 
 
 def names_of(item):
-    return {f"{item.path.name}::{name}" for name in (item.name, item.originalname)}
+    return {f"{item.path.name}::{name}" for name in (item.name, item.originalname, *ALL)}
 
 
 # It comes first, to see the tests that -k will leave out.
@@ -92,8 +101,29 @@ def spawn():
         return children[-1]
 
     yield start
+    # All at once, since an agent that is stopped waits for the others' workers.
+    for child in children:
+        child.process.terminate()
     for child in children:
         child.kill()
+
+
+@pytest.fixture
+def network(spawn, tmp_path, monkeypatch):
+    # gloo must find its own way there, as it has to for users.
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    with contextlib.closing(Network(spawn, tmp_path)) as network:
+        yield network
+
+
+@pytest.fixture
+def torchrun(tmp_path, monkeypatch):
+    """Puts one on the path that runs this Python."""
+    script = tmp_path / "bin" / "torchrun"
+    script.parent.mkdir()
+    script.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m torch.distributed.run "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(script.parent), prepend=":")
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def test_groups_and_loaders_need_no_job_store_once_their_workers_run(job, restar
 
 
 def test_a_newcomer_grows_the_job_a_signalled_node_goes_and_a_spare_ends_well(job, url_of):
-    job.url, flags = url_of("tcp"), "--nnodes 1:2 --rdzv-id job-7"
+    job.url, flags = url_of("tcp"), "--nnodes 1:2 --rdzv-id job-7 --shutdown-timeout 1"
     # Nobody is found silent in this test's time.
     conf = "ttl=1h,last_call_timeout=0"
     first = job.agent(flags, conf=conf)
@@ -233,10 +233,11 @@ def test_the_same_line_as_under_c10d_needs_no_server(job, port):
     assert agents[0].errors().count("unknown to rankstore") == 1 and "colour" in agents[0].errors()
 
 
-def test_losing_the_node_that_hosts_ends_the_job(job, port):
+def test_the_job_ends_if_the_node_that_hosts_does_not_come_back(job, port):
     job.url = f"tcp://127.0.0.1:{port}"
     host, other = [
-        job.agent("--nnodes 1:2", node=node, conf=f"ttl=3,is_host={2 - node}") for node in (1, 2)
+        job.agent("--nnodes 1:2", node=node, conf=f"ttl=3,join_timeout=20,is_host={2 - node}")
+        for node in (1, 2)
     ]
     assert places([host, other]) == ["0/2", "1/2"]
     host.process.kill()

@@ -31,6 +31,13 @@ pub enum Command {
         after_help = "Each flag can also be a variable: RANKSTORE_MAX_MEMORY for --max-memory, and so on."
     )]
     Serve(Box<Serve>),
+    /// Run torchrun on rankstore, with any of its flags; it needs the Python package
+    #[command(disable_help_flag = true)]
+    Run {
+        /// torchrun's flags, the script and its arguments
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     #[command(flatten)]
     Data(Data),
     #[command(flatten)]

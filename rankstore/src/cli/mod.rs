@@ -17,7 +17,7 @@ use std::ffi::OsString;
 
 use tracing_subscriber::EnvFilter;
 
-use crate::Registry;
+use crate::{Error, ErrorKind, Registry};
 use args::{Args, Command};
 use exit::{Answer, Failure};
 
@@ -54,6 +54,11 @@ fn run(registry: &Registry, args: Args) -> Result<Answer, Failure> {
     let outcome = runtime.block_on(async {
         match args.command {
             Command::Serve(serve) => serve::run(registry, *serve, args.timeout).await,
+            Command::Run { .. } => {
+                let message = "`run` needs Python: use the command that `pip install` of the rankstore package \
+                               gives, in the environment that has PyTorch, with `run` as its first word";
+                Err(Error::new(ErrorKind::InvalidArgument, message).into())
+            }
             Command::Status { server, job, json } => {
                 status::run(registry, &server, job.as_deref(), json, args.timeout).await
             }

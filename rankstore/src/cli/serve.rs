@@ -213,13 +213,24 @@ pub fn resolve(what: &str, text: &str, scheme: &str) -> Result<Vec<SocketAddr>> 
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
+    // A batch script has it ignored, so that the server outlasts a scheduler's signal to the whole job.
+    let terminate = Some(SignalKind::terminate()).filter(|kind| !is_ignored(kind.as_raw_value()));
+    let mut terminate = terminate.map(signal).transpose()?;
     Ok(async move {
+        let terminated = async { terminate.as_mut()?.recv().await };
         tokio::select! {
             _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            Some(()) = terminated => {}
         }
     })
+}
+
+#[cfg(unix)]
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
 #[cfg(not(unix))]

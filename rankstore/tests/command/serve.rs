@@ -51,6 +51,31 @@ fn it_ends_cleanly_on_sigint_and_sigterm() {
 }
 
 #[test]
+fn it_outlasts_a_sigterm_that_its_parent_ignores() {
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", r#"trap '' TERM; exec "$@""#, "sh"]);
+    shell.arg(rankstore!().get_program());
+    let served = Served::by(shell);
+    served.process.signal(Signal::TERM);
+    let added = rankstore!()
+        .args(["--timeout=20s", "add", &served.url, "n", "1"])
+        .output();
+    assert_eq!(added.unwrap().stdout, b"1\n");
+    served.process.signal(Signal::INT);
+    assert_eq!(served.process.finish().0.code(), Some(0));
+}
+
+#[test]
+fn run_says_that_it_needs_the_python_package() {
+    let output = rankstore!()
+        .args(["run", "--nnodes", "2", "train.py"])
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("`pip install`"));
+}
+
+#[test]
 fn a_stopped_server_times_every_call_out_and_then_goes_on() {
     let served = Served::by(rankstore!());
     patiently(async {

@@ -1,12 +1,8 @@
-"""One agent's side of the job, as torchrun asks for it."""
+"""One agent's attempts, as torchrun and our agent ask for them."""
 
 import atexit
-import contextlib
-import json
 import os
-import time
-import uuid
-from datetime import timedelta
+from collections.abc import Iterable
 from typing import Any
 
 from torch.distributed.elastic import rendezvous
@@ -16,70 +12,42 @@ from rankstore import _native
 from rankstore._native import Url
 
 from .._attempt import SERVER_VARIABLE
-from .agent_store import AgentStore
-from .settings import Settings, bracketed, log
-from .worker_server import WorkerServer, is_hosted_by_agent
+from .._store import Store
+from . import addresses, plain
+from .attempt_servers import AttemptServers
+from .job_store import JobStore
+from .launch import Launch
+from .member import Member
+from .pauser import Pauser
+from .settings import Settings, is_hosted_by_agent, log
 
-_UNNAMED = "none"
-# An agent that hosts the store says so here.
-_HOSTED = "torchrun/hosted"
-# The options that describe this agent, and so must not reach its workers.
-_AGENT_OPTIONS = ("serve", "bind", "linger", "rank", "world_size", "wait_for_workers")
-_FIRST_REPORT = 10.0
-_RAREST_REPORT = 600.0
-# How often a wait looks at its deadline and at the store's health, in seconds.
-_LOOK = 0.5
-_TIME_TO_RESUME = 2.0
-
-
-def _open(settings: Settings) -> rankstore.Store:
-    url = settings.url
-    may_host = settings.hosts_if_free or url.options.get("serve") == "true"
-    if may_host and "linger" not in url.options:
-        # A host that has finished serves for as long as the others need.
-        url = url.with_options(linger="none")
-    if settings.hosts_if_free:
-        # Hosting fails if a server is there, or another agent of this machine was quicker.
-        with contextlib.suppress(rankstore.StoreIOError):
-            return rankstore.open(str(url.with_options(serve="true")), settings.read_timeout)
-    return rankstore.open(str(url), settings.read_timeout)
+# torchrun's default, for an agent that does not tell us its own.
+_EXIT_BARRIER_TIMEOUT = 300.0
 
 
 class Handler(rendezvous.RendezvousHandler):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        try:
-            self._store = _open(settings)
-            self._is_host = _native.hosted_port(self._store) is not None
-            if self._is_host:
-                self._store.set(_HOSTED, "")
-            self._is_store_on_an_agent = self._store.check([_HOSTED])
-        except (ConnectionError, TimeoutError) as error:
-            raise rendezvous.RendezvousConnectionError(str(error)) from None
-        self._job = self._new_job()
-        self._agent_store: AgentStore | None = None
-        self._server: WorkerServer | None = None
+        # Our agent replaces it, before the first attempt.
+        self.launch = Launch(settings.run_id)
+        # What the workers of this attempt get, beyond torchrun's own.
+        self.variables: dict[str, str] = {}
+        self._settings, self._store = settings, JobStore(settings)
+        self._environment = plain.Environment()
+        self._joined: Member | None = None
+        self._attempt: _native.Attempt | None = None
+        self._servers: AttemptServers | None = None
         self._relay: _native.Relay | None = None
-        self._has_left = self._has_finished = False
-        self._store_missed_since: float | None = None
-        if settings.max_restarts == 0 and settings.min_nodes < settings.max_nodes:
-            self._warn_of_no_restarts()
-        # torchrun skips `shutdown` after a signal.
-        atexit.register(self._leave, "was stopped", ends_job=False)
+        self._pauser: Pauser | None = None
+        self._has_finished = self._was_signalled = self._has_left = self._is_superseded = False
+        # A stock agent skips `shutdown` after a signal.
+        atexit.register(self._leave_after_signal)
 
-    def _new_job(self) -> _native.Job:
-        settings = self._settings
-        membership = rankstore.Membership(
-            self._store,
-            settings.run_id,
-            settings.min_nodes,
-            settings.max_nodes,
-            ttl=settings.ttl,
-            label=settings.label,
-            settle=settings.last_call_timeout,
-            rejoin=settings.rejoin,
-        )
-        return _native.Job(self._store, membership, settings.run_id == _UNNAMED)
+    @property
+    def _member(self) -> Member:
+        self._joined = self._joined or Member(self._settings, self._store, self.launch)
+        return self._joined
+
+    # What torchrun asks of any backend.
 
     def get_backend(self) -> str:
         return "rankstore"
@@ -92,178 +60,148 @@ class Handler(rendezvous.RendezvousHandler):
         return is_hosted_by_agent()
 
     def is_closed(self) -> bool:
-        return self._job.is_closed
+        return self._joined is not None and self._joined.job.status().is_closed
 
     def set_closed(self) -> None:
-        self._leave("closed the job", ends_job=True)
+        self._leave("closed the job", fails_job=not self._has_finished)
 
     def shutdown(self) -> bool:
-        return self._leave("has failed", ends_job=True)
+        if self._was_signalled:
+            return self._leave_after_signal()
+        return self._leave("has failed", fails_job=not self._has_finished)
 
     def num_nodes_waiting(self) -> int:
-        has_guessed = self._agent_store is not None and self._agent_store.has_guessed
-        return int(self._job.should_restart or has_guessed or self._has_lost_its_host())
+        if self._pauser is not None and self._pauser.is_pausing:
+            self._member.check_host()
+        return int(self._is_superseded or bool(self._attempt and self._attempt.should_restart()))
 
     def next_rendezvous(self) -> Any:
+        self._stop_pauser()
+        self._attempt, self._is_superseded = None, False
         while True:
-            generation = self._join()
-            # Only now have the workers of all nodes stopped using the last server.
-            if self._server is not None:
-                self._server.stop()
-            self._server = WorkerServer(self._settings.local_addr) if generation.rank == 0 else None
+            generation = self._member.join()
             try:
-                host, port, attempt = self._share_address(generation)
-                address = self._address_for_workers(host, port)
+                attempt = self._begin(generation)
+                address = self._address_for_workers(attempt)
                 break
+            except rankstore.InvalidArgumentError as error:
+                raise rendezvous.RendezvousConnectionError(str(error)) from None
             except rankstore.StoreError as error:
                 log.warning("attempt %d could not begin: %s", generation.number, error)
-        if self._agent_store is None:
-            # We may have come a moment before the host's mark.
-            with contextlib.suppress(rankstore.StoreError):
-                self._is_store_on_an_agent = self._store.check([_HOSTED])
-        self._tell_workers(attempt, host, port)
-        server = f"{bracketed(host)}:{port}" if generation.rank == 0 else None
-        self._job.set_note(server, None)
-        self._agent_store = AgentStore(
-            generation, lambda first, last: self._job.set_note(server, (first, last)), self._finish
-        )
-        return rendezvous.RendezvousInfo(
-            self._agent_store, generation.rank, generation.size, address
-        )
+        self._member.note_attempt()
+        self._attempt, self.variables = attempt, self._variables_for(generation, attempt)
+        store = Store(generation.store)
+        if self.launch.command is None:
+            plain.warn_once()
+            self._environment.update(self.variables)
+            store = plain.BarrierWatch(generation.store, lambda: self.finish(_EXIT_BARRIER_TIMEOUT))
+        return rendezvous.RendezvousInfo(store, generation.rank, generation.size, address)
 
-    def _share_address(self, generation: rankstore.Generation) -> tuple[str, int, str]:
-        if self._server is not None:
-            address = [self._server.host, self._server.port, uuid.uuid4().hex[:12]]
-            generation.store.set("rankstore/address", json.dumps(address))
-        host, port, attempt = json.loads(generation.store.get("rankstore/address"))
-        return host, port, attempt
+    # What our agent tells and asks.
 
-    def _address_for_workers(self, host: str, port: int) -> Any:
+    def note_ranks(self, first: int, last: int) -> None:
+        self._member.job.set_ranks(first, last)
+
+    def note_started(self, workers: Iterable[int]) -> None:
+        self._pauser = self._attempt and Pauser(self._attempt, workers)
+
+    def note_signal(self) -> None:
+        self._was_signalled = True
+        if self._attempt is not None and not self._has_finished:
+            self._member.job.give_notice("was stopped")
+
+    def note_stopping(self) -> None:
+        if self._pauser is not None:
+            self._pauser.kill_if_paused()
+
+    def is_superseded(self, have_failed: bool) -> bool:
+        """Whether workers that have ended by themselves should start again in the next attempt."""
+        self._is_superseded = bool(self._attempt and self._attempt.is_superseded(have_failed))
+        return self._is_superseded
+
+    def finish(self, timeout: float) -> None:
+        self._stop_pauser()
+        self._has_finished = True
+        if self._attempt is not None:
+            self._member.finish(self._attempt, timeout)
+
+    # Beginning an attempt.
+
+    def _begin(self, generation: rankstore.Generation) -> _native.Attempt:
+        # Only now have the workers of all nodes stopped using the last servers.
+        self._stop_servers()
+        if generation.rank == 0:
+            self._servers = AttemptServers(self._settings, self._store)
+        return self._member.job.begin(generation, self._servers.offer if self._servers else None)
+
+    def _address_for_workers(self, attempt: _native.Attempt) -> Any:
         if not self._settings.has_relay:
-            return rendezvous.RendezvousStoreInfo(host, port)
-        if self._relay is not None:
-            self._relay.stop()
+            return rendezvous.RendezvousStoreInfo(attempt.host, attempt.port)
         # If node 0 is lost just now, this fails in time for the next attempt.
-        upstream = f"tcp://{bracketed(host)}:{port}?timeout={max(self._settings.ttl, 10)}"
-        self._relay = _native.Relay(upstream)
+        server = f"tcp://{addresses.bracketed(attempt.host)}:{attempt.port}"
+        self._relay = _native.Relay(f"{server}?timeout={max(self._settings.ttl, 10)}")
         return rendezvous.RendezvousStoreInfo("127.0.0.1", self._relay.port)
 
-    def _tell_workers(self, attempt: str, host: str, port: int) -> None:
-        """Sets the agent's environment, which the workers inherit."""
-        url = self._url_for_workers(attempt)
+    def _variables_for(
+        self, generation: rankstore.Generation, attempt: _native.Attempt
+    ) -> dict[str, str]:
+        url = self._store.url_for_workers(f"{self._member.name}/attempt-{attempt.id}")
         # Workers skip the relay: behind one, `rankstore status` cannot tell which ranks wait.
-        server = Url(f"tcp://{bracketed(host)}:{port}?serve=false")
+        server = Url(f"tcp://{addresses.bracketed(attempt.host)}:{attempt.port}?serve=false")
         server = server.with_options(prefix=url.options["prefix"])
-        os.environ["RANKSTORE_URL"] = str(url)
-        os.environ[SERVER_VARIABLE] = str(server) if is_hosted_by_agent() else ""
+        variables = {
+            "RANKSTORE_URL": str(url),
+            "RANKSTORE_ATTEMPT": str(generation.number),
+            "TORCHELASTIC_RESTART_COUNT": str(generation.number - 1),
+            SERVER_VARIABLE: str(server) if is_hosted_by_agent() else "",
+        }
+        peer = attempt.outer_address if generation.size > 1 else None
+        is_chosen = "GLOO_SOCKET_IFNAME" in os.environ
+        if peer and not is_chosen and (interface := addresses.interface_for_gloo(peer)):
+            variables["GLOO_SOCKET_IFNAME"] = interface
+        return variables
 
-    def _url_for_workers(self, attempt: str) -> Url:
-        url = self._settings.url
-        if url.scheme == "tcp":
-            # The store's own URL has the real port, if the endpoint's was 0.
-            url = url.with_authority(Url(self._store.url).authority)
-        parts = [url.options.get("prefix"), self._settings.run_id, f"attempt-{attempt}"]
-        prefix = "/".join(filter(None, parts))
-        return url.with_options(**dict.fromkeys(_AGENT_OPTIONS), prefix=prefix)
+    # Leaving.
 
-    def _join(self) -> rankstore.Generation:
-        began = reported = time.monotonic()
-        pause = _FIRST_REPORT
-        while (generation := self._try_to_join()) is None:
-            now = time.monotonic()
-            is_spare = self._job.running == self._settings.max_nodes
-            if self._has_lost_its_host():
-                raise rendezvous.RendezvousConnectionError(
-                    f"the node that hosts the store at {self._store.url} is lost, and the job "
-                    "with it; to outlive any node, run `rankstore serve` there first"
-                )
-            if is_spare:
-                began = now
-            elif now - began > self._settings.join_timeout:
-                raise rendezvous.RendezvousTimeoutError(
-                    f"no attempt began in {now - began:.0f}s: {self._job.progress()}"
-                )
-            if now - reported > pause:
-                what = "this node is a spare" if is_spare else self._job.progress()
-                log.warning("job %r waits at %s: %s", self.get_run_id(), self._store.url, what)
-                if is_spare and self._settings.max_restarts == 0 and pause == _FIRST_REPORT:
-                    self._warn_of_no_restarts()
-                reported, pause = now, min(2 * pause, _RAREST_REPORT)
-        return generation
+    def _stop_pauser(self) -> None:
+        pauser, self._pauser = self._pauser, None
+        if pauser is not None:
+            pauser.stop()
 
-    def _try_to_join(self) -> rankstore.Generation | None:
-        try:
-            return self._job.join(_LOOK)
-        except rankstore.ClosedError as error:
-            if not self._job.has_succeeded:
-                raise rendezvous.RendezvousClosedError(str(error)) from None
-            if self.get_run_id() == _UNNAMED and self._job.came_late:
-                # The success was that of the job before, whose last nodes were slow to finish.
-                self._job = self._new_job()
-                return None
-            if self._job.has_taken_part:
-                log.warning("the job has succeeded without this node")
-                # torchrun crashes on the exception that is meant for this.
-                raise SystemExit(0) from None
-            raise rendezvous.RendezvousClosedError(
-                f"the job {self.get_run_id()!r} has succeeded before; give each job a new "
-                f"--rdzv-id, or run: rankstore jobs '{self._store.url}' --remove "
-                f"'{self.get_run_id()}'"
-            ) from None
-        except rankstore.StoreError as error:
-            raise rendezvous.RendezvousError(str(error)) from None
+    def _stop_servers(self) -> None:
+        if self._relay is not None:
+            self._relay.stop()
+        if self._servers is not None:
+            self._servers.stop()
+        self._relay = self._servers = None
 
-    def _has_lost_its_host(self) -> bool:
-        """A store that an agent hosted never comes back."""
-        is_remote = self._is_store_on_an_agent and not self._is_host
-        if not (is_remote and self._job.seconds_out_of_touch > self._settings.ttl):
-            self._store_missed_since = None
-            return False
-        # This process may only have been suspended, and be about to hear from the store.
-        self._store_missed_since = self._store_missed_since or time.monotonic()
-        return time.monotonic() - self._store_missed_since > _TIME_TO_RESUME
+    def _leave_after_signal(self) -> bool:
+        return self._leave("was stopped", fails_job=False)
 
-    def _finish(self, timeout: timedelta) -> bool:
-        self._has_finished, has_warned = True, False
-        deadline = time.monotonic() + timeout.total_seconds()
-        while not self._job.finish(_LOOK):
-            if time.monotonic() > deadline or self._has_lost_its_host():
-                return False
-            if self._job.seconds_out_of_touch > _FIRST_REPORT and not has_warned:
-                has_warned = True
-                log.warning("the workers are done; waiting to say so at %s", self._store.url)
-        return True
-
-    def _warn_of_no_restarts(self) -> None:
-        log.warning(
-            "--max-restarts is 0. A lost node can make this node's workers fail before the loss is "
-            "noticed, and that ends the job. Allow restarts, so that it can recover."
-        )
-
-    def _leave(self, reason: str, ends_job: bool) -> bool:
+    def _leave(self, reason: str, fails_job: bool) -> bool:
         if self._has_left:
             return True
         self._has_left = True
+        atexit.unregister(self._leave_after_signal)
+        self._stop_pauser()
+        self._environment.restore()
         try:
-            if not self._has_lost_its_host():
-                self._job.leave(reason, ends_job)
-                self._remove_workers_keys()
-            return True
-        except rankstore.StoreError as error:
-            log.warning("cannot tell the others that this node is leaving: %s", error)
-            return False
+            is_first = self._servers is not None
+            has_told = self._joined is None or self._joined.leave(reason, fails_job, is_first)
+            if self._attempt is not None and (is_first or self._store.is_host):
+                self._serve_those_who_save(self._attempt)
+            return has_told
         finally:
-            if self._server is not None:
-                self._server.stop()
-            # A host serves until the others have learnt how the job ended.
-            with contextlib.suppress(rankstore.StoreError):
-                if self._is_host and self._has_finished and ends_job and not self._job.is_closed:
-                    log.warning("this node has finished, and hosts the store until the others have")
-                    self._store.close()
-                _native.leave(self._store, self._settings.close_timeout if ends_job else 0)
+            self._stop_servers()
+            self._store.close(self._settings.close_timeout if self.is_closed() else 0)
 
-    def _remove_workers_keys(self) -> None:
-        store = self._job.store(self.get_run_id())
-        is_responsible = self._server is not None or not self._job.has_succeeded
-        if self._job.is_closed and is_responsible and "PrefixDeletion" in store.capabilities:
-            store.delete_prefix("attempt-")
+    def _serve_those_who_save(self, attempt: _native.Attempt) -> None:
+        grace = self.launch.shutdown_timeout
+        is_orderly = self._was_signalled or self._member.job.status().is_orderly
+        if is_orderly and not attempt.wait_until_all_have_stopped(min(grace, 1)):
+            log.warning(
+                "this node serves the others for up to %gs more, since their workers may be "
+                "saving; signal it again to end that",
+                grace,
+            )
+            attempt.wait_until_all_have_stopped(grace)

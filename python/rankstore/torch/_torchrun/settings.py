@@ -1,8 +1,8 @@
 """What the command line asks for, which may be all that `--rdzv-backend c10d` takes."""
 
-import inspect
+import contextlib
+import ipaddress
 import logging
-import math
 import os
 import socket
 import tempfile
@@ -10,16 +10,14 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from torch.distributed.elastic.rendezvous import RendezvousParameters
-from torch.distributed.elastic.rendezvous.utils import (
-    _matches_machine_hostname,
-    parse_rendezvous_endpoint,
-)
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from rankstore import _native
 from rankstore._native import Url
 
 from .._urls import from_pytorch
-from .worker_server import is_hosted_by_agent
+from .addresses import bracketed
+from .flags import Flags
 
 log = logging.getLogger("rankstore.torchrun")
 
@@ -27,6 +25,17 @@ _C10D_PORT = 29400
 # These keys tune parts of c10d's rendezvous that ours lacks. torchrun itself adds `timeout`.
 _WITHOUT_EFFECT = {"heartbeat_timeout", "cas_backoff_max_seconds", "use_libuv", "timeout"}
 _TLS_KEYS = {"ca_cert", "cacert", "ca", "ssl_cert", "cert", "ssl_cert_key", "key", "tls"}
+_PRE_SHARED_KEY = ("TORCH_TCPSTORE_TLS_PSK", "TORCH_TCPSTORE_TLS_PSK_FILE")
+
+
+def has_pre_shared_key() -> bool:
+    return any(os.environ.get(name) for name in _PRE_SHARED_KEY)
+
+
+def is_hosted_by_agent() -> bool:
+    """Whether the agent hosts the workers' store. If not, worker 0 hosts PyTorch's own server."""
+    is_declined = os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1"
+    return not is_declined and not has_pre_shared_key()
 
 
 class _Conf:
@@ -73,45 +82,53 @@ def _ttl(conf: _Conf) -> float:
     return _either(ttl, _either(interval, 5) * _either(attempts, 3))
 
 
-def _endpoint(text: str, conf: _Conf) -> tuple[Url, bool]:
-    """Gives the store's URL, and whether to host the store if its port is free."""
-    is_host, store_type = conf.switch("is_host"), conf.unread.pop("store_type", "tcp").lower()
+def _node_rank(conf: _Conf, flags: Flags) -> int:
+    """`rank` is the static backend's key, by which a `LaunchConfig` can give it."""
+    text = conf.unread.pop("rank", str(flags.node_rank))
+    if not (text.isascii() and text.isdigit() and int(text) < 2**32):
+        raise ValueError(f"--node-rank {text}: give a number from 0")
+    return int(text)
+
+
+def _is_ipv6(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(text).version == 6
+    return False
+
+
+def _host_and_port(text: str) -> Url:
+    # torchrun's parser would take the end of a bare IPv6 address for a port.
+    if _is_ipv6(text) and not _is_ipv6(text.rpartition(":")[0]):
+        text = f"[{text}]"
+    host, port = parse_rendezvous_endpoint(text, _C10D_PORT)
+    return Url(f"tcp://{bracketed(host)}:{port}")
+
+
+def _endpoint(text: str, conf: _Conf, min_nodes: int) -> tuple[Url, bool]:
+    """Gives the store's URL, and whether it was given as a bare `HOST:PORT`."""
+    store_type = conf.unread.pop("store_type", "tcp").lower()
     if store_type not in ("tcp", "file"):
         raise ValueError(f"--rdzv-conf store_type={store_type}: write tcp or file, or give a URL")
-    if not text or text.lower().startswith("env://"):
-        text = os.environ.get("RANKSTORE_URL", "").strip() or text
     if ":/" in text:
         url = from_pytorch(text)
     elif store_type == "file":
+        if not text and min_nodes > 1:
+            raise ValueError("store_type=file needs a path that all nodes share as --rdzv-endpoint")
         path = text or os.path.join(tempfile.mkdtemp(), "store")
         url = Url("file://" + quote(os.path.abspath(path)))
     else:
-        host, port = parse_rendezvous_endpoint(text, _C10D_PORT)
-        url = Url(f"tcp://{bracketed(host)}:{port}")
-        if is_host is None:
-            return url, _matches_machine_hostname(host)
+        url = _host_and_port(text)
     if url.scheme in ("env", "hash"):
         raise ValueError(
             "--rdzv-endpoint, or else RANKSTORE_URL, must be HOST:PORT or the URL of a store that "
             "processes can share, such as tcp://HOST:PORT or redis://HOST"
         )
-    if is_host and url.scheme == "tcp":
-        url = url.with_options(serve="true")
-    elif is_host:
-        log.warning("--rdzv-conf is_host has no effect on a %s:// store", url.scheme)
-    return url, False
-
-
-def bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host and not host.startswith("[") else host
-
-
-def _max_restarts() -> float:
-    """torchrun gives `--max-restarts` to its agent alone, so this reads it from the caller."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "launch_agent":
-        frame = frame.f_back
-    return getattr(frame and frame.f_locals.get("config"), "max_restarts", math.inf)
+    if url.scheme == "tcp" and url.authority.endswith(":0") and min_nodes > 1:
+        raise ValueError(
+            f"--nnodes is at least {min_nodes}, but no other node can find a port that is picked "
+            "here, as with port 0 or --standalone; give all nodes --rdzv-endpoint HOST:29400"
+        )
+    return url, ":/" not in text and store_type == "tcp"
 
 
 @dataclass
@@ -120,7 +137,12 @@ class Settings:
     min_nodes: int
     max_nodes: int
     url: Url
-    hosts_if_free: bool
+    # Whether the endpoint is a `HOST:PORT`, which the agent on that machine hosts if it can.
+    is_bare: bool
+    is_host: bool | None
+    # Whether the endpoint is a static line's master, which is node 0 whatever its address.
+    is_static: bool
+    node_rank: int
     local_addr: str | None
     ttl: float
     join_timeout: float
@@ -129,19 +151,30 @@ class Settings:
     read_timeout: float | None
     rejoin: float | None
     has_relay: bool
-    max_restarts: float
 
     @classmethod
-    def read(cls, parameters: RendezvousParameters) -> "Settings":
-        conf = _Conf(parameters)
-        url, hosts_if_free = _endpoint(parameters.endpoint.strip(), conf)
+    def read(cls, parameters: RendezvousParameters, flags: Flags) -> "Settings":
+        conf, text, is_static = _Conf(parameters), parameters.endpoint.strip(), flags.is_static
+        if not text or text.lower().startswith("env://"):
+            text = os.environ.get("RANKSTORE_URL", "").strip() or text
+        if not text and flags.master and conf.unread.get("store_type", "tcp").lower() == "tcp":
+            text, is_static = flags.master, True
+        url, is_bare = _endpoint(text, conf, parameters.min_nodes)
+        is_host = conf.switch("is_host")
+        if is_host and url.scheme != "tcp":
+            log.warning("--rdzv-conf is_host has no effect on a %s:// store", url.scheme)
+        elif is_host and not is_bare:
+            url = url.with_options(serve="true")
         settings = cls(
             run_id=parameters.run_id,
             min_nodes=parameters.min_nodes,
             max_nodes=parameters.max_nodes,
             url=url,
-            hosts_if_free=hosts_if_free,
-            local_addr=parameters.local_addr,
+            is_bare=is_bare,
+            is_host=is_host,
+            is_static=is_static,
+            node_rank=_node_rank(conf, flags),
+            local_addr=(parameters.local_addr or "").strip().strip("[]") or None,
             ttl=_ttl(conf),
             join_timeout=_either(conf.seconds("join_timeout"), 600),
             last_call_timeout=_either(conf.seconds("last_call_timeout"), 30),
@@ -149,7 +182,6 @@ class Settings:
             read_timeout=conf.seconds("read_timeout"),
             rejoin=conf.seconds("rejoin"),
             has_relay=bool(conf.switch("relay")),
-            max_restarts=_max_restarts(),
         )
         conf.finish()
         if settings.has_relay and not is_hosted_by_agent():
@@ -162,3 +194,11 @@ class Settings:
     @property
     def label(self) -> str:
         return self.local_addr or socket.gethostname()
+
+    @property
+    def endpoint_host(self) -> str | None:
+        """The store's first host, if it has one."""
+        first = self.url.without_credentials().authority.partition(",")[0]
+        with contextlib.suppress(ValueError):
+            return str(parse_rendezvous_endpoint(first, 0)[0]) if first else None
+        return None
