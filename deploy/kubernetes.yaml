@@ -62,6 +62,8 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      # Workers get 30 s to save, and node 0 then serves the other nodes' for as long.
+      terminationGracePeriodSeconds: 70
       containers:
         - name: agent
           image: registry.example.com/train
@@ -70,16 +72,12 @@ spec:
             - --rdzv-backend=rankstore
             - --rdzv-endpoint=tcp://rankstore:29500
             - --rdzv-id=$(JOB_UID)
-            # Other pods cannot resolve this one's name.
-            - --local-addr=$(POD_IP)
             - --nnodes=2
             - --nproc-per-node=1
             - --max-restarts=3
             - train.py
           env:
-            - name: POD_IP
-              valueFrom:
-                fieldRef: {fieldPath: status.podIP}
+            # By this variable, a pod that comes too late knows that its own job has succeeded, and exits with 0.
             - name: JOB_UID
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
