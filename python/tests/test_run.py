@@ -2,8 +2,10 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import PATIENCE
 
 SAYS = "echo $RANK/$WORLD_SIZE $RANKSTORE_ATTEMPT $TORCHELASTIC_RESTART_COUNT"
 
@@ -35,6 +37,13 @@ def test_a_worker_that_always_fails_uses_up_its_restarts(run):
     agent = run("--max-restarts 2", f"{SAYS}; exit 7")
     assert agent.finish(status=1) == ["0/1 1 0", "0/1 2 1", "0/1 3 2"]
     assert "exitcode  : 7" in agent.errors()
+
+
+def test_a_signal_while_workers_start_leaves_none_behind(run):
+    # The output ends only when no worker has it open.
+    agent = run("--nproc-per-node 32", "[ $RANK != 0 ] || kill $PPID; exec sleep 100")
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(agent.finish, 1).result(timeout=PATIENCE / 2) == []
 
 
 @pytest.mark.parametrize(

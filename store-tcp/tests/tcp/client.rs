@@ -265,6 +265,10 @@ fn mistakes_in_the_url_fail_before_any_connection() {
         ("tcp://127.0.0.1:1?serve=maybe", "true or false"),
         ("tcp://127.0.0.1:1?protocol=grpc", "c10d or native"),
         ("tcp://127.0.0.1:1?bind=eth0", "an IP address"),
+        (
+            "tcp://127.0.0.1:1?allow=10.0.0.0/8,lan",
+            "\"lan\" is no network",
+        ),
     ] {
         let error = patiently(try_open(url)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::BadUrl);

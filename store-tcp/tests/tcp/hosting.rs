@@ -156,6 +156,24 @@ fn rank_0_hosts_unless_told_not_to() {
 }
 
 #[test]
+fn a_host_has_its_mark_for_the_first_client_and_admits_only_whom_it_allows() {
+    patiently(async {
+        let host = open("tcp://127.0.0.1:0?serve=true&mark=job/hosted&allow=::1,127.0.0.1").await;
+        assert_eq!(host.try_get("job/hosted").await.unwrap().unwrap(), "");
+
+        let stranger = tokio::net::TcpSocket::new_v4().unwrap();
+        stranger.bind("127.0.0.2:0".parse().unwrap()).unwrap();
+        let address = host.backend::<TcpStore>().unwrap().hosted_addr().unwrap();
+        let mut stranger = stranger.connect(address).await.unwrap();
+        let dropped = tokio::io::AsyncReadExt::read(&mut stranger, &mut [0]);
+        // An admitted client that says nothing has 10 s for its handshake.
+        let dropped = tokio::time::timeout(Duration::from_secs(9), dropped).await;
+        assert!(matches!(dropped, Ok(Ok(0) | Err(_))));
+        host.close().await.unwrap();
+    });
+}
+
+#[test]
 fn bind_overrides_the_host() {
     patiently(async {
         let host = open("tcp://node-0.invalid:0?serve=true&bind=127.0.0.1").await;

@@ -1,5 +1,6 @@
 """Our subclass of torch's agent. All that we use of torchrun's private parts is in this file."""
 
+import signal
 import sys
 import traceback
 from argparse import Namespace
@@ -10,6 +11,7 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, Wo
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.launcher import api as launcher
 
+from . import processes
 from .flags import Flags
 from .handler import Handler
 from .launch import Launch
@@ -94,7 +96,13 @@ def _subclass(stock: Any) -> Any:
             super()._setup_local_watchdog(envs=envs)
 
         def _start_workers(self, group: Any) -> Any:
-            pids = super()._start_workers(group)
+            earlier = processes.children()
+            try:
+                pids = super()._start_workers(group)
+            except (SignalException, KeyboardInterrupt):
+                # torchrun forgets the workers that it has started so far, and they would run on.
+                processes.send(processes.children() - earlier, signal.SIGKILL)
+                raise
             self._handler.note_started(pids.values())
             return pids
 

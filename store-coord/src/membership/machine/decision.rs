@@ -105,10 +105,7 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
     (next.waiting, next.finished) = (candidates.len() as u32, finished.count() as u32);
     next.is_provisional &= !facts.is_long_in_touch;
     facts.note_departed(&conditions, &mut next);
-    let living = survivors.keys().copied();
-    let living = living.chain(candidates.iter().map(|candidate| candidate.member));
-    let living = HashSet::<_>::from_iter(living.filter(|member| !(facts.is_fading)(member)));
-    let are_enough = living.len() >= facts.settings.min as usize;
+    let are_enough = || facts.are_enough(&survivors, &candidates);
     facts.end_if_due(&conditions, are_enough, &mut next);
     next.terms.max = facts.greatest_size(&candidates);
     next.stopping = facts.stopping(&conditions);
@@ -217,6 +214,13 @@ impl Facts<'_> {
         candidates.collect()
     }
 
+    /// Whether a generation could form. Those who were cut off together do not fall silent at quite the same time.
+    fn are_enough(&self, survivors: &HashMap<&str, u32>, candidates: &[Candidate<'_>]) -> bool {
+        let living = (survivors.keys().copied()).chain(candidates.iter().map(|one| one.member));
+        let living = HashSet::<_>::from_iter(living.filter(|member| !(self.is_fading)(member)));
+        living.len() >= self.settings.min as usize
+    }
+
     fn answer_of(&self, member: &str) -> Option<&Answer> {
         match self.answers.last_of(member)? {
             Message::Join(answer) => Some(answer),
@@ -226,10 +230,12 @@ impl Facts<'_> {
 
     /// While a generation runs, its members do not answer, and the record speaks for them.
     fn greatest_size(&self, candidates: &[Candidate<'_>]) -> u32 {
+        if !self.settings.policy.takes_any_max() {
+            return self.settings.max;
+        }
         let answers = (candidates.iter()).filter_map(|candidate| self.answer_of(candidate.member));
         let seated = self.agreement.running().map(|_| self.agreement.terms.max);
         let greatest = answers.map(|answer| answer.max).chain(seated).max();
-        let greatest = greatest.filter(|_| self.settings.policy.takes_any_max());
         greatest.unwrap_or(self.settings.max).max(self.settings.min)
     }
 
@@ -303,7 +309,12 @@ impl Facts<'_> {
         }
     }
 
-    fn end_if_due(&self, conditions: &[Condition], are_enough: bool, next: &mut Agreement) {
+    fn end_if_due(
+        &self,
+        conditions: &[Condition],
+        are_enough: impl Fn() -> bool,
+        next: &mut Agreement,
+    ) {
         let [silent, withdrawn, joining] =
             [Condition::Silent, Condition::Withdrawn, Condition::Joining].map(|wanted| {
                 let seats = (0..).zip(self.seats).zip(conditions);
@@ -317,11 +328,12 @@ impl Facts<'_> {
         let (noun, ttl) = (self.settings.policy.nouns().member, self.settings.ttl);
         let have = if silent.len() == 1 { "has" } else { "have" };
         let silence = format!("{} {have} been silent for {ttl:?}", named(noun, &silent));
-        let runs_on = next.running().is_some()
+        let runs_on = !silent.is_empty()
+            && next.running().is_some()
             && withdrawn.is_empty()
             && joining.is_empty()
-            && !self.settings.policy.ends_on_silence(are_enough);
-        next.silence = (runs_on && !silent.is_empty()).then(|| Silence {
+            && !self.settings.policy.ends_on_silence(are_enough());
+        next.silence = runs_on.then(|| Silence {
             members: silent.len() as u32,
             cause: silence.clone(),
         });

@@ -1,0 +1,55 @@
+"""Signals an agent's workers, with all that they have started."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class _Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+
+
+def _all() -> Iterator[_Process]:
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            _, parent, _, session = stat.read_bytes().rpartition(b")")[2].split()[:4]
+            yield _Process(int(stat.parent.name), int(parent), int(session))
+
+
+def children() -> set[int]:
+    return {process.pid for process in _all() if process.parent == os.getpid()}
+
+
+def _families(workers: set[int]) -> set[int]:
+    """The workers that have not been reaped, with their descendants and their sessions."""
+    processes = list(_all())
+    by_parent: dict[int, list[int]] = {}
+    for process in processes:
+        by_parent.setdefault(process.parent, []).append(process.pid)
+
+    def below(roots: Iterable[int]) -> set[int]:
+        found = list(roots)
+        for pid in found:
+            found += by_parent.get(pid, [])
+        return set(found)
+
+    # The id of a worker that has been reaped may be a stranger's by now.
+    living = workers & below([os.getpid()])
+    return below(living | {process.pid for process in processes if process.session in living})
+
+
+def send(workers: set[int], number: signal.Signals) -> None:
+    sent: set[int] = set()
+    # A process that still runs can start another. One that was just resumed needs nothing.
+    while unsent := _families(workers) - sent:
+        for pid in unsent:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        if number == signal.SIGCONT:
+            return
+        sent |= unsent
