@@ -165,10 +165,10 @@ fn a_host_has_its_mark_for_the_first_client_and_admits_only_whom_it_allows() {
         stranger.bind("127.0.0.2:0".parse().unwrap()).unwrap();
         let address = host.backend::<TcpStore>().unwrap().hosted_addr().unwrap();
         let mut stranger = stranger.connect(address).await.unwrap();
-        let dropped = tokio::io::AsyncReadExt::read(&mut stranger, &mut [0]);
+        let dropped = tokio::io::AsyncReadExt::read_u8(&mut stranger);
         // An admitted client that says nothing has 10 s for its handshake.
         let dropped = tokio::time::timeout(Duration::from_secs(9), dropped).await;
-        assert!(matches!(dropped, Ok(Ok(0) | Err(_))));
+        assert!(dropped.unwrap().is_err());
         host.close().await.unwrap();
     });
 }
