@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from support import ROOT, eventually
 CONF = """
 ClusterName=test
 SlurmctldHost=control
-SlurmUser=root
+SlurmUser=nobody
+SlurmdUser=nobody
 AuthInfo=socket={folder}/munge
 PluginDir={plugins}
 StateSaveLocation={folder}/state
@@ -45,6 +47,9 @@ while not os.path.exists("stop"):
 sys.exit("--fails" in sys.argv)
 """
 
+# As root, Slurm would set its groups, which a user namespace forbids.
+AS_NOBODY = ["unshare", "--map-user=nobody", "--map-group=65534"]
+
 
 class Slurm:
     def __init__(self, network, plugins, programs):
@@ -54,21 +59,28 @@ class Slurm:
         (folder / "worker.py").write_text(WORKER)
         self.control, *nodes = network.cluster("control", "node-1", "node-2", "node-3")
         self.nodes = {node.name: node for node in nodes}
-        self.control.shell("mungekey --keyfile $PWD/key")
+        self.shell("mungekey --keyfile $PWD/key")
         files = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed")]
-        self.control.spawn("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
+        self.control.spawn(
+            *AS_NOBODY, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files
+        )
         eventually((folder / "munge").exists)
-        daemons = [self.control.spawn("slurmctld", "-D")]
-        daemons += [node.spawn("slurmd", "-D", "-d", programs / "slurmstepd") for node in nodes]
+        daemons = [self.control.spawn(*AS_NOBODY, "slurmctld", "-D")]
+        daemons += [
+            node.spawn(*AS_NOBODY, "slurmd", "-D", "-d", programs / "slurmstepd") for node in nodes
+        ]
         eventually(
-            lambda: self.control.shell("sinfo --noheader --format '%D %T' || true") == "3 idle\n",
+            lambda: self.shell("sinfo --noheader --format '%D %T' || true") == "3 idle\n",
             lambda: "".join(daemon.errors() for daemon in daemons),
         )
+
+    def shell(self, script):
+        return self.control.shell(shlex.join([*AS_NOBODY, "sh", "-ec", script]))
 
     def submit(self, variables="", arguments=""):
         sbatch = "sbatch --parsable --nodes 3 --output log --open-mode append"
         line = f"{sbatch} {ROOT}/deploy/train.sbatch worker.py {arguments}"
-        self.job = self.control.shell(f"WORKERS_PER_NODE=1 {variables} {line}").strip()
+        self.job = self.shell(f"WORKERS_PER_NODE=1 {variables} {line}").strip()
 
     def lines(self, name, count=0):
         def read():
@@ -80,11 +92,11 @@ class Slurm:
     def lose(self, name):
         self.nodes[name].power_off()
         # By itself, Slurm would take minutes to notice.
-        self.control.shell(f"scontrol update NodeName={name} State=DOWN Reason=lost")
+        self.shell(f"scontrol update NodeName={name} State=DOWN Reason=lost")
 
     def ending(self):
         def look():
-            job = self.control.shell(f"scontrol show job {self.job}")
+            job = self.shell(f"scontrol show job {self.job}")
             ended = re.search("JobState=(COMPLETED|FAILED|CANCELLED|NODE_FAIL)", job)
             return "REQUEUED" if "Restarts=1" in job else ended and ended[1]
 
@@ -100,7 +112,7 @@ def slurm(network, torchrun, monkeypatch):
     monkeypatch.setenv("PATH", str(installed / "bin"), prepend=":")
     monkeypatch.setenv("SLURM_CONF", str(network.folder / "slurm.conf"))
     slurm = Slurm(network, plugins, installed / "bin")
-    assert slurm.control.shell("sinfo --version").startswith("slurm-wlm 24.11")
+    assert slurm.shell("sinfo --version").startswith("slurm-wlm 24.11")
     return slurm
 
 
@@ -133,6 +145,6 @@ def test_a_job_that_has_too_few_nodes_or_has_lost_its_first_is_requeued(slurm, l
 def test_cancelled_workers_have_the_whole_grace_and_their_store(slurm):
     slurm.submit(arguments="--saves")
     slurm.lines("starts", 3)
-    slurm.control.shell(f"scancel {slurm.job}")
+    slurm.shell(f"scancel {slurm.job}")
     assert slurm.ending() == "CANCELLED"
     assert sorted(slurm.lines("saved")) == ["1", "2", "3"], slurm.lines("log")
