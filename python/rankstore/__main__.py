@@ -12,7 +12,7 @@ def _run(arguments: list[str]) -> int:
     except ModuleNotFoundError:
         print(f"error: `run` needs PyTorch, which {sys.executable} lacks", file=sys.stderr)
         return 2
-    if torch.__version__ < (2, 6):
+    if torch.__version__ < "2.6.0.dev0":
         print(f"error: `run` needs PyTorch 2.6 or later, not {torch.__version__}", file=sys.stderr)
         return 2
     from .torch._torchrun import command

@@ -45,6 +45,10 @@ impl Attempt {
         self.attempt.hold().map(|hold| hold.to_string())
     }
 
+    fn note_store_has_gone(&self) {
+        self.attempt.note_store_has_gone();
+    }
+
     fn should_restart(&self) -> bool {
         self.attempt.should_restart()
     }

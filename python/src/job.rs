@@ -24,6 +24,7 @@ pub(crate) struct Job {
 
 #[pyclass(frozen, get_all, module = "rankstore._native")]
 pub(crate) struct JobStatus {
+    is_running: bool,
     is_full: bool,
     max_nodes: u32,
     is_orderly: bool,
@@ -115,6 +116,7 @@ impl Job {
     fn status(&self) -> JobStatus {
         let status = self.job.status();
         JobStatus {
+            is_running: status.is_running,
             is_full: status.is_running && status.size >= status.sizes.1 && status.silence.is_none(),
             max_nodes: status.sizes.1,
             is_orderly: status.is_orderly,

@@ -156,6 +156,18 @@ def test_node_ranks_are_kept(network, launcher, line):
     assert is_stock or [agent.errors() for agent in agents] == ["", ""]
 
 
+@pytest.mark.parametrize("launcher", [TORCHRUN, RUN], ids=["static", "run"])
+def test_a_static_line_works_on_a_clone_of_the_head_and_with_a_wrong_local_addr(network, launcher):
+    hosts = [network.add("vm"), network.add("vm")]
+    line = ["--nnodes=2", "--master-addr=vm", "--local-addr=127.0.0.1"]
+    agents = []
+    for rank, host in enumerate(hosts):
+        host.know({"vm": hosts[0].address})
+        worker = shell("echo $RANK $MASTER_ADDR")
+        agents.append(host.spawn(*launcher, *line, f"--node-rank={rank}", *worker))
+    assert outputs(*agents) == ["0 vm", "1 vm"]
+
+
 def test_an_operators_variables_are_enough_with_a_master_that_is_only_forwarded(network):
     master, worker = network.add("master-0"), network.add("worker-0")
     # The master's machine takes this address's packets, and none of its interfaces has it.
@@ -264,6 +276,26 @@ def test_a_one_node_line_that_is_started_twice_has_no_false_success(network, bac
         assert second.finish() == ["second"]
     (network.folder / "stop").touch()
     first.finish()
+
+
+def test_a_second_static_job_on_one_master_and_port_is_refused(network):
+    head, other = network.cluster("head", "other")
+    line = ["--nnodes=2", "--master-addr=head"]
+    first = head.spawn(*RUN, *line, *shell("echo first"))
+    until_status(head, "tcp://head:29500", "1 of at least 2 nodes have come")
+    second = head.spawn(*RUN, *line, *shell("echo second"))
+    assert second.finish(status=1) == [] and "another node 0 hosts" in second.errors()
+    assert outputs(first, other.spawn(*RUN, *line, "--node-rank=1", *shell("true"))) == ["first"]
+
+
+def test_a_host_that_has_finished_stays_while_the_others_restart(network):
+    head, _ = hosts = network.cluster("head", "other")
+    worker = shell(f"[ $NODE = head ] && exit; {WAITS}; [ $RANKSTORE_ATTEMPT = 2 ]")
+    line = "--nnodes 1:2 --max-restarts 1 --rdzv-endpoint head"
+    agents = [launch_on(host, line, worker) for host in hosts]
+    until_status(head, "tcp://head:29400", "head: rank 0, has finished")
+    (network.folder / "stop").touch()
+    assert outputs(*agents) == ["1:1/2", "2:0/1"]
 
 
 def test_two_teams_without_ids_on_one_server_have_two_jobs(network):
@@ -431,6 +463,20 @@ def test_workers_are_not_paused_while_all_agents_hear_each_other_without_the_sto
     (network.folder / "stop").touch()
     assert outputs(*agents) == ["1:0/1"] * (nodes == 1)
     assert not any("paused" in agent.errors() for agent in agents)
+
+
+def test_workers_that_need_no_store_finish_after_the_hosting_agent_has_died(network):
+    line = ["--nnodes=2", "--master-addr=head", "--rdzv-conf=ttl=6"]
+    first, second = [
+        host.spawn(*RUN, *line, f"--node-rank={rank}", *shell(WAITS))
+        for rank, host in enumerate(network.cluster("head", "other"))
+    ]
+    assert [first.line(), second.line()] == ["1:0/2", "1:1/2"]
+    first.process.kill()
+    # The length of the outage is what is tested.
+    time.sleep(10)
+    (network.folder / "stop").touch()
+    assert second.finish() == [] and "paused" not in second.errors()
 
 
 def test_a_job_waits_for_its_hosting_agent_to_come_back_at_another_address(network):

@@ -33,6 +33,11 @@ def test_a_line_for_one_node_needs_no_port_and_says_where_its_store_is(run, line
     assert "run: rankstore status tcp://localhost:" in agent.errors()
 
 
+def test_two_nodes_on_one_machine_need_neither_a_backend_nor_ranks(run, port):
+    agents = [run(f"--nnodes 2 --rdzv-endpoint localhost:{port}") for _ in range(2)]
+    assert sorted(line for agent in agents for line in agent.finish()) == ["0/2 1 0", "1/2 1 0"]
+
+
 def test_a_worker_that_always_fails_uses_up_its_restarts(run):
     agent = run("--max-restarts 2", f"{SAYS}; exit 7")
     assert agent.finish(status=1) == ["0/1 1 0", "0/1 2 1", "0/1 3 2"]

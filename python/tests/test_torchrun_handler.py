@@ -94,6 +94,13 @@ def test_static_flags(monkeypatch, line, variables, url, node_rank):
     assert (str(settings.url), settings.node_rank) == (url, node_rank)
 
 
+def test_only_a_static_line_waits_for_as_long_as_timeout_says():
+    given = parameters("head:7", 2, timeout="3600")
+    static, dynamic = (Settings.read(given, Flags(is_static=it)) for it in (True, False))
+    assert (static.join_timeout, static.read_timeout) == (3600, 3600)
+    assert (dynamic.join_timeout, dynamic.read_timeout) == (600, None)
+
+
 @pytest.mark.parametrize(
     ("run_id", "command", "variables", "has_waited", "objection"),
     [

@@ -61,6 +61,12 @@ impl Attempt {
             .hold(Instant::now().into_std(), &status)
     }
 
+    /// The machine of the agent that hosted the store has just refused a connection to it.
+    pub fn note_store_has_gone(&self) {
+        let until = Instant::now() + self.monitor.ttl() / 2;
+        (self.standing.lock()).note_store_has_gone(&self.monitor.status(), until.into_std());
+    }
+
     /// How often to ask for [`hold`](Self::hold).
     pub fn look_interval(&self) -> Duration {
         Line::tick(self.monitor.ttl())

@@ -157,7 +157,7 @@ impl Job {
         self.member.give_notice(reason);
     }
 
-    /// Says that this node's workers are done, and ends when the job has, or has gone on without this node.
+    /// Says that this node's workers are done, and ends when the job has.
     ///
     /// Cancel safety: call it again, or leave.
     pub async fn finish(&mut self) {

@@ -106,6 +106,12 @@ pub(crate) async fn meet(
                 .map(|(index, line)| (index, Some(line))),
             None => Ok((0, None)),
         };
+        if let (Err(why), 0) = (&reached, round) {
+            tracing::warn!(
+                "this node cannot reach node 0, and tries again: {}",
+                escaped(why)
+            );
+        }
         let own = match &reached {
             Ok((index, line)) => Finding::Reached {
                 index: *index,
@@ -143,11 +149,14 @@ pub(crate) async fn meet(
     }
     let (labels, (node, why)) = (generation.members().await.unwrap_or_default(), failure);
     let label = |node: u32| escaped(labels.get(node as usize).map_or("unknown", String::as_str));
+    let target = match node {
+        0 => "itself".into(),
+        _ => format!("node 0 ({})", label(0)),
+    };
     let message = format!(
-        "node {node} ({}) cannot reach node 0 ({}), where the workers meet: {}. Give each node a --local-addr at \
+        "node {node} ({}) cannot reach {target}, where the workers meet: {}. Give each node a --local-addr at \
          which the others reach it, or none, and let the nodes connect to each other on any port",
         label(node),
-        label(0),
         escaped(&why)
     );
     Err(Error::new(ErrorKind::InvalidArgument, message))

@@ -1,13 +1,14 @@
 //! What an agent does with its running workers. This does no I/O, and reads no clock.
 //!
 //! Two workers must never have one rank. So workers run only while no later attempt can have begun, which an agent
-//! knows in one of two ways:
+//! knows in one of these ways:
 //!
 //! - **From the store.** It has found its attempt running, and has missed no sign of life since.
 //! - **From the [line](crate::line).** All nodes of its attempt have promised to begin no other for a while, and
 //!   the agents outside it that have not are too few for one.
+//! - **From the host's machine.** That refuses connections to the store, and no attempt can form without this node.
 //!
-//! Neither covers an agent that the holder has never heard of.
+//! None covers an agent that the holder has never heard of.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -108,6 +109,15 @@ impl Standing {
             Some(lack) => self.lack = lack,
             None if status.generation != self.attempt => {}
             None => self.safe_until = self.safe_until.max(Some(promises.until)),
+        }
+    }
+
+    /// The agent that hosted the store has ended, so this node is not merely cut off. That lets its workers run
+    /// `until` then, provided that all agents that it knows of are too few for an attempt without it.
+    pub(crate) fn note_store_has_gone(&mut self, status: &MemberStatus, until: Instant) {
+        let others = self.size - 1 + status.outsiders.len() as u32 + status.unlisted;
+        if status.generation == self.attempt && others < status.sizes.0 {
+            self.safe_until = self.safe_until.max(Some(until));
         }
     }
 
@@ -230,6 +240,20 @@ mod tests {
         standing.take_promises(&silent, &promises);
         assert_eq!(standing.hold(now + SECOND, &silent), None);
         assert_eq!(standing.hold(now + 2 * SECOND, &silent), Some(Hold::CutOff));
+    }
+
+    #[test]
+    fn a_store_that_has_gone_excuses_only_a_node_that_every_attempt_needs() {
+        for (status, hold) in [
+            (status(3, 3, &[]), None),
+            (status(3, 3, &["s"]), Some(Hold::CutOff)),
+            (status(3, 2, &[]), Some(Hold::CutOff)),
+        ] {
+            let (mut standing, now) = (Standing::new(1, 3, SECOND), Instant::now());
+            standing.note_store_has_gone(&status, now + SECOND);
+            assert_eq!(standing.hold(now, &status), hold);
+            assert_eq!(standing.hold(now + SECOND, &status), Some(Hold::CutOff));
+        }
     }
 
     #[test]

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use store_core::Result;
 
-use super::agreement::Agreement;
 pub use super::agreement::Outcome;
 use super::generation::Generation;
 use super::handle::Membership;
@@ -79,17 +78,12 @@ impl Supervised {
         (self.0.mailbox.wishes).send_modify(|wishes| wishes.notice = Some(shortened(reason)));
     }
 
-    /// Says that this member's work is done, and ends when the membership is closed or has gone on without it.
+    /// Says that this member's work is done, and ends when the membership is closed.
     pub async fn finish(&self) {
         let mailbox = &self.0.mailbox;
         (mailbox.wishes)
             .send_if_modified(|wishes| !std::mem::replace(&mut wishes.has_finished, true));
-        let is_over = |view: &View| {
-            let is_later = |record: &Agreement| record.number() > self.0.given;
-            view.stopped.is_some()
-                || view.outcome.is_some()
-                || view.agreement().is_some_and(is_later)
-        };
+        let is_over = |view: &View| view.stopped.is_some() || view.outcome.is_some();
         mailbox.until(|view| is_over(view).then_some(())).await;
     }
 

@@ -16,19 +16,22 @@ from .settings import Settings, has_pre_shared_key, is_hosted_by_agent
 
 def _hosts(settings: Settings, job_store: JobStore) -> list[str]:
     """What the other nodes may reach this one by, the best first."""
-    if settings.local_addr:
-        return [settings.local_addr]
+    given = [settings.local_addr] if settings.local_addr else []
+    # The static backend ignores `--local-addr`, so a line that works there may have a wrong one.
+    if given and not settings.is_static:
+        return given
     names, endpoint = [socket.getfqdn(), socket.gethostname()], settings.endpoint_host
     if job_store.is_host and endpoint not in (None, "0.0.0.0", "::"):
         names.insert(0 if settings.is_static else len(names), str(endpoint))
-    return list(dict.fromkeys([*names, *addresses.outer_addresses(endpoint), "127.0.0.1"]))
+    return list(dict.fromkeys([*given, *names, *addresses.outer_addresses(endpoint), "127.0.0.1"]))
 
 
 class AttemptServers:
     """Each attempt needs new ones, because PyTorch's keys are the same in all."""
 
     def __init__(self, settings: Settings, job_store: JobStore) -> None:
-        self._is_on_loopback = settings.local_addr in ("127.0.0.1", "localhost")
+        is_local = settings.local_addr in ("127.0.0.1", "localhost")
+        self._is_on_loopback = is_local and (settings.max_nodes == 1 or not settings.is_static)
         self._handles: list[rankstore.Store] = []
         is_alone, token = settings.max_nodes == 1, uuid.uuid4().hex[:12]
         port = self._serve(is_alone) if is_hosted_by_agent() else get_free_port()

@@ -24,7 +24,7 @@ def _lead_to_rankstore(parser: ArgumentParser, args: Namespace) -> None:
     is_unplaced = not (args.rdzv_endpoint or flags.master or os.environ.get("RANKSTORE_URL"))
     if args.standalone:
         args.standalone, args.rdzv_endpoint, args.rdzv_id = False, "localhost:0", str(uuid.uuid4())
-    elif flags.is_static and is_unplaced:
+    elif args.rdzv_backend == "static" and is_unplaced:
         args.rdzv_endpoint = "localhost:0"
     # torchrun would warn that it ignores `--node-rank`, and `--master-addr` without an endpoint.
     args.rdzv_backend, args.node_rank = "rankstore", 0

@@ -10,24 +10,30 @@ from .addresses import bracketed
 _DEFAULT_MASTER = ("127.0.0.1", 29500)
 
 
+def _is_given(args: Namespace, start: str) -> bool:
+    """Whether a flag that begins with `start` was given. The parser hides that for a default."""
+    own_words = sys.argv[: -1 - len(args.training_script_args)]
+    is_typed = any(word.startswith(f"--{start}") for word in own_words)
+    return is_typed or any(name.startswith(f"PET_{start.upper()}_") for name in os.environ)
+
+
 @dataclass(frozen=True)
 class Flags:
     node_rank: int = 0
     # `--master-addr` with `--master-port`, if either was given.
     master: str | None = None
-    # Whether the line was written for the static backend, under which node 0 hosts.
+    # Whether the line has `--node-rank` and names no backend, so that node 0 hosts any endpoint.
     is_static: bool = False
 
     @classmethod
     def read(cls, args: Namespace) -> "Flags":
         port = _DEFAULT_MASTER[1] if args.master_port is None else args.master_port
         master = (args.master_addr.strip(), port)
-        # The parser does not say whether a default was typed.
-        own_words = sys.argv[: -1 - len(args.training_script_args)]
-        is_typed = any(word.startswith("--master") for word in own_words)
-        is_set = not os.environ.keys().isdisjoint(("PET_MASTER_ADDR", "PET_MASTER_PORT"))
-        is_static = args.rdzv_backend == "static"
-        is_needed = is_static and args.nnodes.rpartition(":")[2].strip() != "1"
-        has_master = master != _DEFAULT_MASTER or is_typed or is_set or is_needed
+        names_no_backend = args.rdzv_backend == "static"
+        # For one node, only a torchrun whose parser has no default port picks a free one.
+        is_alone = args.nnodes.rpartition(":")[2].strip() == "1"
+        is_needed = names_no_backend and not (is_alone and args.master_port is None)
+        has_master = master != _DEFAULT_MASTER or is_needed or _is_given(args, "master")
+        has_rank = args.node_rank != 0 or _is_given(args, "node")
         endpoint = f"{bracketed(master[0])}:{port}" if has_master else None
-        return cls(args.node_rank, endpoint, is_static)
+        return cls(args.node_rank, endpoint, names_no_backend and has_rank)

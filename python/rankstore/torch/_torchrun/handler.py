@@ -71,6 +71,8 @@ class Handler(rendezvous.RendezvousHandler):
         return self._leave("has failed", fails_job=not self._has_finished)
 
     def num_nodes_waiting(self) -> int:
+        if self._attempt is not None and self._member.has_host_ended():
+            self._attempt.note_store_has_gone()
         if self._pauser is not None and self._pauser.is_pausing:
             self._member.check_host()
         return int(self._is_superseded or bool(self._attempt and self._attempt.should_restart()))

@@ -1,6 +1,7 @@
 """Opens the store at a job's endpoint, and hosts it where that falls to this agent."""
 
 import contextlib
+import socket
 import time
 import uuid
 
@@ -11,6 +12,7 @@ from rankstore import _native
 from rankstore._native import Url
 
 from . import addresses
+from .launch import NO_ID
 from .settings import Settings, log
 
 # A store that an agent hosts has this key from its start. Its value says more of that agent.
@@ -34,9 +36,11 @@ class JobStore:
         try:
             self.handle, mark = self._open_unless_ending()
         except (ConnectionError, TimeoutError) as error:
+            own = f"if {settings.endpoint_host} is its own machine"
+            rule = "with --node-rank 0" if settings.is_static else own
             hint = (
-                f". An agent hosts there only if {settings.endpoint_host} is its own machine, or "
-                "with --rdzv-conf is_host=1, and admits other machines only if --nnodes is over 1"
+                f". An agent hosts there only {rule}, or with --rdzv-conf is_host=1, and admits "
+                "other machines only if --nnodes is over 1"
             )
             raise RendezvousConnectionError(f"{error}{hint * settings.is_bare}") from None
         self.is_on_an_agent = mark is not None
@@ -74,10 +78,12 @@ class JobStore:
         if not settings.is_bare:
             is_host = self._url.scheme == "tcp" and self._url.bool_option("serve")
             return self._host(self._url) if is_host else self._connect()
-        if settings.is_host is False:
+        is_master = settings.is_static and settings.node_rank == 0
+        if settings.is_host is False or (
+            settings.is_static and not (is_master or settings.is_host)
+        ):
             return self._connect()
         host, port = self._url.endpoint()
-        is_master = settings.is_static and settings.node_rank == 0
         found = addresses.resolve(host)
         if not (found or settings.is_host or is_master or addresses.is_this_machine(host, [])):
             found = self._wait_for_name(host)
@@ -148,9 +154,12 @@ class JobStore:
                 continue
             if is_alone:
                 return mark is None and is_ours and not problem
-            if mark != _FOR_ONE_NODE and not problem:
+            if mark == _FOR_ONE_NODE or problem:
+                problem = "it serves this machine alone"
+            elif mark is not None and self._settings.is_static and self._settings.run_id == NO_ID:
+                problem = "another node 0 hosts there, which no --rdzv-id says is of this job"
+            else:
                 return True
-            problem = "it serves this machine alone"
             break
         if is_alone:
             return False
@@ -161,8 +170,14 @@ class JobStore:
     def _host_in_case(self) -> rankstore.Store:
         """The master's address may be forwarded to this machine, as a service's is."""
         endpoint, token = self._url, uuid.uuid4().hex
-        with contextlib.suppress(rankstore.StoreIOError):
+        try:
             self._host_here(is_loopback=False).set(token, "")
+        except rankstore.StoreIOError as error:
+            if error.address_in_use is None:
+                raise
+            if not self._can_share(endpoint.endpoint()[1]):
+                self._url = endpoint.with_authority("localhost:0")
+                return self._host_or_join(is_loopback=True)
         if self._server is not None and self._settings.max_nodes == 1:
             self._url = endpoint.with_authority(f"127.0.0.1:{endpoint.endpoint()[1]}")
         handle = self._connect()
@@ -183,6 +198,14 @@ class JobStore:
     def url_for_workers(self, prefix: str) -> Url:
         parts = [self._url.options.get("prefix"), prefix]
         return self.url.with_options(prefix="/".join(filter(None, parts)))
+
+    def is_refused(self) -> bool:
+        """Whether the host's machine answers, and says that nothing listens at the endpoint."""
+        try:
+            socket.create_connection(self._url.endpoint(), timeout=_PAUSE).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
 
     def note_finished(self) -> None:
         if self._server is not None and self._settings.max_nodes > 1:

@@ -29,7 +29,7 @@ class Member:
         self._settings, self._store, self._launch = settings, store, launch
         self.name = launch.job_name(store.is_on_an_agent)
         self.job = self._new_job()
-        self._has_run = False
+        self._has_run, self._probed = False, 0.0
         if settings.min_nodes < settings.max_nodes:
             self._warn_of_no_restarts()
 
@@ -129,6 +129,16 @@ class Member:
         is_remote = self._store.is_on_an_agent and not self._store.is_host
         return is_remote and self.job.status().seconds_out_of_touch > self._settings.ttl
 
+    def has_host_ended(self) -> bool:
+        """Whether the agent that hosted the store is known to be gone, and not just unheard."""
+        is_remote = self._store.is_on_an_agent and not self._store.is_host
+        is_late = self.job.status().seconds_out_of_touch > self._settings.ttl / 3
+        # A large job must not flood that machine with connections.
+        if not (is_remote and is_late) or time.monotonic() < self._probed + self._settings.ttl / 10:
+            return False
+        self._probed = time.monotonic()
+        return self._store.is_refused()
+
     def check_host(self) -> None:
         """Fails once the agent that hosts the store has had `join_timeout` to come back."""
         seconds = self.job.status().seconds_out_of_touch
@@ -141,16 +151,21 @@ class Member:
     def finish(self, attempt: _native.Attempt, timeout: float) -> None:
         """Says that the workers have succeeded, and waits for the other nodes' to."""
         self._store.note_finished()
-        began = heard = time.monotonic()
+        began = heard = ran = time.monotonic()
         warn_once = functools.cache(log.warning)
         while not self.job.finish(_LOOK):
             now, status = time.monotonic(), self.job.status()
-            heard = heard if status.silence else now
+            heard, ran = heard if status.silence else now, now if status.is_running else ran
+            if now - ran > self._settings.join_timeout:
+                message = "this node has finished, but the others have not begun another attempt"
+                raise rendezvous.RendezvousTimeoutError(message)
             if status.silence and now - heard > timeout:
                 self.leave(f"has finished, but {status.silence}", fails_job=True)
                 raise rendezvous.RendezvousClosedError(f"the job has failed: {status.silence}")
             if self.is_host_away and attempt.have_all_finished():
                 return
+            if self.is_host_away and self.has_host_ended():
+                return log.warning("this node has finished, but the store has gone with its host")
             if status.seconds_out_of_touch > _FIRST_REPORT:
                 warn_once("the workers are done; waiting to say so at %s", self._store.shown_url)
             if now - began > timeout and not status.silence:

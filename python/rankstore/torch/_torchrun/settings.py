@@ -165,6 +165,8 @@ class Settings:
             log.warning("--rdzv-conf is_host has no effect on a %s:// store", url.scheme)
         elif is_host and not is_bare:
             url = url.with_options(serve="true")
+        # Only the static backend reads `timeout`, which torchrun always gives.
+        timeout = conf.seconds("timeout") if is_static and is_bare else None
         settings = cls(
             run_id=parameters.run_id,
             min_nodes=parameters.min_nodes,
@@ -172,14 +174,14 @@ class Settings:
             url=url,
             is_bare=is_bare,
             is_host=is_host,
-            is_static=is_static,
+            is_static=is_static and is_bare,
             node_rank=_node_rank(conf, flags),
             local_addr=(parameters.local_addr or "").strip().strip("[]") or None,
             ttl=_ttl(conf),
-            join_timeout=_either(conf.seconds("join_timeout"), 600),
+            join_timeout=_either(conf.seconds("join_timeout"), _either(timeout, 600)),
             last_call_timeout=_either(conf.seconds("last_call_timeout"), 30),
             close_timeout=_either(conf.seconds("close_timeout"), 30),
-            read_timeout=conf.seconds("read_timeout"),
+            read_timeout=conf.seconds("read_timeout") or timeout,
             rejoin=conf.seconds("rejoin"),
             has_relay=bool(conf.switch("relay")),
         )
