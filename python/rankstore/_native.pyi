@@ -7,12 +7,14 @@ from ._errors import StoreError
 
 __all__ = [
     "VERSION",
+    "Attempt",
     "Call",
     "Collected",
     "FanIn",
     "Generation",
     "Group",
     "Job",
+    "JobStatus",
     "Lease",
     "Leases",
     "Ledger",
@@ -25,6 +27,7 @@ __all__ = [
     "check_names",
     "collect_round",
     "hosted_port",
+    "interfaces",
     "join_group",
     "leave",
     "open",

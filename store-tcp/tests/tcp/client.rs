@@ -252,7 +252,7 @@ fn mistakes_in_the_url_fail_before_any_connection() {
     for (url, complaint) in [
         (
             "tcp://127.0.0.1:1?timout=1",
-            "bind, ca, cert, key, linger, prefix, protocol, rank",
+            "allow, bind, ca, cert, key, linger, mark, prefix, protocol, rank",
         ),
         ("tcp://127.0.0.1:1,127.0.0.1:2", "one host"),
         ("tcp://127.0.0.1:1/job", "?prefix=job"),
