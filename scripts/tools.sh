@@ -236,6 +236,8 @@ install_wheel() {
   "$RANKSTORE_TEST_TOOLS/bin/maturin" build --quiet --locked --profile "$1" \
     --manifest-path python/Cargo.toml --interpreter "$python" --out "$scratch"
   "$python" -m pip install --quiet --disable-pip-version-check --target "$scratch/site" "$scratch"/*.whl
+  # Python reads `.pth` files where packages are installed, and not on PYTHONPATH.
+  echo 'import os, site; site.addsitedir(os.path.dirname(__file__))' >"$scratch/site/sitecustomize.py"
   export PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH
 }
 

@@ -53,8 +53,8 @@ impl Attempt {
         self.attempt.should_restart()
     }
 
-    fn is_superseded(&self, have_failed: bool) -> bool {
-        self.attempt.is_superseded(have_failed)
+    fn is_superseded(&self) -> bool {
+        self.attempt.is_superseded()
     }
 
     fn have_all_finished(&self, py: Python<'_>) -> PyResult<bool> {

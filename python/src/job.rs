@@ -1,12 +1,14 @@
 //! What the torchrun handler needs beyond the public classes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use rankstore::backend::Deadline;
 use rankstore::{PrefixStore, Result};
 use store_coord::supervised::Outcome;
-use store_job::{JobSettings, Offer, dial_tcp};
+use store_core::text::escaped;
+use store_job::{JobSettings, Offer, WorkerEnd, dial_tcp};
 
 use crate::arguments::Timeout;
 use crate::attempt::Attempt;
@@ -35,6 +37,24 @@ pub(crate) struct JobStatus {
     has_taken_part: bool,
     came_late: bool,
     seconds_out_of_touch: f64,
+    is_drained: bool,
+}
+
+#[pyclass(frozen, get_all, module = "rankstore._native")]
+pub(crate) struct Verdicts {
+    last_cause: Option<String>,
+    max_restarts: Option<u32>,
+    is_bad_host: bool,
+    store_host: Option<String>,
+}
+
+#[derive(FromPyObject)]
+struct End {
+    rank: Option<u32>,
+    exit_code: Option<i32>,
+    signal: Option<String>,
+    exceptions: Vec<String>,
+    age: f64,
 }
 
 /// Gives `None` after `timeout`.
@@ -48,7 +68,7 @@ async fn within<T>(
 #[pymethods]
 impl Job {
     #[new]
-    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory))]
+    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory, max_restarts, hosts_store))]
     #[allow(clippy::too_many_arguments)] // The arguments are Python's keywords.
     fn new(
         py: Python<'_>,
@@ -59,6 +79,8 @@ impl Job {
         launch: String,
         grace: Timeout,
         memory: Timeout,
+        max_restarts: Option<u32>,
+        hosts_store: bool,
     ) -> PyResult<Self> {
         let url = store.connector.visitor_url().or_raise(py)?;
         let inner = membership.member.membership.claim()?.take();
@@ -73,6 +95,8 @@ impl Job {
             launch,
             grace: grace.0,
             memory: memory.0,
+            max_restarts,
+            hosts_store,
         };
         let job = store_job::Job::new(inner, settings, Arc::new(reopen), dial_tcp());
         Ok(Self {
@@ -110,7 +134,7 @@ impl Job {
 
     fn progress(&self, py: Python<'_>) -> PyResult<String> {
         let engine = self.session.runner.engine;
-        engine.run(py, async { Ok(self.job.progress().await) })
+        engine.run(py, async { Ok(escaped(&self.job.progress().await)) })
     }
 
     fn status(&self) -> JobStatus {
@@ -120,17 +144,45 @@ impl Job {
             is_full: status.is_running && status.size >= status.sizes.1 && status.silence.is_none(),
             max_nodes: status.sizes.1,
             is_orderly: status.is_orderly,
-            silence: status.silence.map(|(_, cause)| cause),
+            silence: status.silence.map(|(_, cause)| escaped(&cause)),
             is_closed: status.outcome.is_some(),
             failure: match status.outcome {
-                Some(Outcome::Failed(cause)) => Some(cause),
+                Some(Outcome::Failed(cause)) => Some(escaped(&cause)),
                 _ => None,
             },
             launch: status.tag,
             has_taken_part: status.has_taken_part,
             came_late: status.came_late,
             seconds_out_of_touch: status.out_of_touch.as_secs_f64(),
+            is_drained: status.is_barred,
         }
+    }
+
+    fn verdicts(&self) -> Verdicts {
+        let verdicts = self.job.verdicts();
+        Verdicts {
+            last_cause: (verdicts.last_cause)
+                .map(|(attempt, cause)| escaped(&format!("attempt {attempt} has ended: {cause}"))),
+            max_restarts: verdicts.max_restarts,
+            is_bad_host: verdicts.is_bad_host,
+            store_host: verdicts.store_host.as_deref().map(escaped),
+        }
+    }
+
+    fn abort(&self, reason: &str) {
+        self.job.abort(reason);
+    }
+
+    fn report(&mut self, ends: Vec<End>) -> Option<String> {
+        let ends = ends.into_iter().map(|end| WorkerEnd {
+            rank: end.rank,
+            exit_code: end.exit_code,
+            signal: end.signal,
+            exceptions: end.exceptions,
+            age: Duration::try_from_secs_f64(end.age).unwrap_or_default(),
+        });
+        let cause = self.job.report(&Vec::from_iter(ends))?;
+        Some(escaped(&cause.to_string()))
     }
 
     fn store(&self, prefix: &str) -> Store {

@@ -51,7 +51,7 @@ mod _native {
         call::{Call, Wakeups},
         fan_in::{Collected, FanIn, RoundResult, collect_round},
         group::{Group, join_group},
-        job::{Job, JobStatus},
+        job::{Job, JobStatus, Verdicts},
         lease::{Lease, Leases},
         ledger::Ledger,
         membership::{Generation, Membership},

@@ -19,6 +19,21 @@ pub fn escaped(text: &str) -> String {
     })
 }
 
+/// The text in at most `longest` bytes, with `...` where it was cut.
+///
+/// ```
+/// assert_eq!(store_core::text::shortened("crème brûlée", 6), "cr...");
+/// ```
+pub fn shortened(text: &str, longest: usize) -> String {
+    match text.len() <= longest {
+        true => text.to_owned(),
+        false => format!(
+            "{}...",
+            &text[..text.floor_char_boundary(longest.saturating_sub(3))]
+        ),
+    }
+}
+
 /// Compact JSON that has the same value, with escapes for what could steer a terminal.
 pub fn escaped_json(json: &str) -> String {
     escape_with(json, |escaped, character| {

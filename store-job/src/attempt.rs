@@ -21,7 +21,9 @@ const TIME_TO_TELL: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Attempt {
     meeting: Meeting,
+    number: u64,
     size: u32,
+    began: Instant,
     monitor: Monitor,
     standing: Mutex<Standing>,
     line: Option<Line>,
@@ -40,12 +42,22 @@ impl Attempt {
         let size = generation.size();
         Self {
             meeting,
+            number: generation.number(),
             size,
+            began: Instant::now(),
             monitor,
             standing: Mutex::new(Standing::new(generation.number(), size, grace)),
             line,
             has_said: Default::default(),
         }
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.began.elapsed()
     }
 
     /// Where its workers meet.
@@ -78,9 +90,9 @@ impl Attempt {
         (self.standing.lock()).should_restart(Instant::now().into_std(), &status)
     }
 
-    /// Whether the attempt is over and another can form, so that the end of this node's workers does not count.
-    pub fn is_superseded(&self, have_failed: bool) -> bool {
-        (self.standing.lock()).is_superseded(&self.monitor.status(), have_failed)
+    /// Whether the attempt is over and another can form, so that the success of this node's workers does not count.
+    pub fn is_superseded(&self) -> bool {
+        (self.standing.lock()).is_superseded(&self.monitor.status())
     }
 
     /// Ends when the workers of all nodes that are not silent have ended, or the line has.

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use store_core::{Error, ErrorKind, KeyListing, Registry, Result, Store, StoreExt, StoreUrl};
 use store_tcp::status::Status;
 
-use crate::report::{JobReport, JobState, job_states, workers_prefix};
+use crate::jobs::{JobState, only_job};
+use crate::report::{JobReport, workers_prefix};
 
 /// Node 0 may be the one that is lost.
 const WORKER_SERVER_TIMEOUT: Duration = Duration::from_secs(2);
-const JOBS_NAMED: usize = 10;
 
 /// A job's report, with whom its workers are waiting for. It displays as one screen of text.
 #[derive(Debug)]
@@ -25,41 +25,26 @@ pub struct Diagnosis {
     pub workers: Option<Result<Status>>,
 }
 
-/// The store's only job, or its only living one. If there is `no_status` of a server to show instead, it
-/// fails without one.
+/// The job whose status to show if none is named. If there is `no_status` of a server to show instead, it fails
+/// without one.
 pub async fn choose_job(
     store: &Arc<dyn Store>,
     no_status: Option<&Error>,
 ) -> Result<Option<String>> {
-    let mut jobs = match no_status {
+    let only = match no_status {
         Some(error) if error.kind() != ErrorKind::Unsupported => return Err(error.clone()),
-        _ if store.as_key_listing().is_none() => Vec::new(),
-        _ => job_states(store).await?,
+        _ if store.as_key_listing().is_none() => Ok(None),
+        _ => only_job(store).await,
     };
-    if jobs.iter().any(|(_, state)| state.is_alive()) {
-        jobs.retain(|(_, state)| state.is_alive());
-    }
-    let ids = Vec::from_iter(
-        jobs.iter()
-            .take(JOBS_NAMED)
-            .map(|(id, _)| format!("{id:?}")),
-    );
-    let several = format!(
-        "the store has {} jobs, such as {}; choose one with --job",
-        jobs.len(),
-        ids.join(", ")
-    );
-    match (jobs.pop(), jobs.is_empty(), no_status) {
-        (Some((id, _)), true, _) => Ok(Some(id)),
-        (Some(_), false, Some(_)) => Err(Error::new(ErrorKind::InvalidArgument, several)),
-        (Some(_), false, None) => {
+    match (only, no_status) {
+        (Err(several), None) if several.kind() == ErrorKind::InvalidArgument => {
             tracing::info!("{several}");
             Ok(None)
         }
-        (None, _, Some(error)) => {
+        (Ok(None), Some(error)) => {
             Err(Error::new(error.kind(), "no torchrun job is there").with_source(error.clone()))
         }
-        (None, _, None) => Ok(None),
+        (only, _) => only,
     }
 }
 
@@ -71,21 +56,13 @@ impl Diagnosis {
         id: &str,
         server: Option<&Status>,
     ) -> Result<Self> {
-        let no_job = || {
-            Error::new(
-                ErrorKind::InvalidArgument,
-                format!("there is no job {id:?}; `rankstore jobs` lists them"),
-            )
-        };
-        let report = JobReport::read(store, id)
-            .await?
-            .ok_or_else(|| no_job().with_store(store.info().url()))?;
+        let report = JobReport::read(store, id).await?;
         let mut diagnosis = Self {
             report,
             awaited: BTreeSet::new(),
             workers: None,
         };
-        if diagnosis.report.state != JobState::Running {
+        if diagnosis.report.summary.state != JobState::Running {
             return Ok(diagnosis);
         }
         if let Some(server) = server {
@@ -146,7 +123,7 @@ impl Diagnosis {
 
     /// As `rankstore status --json` shows it.
     pub fn to_json(&self) -> Value {
-        let mut job = json!(self.report);
+        let mut job = self.report.to_json();
         job["awaited_ranks"] = json!(self.awaited);
         match &self.workers {
             Some(Ok(status)) => job["server_status"] = json!(status),

@@ -11,11 +11,15 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::attempt::Attempt;
+use crate::cause::Cause;
 use crate::dial::{Dial, Offer};
+use crate::failure::{Failure, WorkerEnd};
+use crate::journal::Journal;
 use crate::line::{Count, Line, Promise};
 use crate::meeting::meet;
 use crate::policy::{JobPolicy, NAMESPACE};
 use crate::report::Note;
+use crate::run::{Run, Statement};
 
 /// What an agent's command line says, beyond its membership.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +34,23 @@ pub struct JobSettings {
     pub grace: Duration,
     /// For how long an agent that has fallen silent is reckoned with. After that it counts as a newcomer.
     pub memory: Duration,
+    /// How many failures of workers the job outlasts. `None` leaves the counting to each agent.
+    pub max_restarts: Option<u32>,
+    /// Whether this agent hosts the job's store.
+    pub hosts_store: bool,
+}
+
+/// What all agents of a job have decided so far.
+#[derive(Clone, Debug)]
+pub struct Verdicts {
+    /// The number and the cause of the latest attempt that has one.
+    pub last_cause: Option<(u64, Cause)>,
+    /// The greatest of the agents' `max_restarts`, which is the one that counts.
+    pub max_restarts: Option<u32>,
+    /// Whether this agent's host gets a seat only as a last resort.
+    pub is_bad_host: bool,
+    /// The node whose agent hosts the store.
+    pub store_host: Option<String>,
 }
 
 /// One agent's part in a job.
@@ -44,6 +65,10 @@ pub struct Job {
     /// What makes this agent's promises: on its last attempt's line, and while it waits, on the running one's.
     promising: JoinSet<()>,
     is_waiting: bool,
+    statement: Statement,
+    journal: Journal,
+    /// What keeps the journal, from the first join on.
+    keeping: JoinSet<()>,
 }
 
 impl Job {
@@ -69,8 +94,19 @@ impl Job {
             memory,
         });
         let member = Supervised::new(membership, NAMESPACE, policy, profile, reopen)?;
+        let statement = Statement {
+            max_restarts: settings.max_restarts,
+            hosts_store: settings.hosts_store,
+            failure: None,
+        };
+        member.set_statement(serde_json::json!(statement));
+        let monitor = member.monitor();
+        let id = monitor.name().strip_prefix(NAMESPACE).unwrap_or_default();
         Ok(Self {
-            monitor: member.monitor(),
+            statement,
+            journal: Journal::new(id, monitor.clone()),
+            keeping: JoinSet::new(),
+            monitor,
             member,
             dial,
             grace,
@@ -86,6 +122,9 @@ impl Job {
     ///
     /// Cancel safety: the node stays in line.
     pub async fn join(&mut self) -> Result<Generation> {
+        if self.keeping.is_empty() {
+            self.keeping.spawn(self.journal.clone().keep());
+        }
         if !std::mem::replace(&mut self.is_waiting, true) {
             if let Some(attempt) = self.attempt.clone() {
                 tokio::spawn(attempt.say(&[Count::Stopped]));
@@ -93,7 +132,10 @@ impl Job {
             let (monitor, dial) = (self.monitor.clone(), Arc::clone(&self.dial));
             (self.promising).spawn(attend_as_outsider(monitor, dial, self.promise.clone()));
         }
-        self.member.join().await
+        let joined = self.member.join().await;
+        // The cause is logged before whatever follows from it.
+        self.journal.catch_up();
+        joined
     }
 
     /// Meets the other nodes of the `generation` that [`join`](Self::join) gave. Node 0 makes the `offer`. Workers
@@ -140,6 +182,40 @@ impl Job {
         self.monitor.status()
     }
 
+    /// It asks the store nothing.
+    pub fn verdicts(&self) -> Verdicts {
+        let run = Run::from_state(&self.monitor.news().unwrap_or_default().state);
+        let own = run
+            .entries()
+            .filter(|entry| Some(entry.launched) == run.launched);
+        let is_bad_host = run.hosts.bad().any(|host| host == self.monitor.label());
+        Verdicts {
+            last_cause: own
+                .filter_map(|entry| Some((entry.attempt, entry.cause?)))
+                .last(),
+            max_restarts: run.max_restarts,
+            is_bad_host,
+            store_host: run.store_host.clone(),
+        }
+    }
+
+    /// Ends the attempt for a `reason` that is no worker's failure. Join again afterwards.
+    pub fn abort(&self, reason: &str) {
+        self.member.abort(reason);
+    }
+
+    /// Tells the others which of this node's workers had failed before it stopped the rest, and ends the attempt.
+    /// It gives the likeliest culprit here.
+    pub fn report(&mut self, ends: &[WorkerEnd]) -> Option<Cause> {
+        let attempt = self.attempt.as_ref()?;
+        let failure = Failure::among(ends, self.monitor.label(), attempt.elapsed())?;
+        let cause = failure.cause.clone();
+        self.statement.failure = Some((attempt.number(), failure));
+        self.member.set_statement(serde_json::json!(self.statement));
+        self.member.abort(&cause.to_string());
+        Some(cause)
+    }
+
     /// The handle that this agent uses now.
     pub fn store(&self) -> Arc<dyn Store> {
         self.monitor.store()
@@ -178,7 +254,10 @@ impl Job {
                 attempt.say(&[Count::Stopped, Count::Gone]).await;
             }
         };
-        tokio::join!(self.member.leave(reason, fails_job), telling).0
+        let (left, ()) = tokio::join!(self.member.leave(reason, fails_job), telling);
+        self.keeping.shutdown().await;
+        self.journal.close().await;
+        left
     }
 }
 

@@ -2,28 +2,45 @@
 //!
 //! | Part | For |
 //! |---|---|
-//! | [`Job`] | An agent: it joins attempts, and finishes or fails the job |
+//! | [`Job`] | An agent: it joins attempts, reports its workers' failures, and finishes or fails the job |
 //! | [`Attempt`] | The same agent, while its workers run: whether to hold them, or to stop them for another attempt |
-//! | [`JobReport`], [`job_states`], [`remove_job`] | An outsider: what the job's store says |
+//! | [`list_jobs`], [`JobReport`], [`History`] | An outsider: what the job's store says |
 //! | [`Diagnosis`] | The same, with whom the workers are waiting for |
+//! | [`Drain`], [`remove_job`] | An operator |
 //!
 //! This crate is public so that the command and the Python package can share it. It may change in any release.
 
 mod attempt;
+mod cause;
 mod diagnosis;
 mod dial;
+mod drain;
+mod failure;
+mod history;
+mod hosts;
 mod job;
+mod jobs;
+mod journal;
 mod line;
 mod meeting;
 mod policy;
 mod render;
 mod report;
+mod run;
 mod standing;
+mod time;
 
 pub use attempt::Attempt;
+pub use cause::{Cause, CauseKind};
 pub use diagnosis::{Diagnosis, choose_job};
 pub use dial::{Dial, Dialled, Offer, dial_tcp};
-pub use job::{Job, JobSettings};
+pub use drain::Drain;
+pub use failure::WorkerEnd;
+pub use history::{Entry, History};
+pub use job::{Job, JobSettings, Verdicts};
+pub use jobs::{JobState, JobSummary, list_jobs, no_such_job, only_job, remove_job};
 pub use meeting::Meeting;
-pub use report::{EndingReport, JobReport, JobState, NodeReport, job_states, remove_job};
+pub use render::{jobs_table, shown};
+pub use report::{JobReport, NodeReport, NodeState};
 pub use standing::Hold;
+pub use time::{Time, format_span};

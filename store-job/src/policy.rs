@@ -2,11 +2,19 @@
 
 use std::time::Duration;
 
-use store_coord::supervised::{Nouns, Outcome, Policy, Tally};
+use serde_json::Value;
+use store_coord::supervised::{Nouns, Policy, Review, Stage, Tally};
 use store_core::text::escaped;
+
+use crate::run::Run;
+use crate::time::Time;
 
 /// What the name of a job's membership starts with. The job's id follows.
 pub(crate) const NAMESPACE: &str = "torchrun/";
+
+pub(crate) fn membership_name(id: &str) -> String {
+    [NAMESPACE, id].concat()
+}
 
 pub(crate) struct JobPolicy {
     /// Whether the job may run again after it has succeeded.
@@ -48,19 +56,14 @@ impl Policy for JobPolicy {
         true
     }
 
-    fn conclude(&self, tally: &Tally<'_>) -> Option<Outcome> {
-        let finished = tally.finished;
-        match tally.cause {
-            _ if finished == 0 => None,
-            _ if finished == tally.size => Some(Outcome::Succeeded),
-            // A rerun owes nothing to the nodes of a dead run.
-            Some(cause) if tally.are_too_few && !tally.is_of_a_dead_run => {
-                Some(Outcome::Failed(format!(
-                    "{cause}; {finished} of its nodes have finished, so too few are left to restart"
-                )))
-            }
-            _ => None,
-        }
+    fn follow(&self, state: &Value, stage: &Stage<'_>) -> Value {
+        let mut run = Run::from_state(state);
+        run.follow(stage, Time::now());
+        run.to_state()
+    }
+
+    fn review(&self, state: &Value, tally: &Tally<'_>) -> Review {
+        Run::from_state(state).review(tally, Time::now())
     }
 
     fn is_closed_at_the_end(&self) -> bool {
@@ -71,63 +74,12 @@ impl Policy for JobPolicy {
         self.is_repeatable
     }
 
-    fn on_ending(&self, attempt: u64, cause: &str) {
-        tracing::warn!("attempt {attempt} of the job has ended: {}", escaped(cause));
-    }
-
     fn on_silence(&self, attempt: u64, cause: Option<&str>) {
         match cause.map(escaped) {
             Some(cause) => tracing::warn!(
                 "{cause}; attempt {attempt} goes on, since too few nodes are there for another"
             ),
             None => tracing::warn!("all nodes of attempt {attempt} are heard again"),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_job_ends_when_all_have_finished_or_too_few_are_left() {
-        for (finished, cause, are_too_few, is_of_a_dead_run, expected) in [
-            (0, None, false, false, "None"),
-            (0, Some("node 1 left"), true, false, "None"),
-            (2, None, true, false, "None"),
-            (
-                3,
-                Some("all its members have left"),
-                true,
-                false,
-                "Some(Succeeded)",
-            ),
-            (2, Some("node 1 left"), false, false, "None"),
-            (2, Some("node 1 left"), true, true, "None"),
-            (
-                2,
-                Some("node 1 left"),
-                true,
-                false,
-                "Some(Failed(\"node 1 left; 2 of its nodes",
-            ),
-        ] {
-            let tally = Tally {
-                size: 3,
-                finished,
-                cause,
-                are_too_few,
-                is_of_a_dead_run,
-            };
-            let outcome = JobPolicy {
-                is_repeatable: false,
-                memory: Duration::ZERO,
-            }
-            .conclude(&tally);
-            assert!(
-                format!("{outcome:?}").starts_with(expected),
-                "{tally:?}: {outcome:?}"
-            );
         }
     }
 }

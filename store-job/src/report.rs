@@ -5,77 +5,98 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use store_coord::supervised::{self, Outcome, Phase, Snapshot};
-use store_core::{Error, ErrorKind, Result, Store};
+use serde_json::{Value, json};
+use store_coord::supervised::{SeatSnapshot, SeatState, Snapshot};
+use store_core::{Result, Store};
 
 use crate::dial::Offer;
-use crate::policy::NAMESPACE;
+use crate::history::History;
+use crate::jobs::{JobState, JobSummary, no_such_job};
+use crate::policy::membership_name;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum JobState {
-    Forming,
-    Running,
-    Succeeded,
-    Failed,
-    /// It was never closed, and no agent is left.
-    Abandoned,
-}
+const ENDINGS_LISTED: usize = 8;
 
-impl JobState {
-    fn of(phase: &Phase) -> Self {
-        match phase {
-            Phase::Forming => Self::Forming,
-            Phase::Running => Self::Running,
-            Phase::Closed(Outcome::Succeeded) => Self::Succeeded,
-            Phase::Closed(Outcome::Failed(_)) => Self::Failed,
-            Phase::Abandoned => Self::Abandoned,
-        }
-    }
-
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    pub fn is_alive(self) -> bool {
-        matches!(self, Self::Forming | Self::Running)
-    }
-}
-
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct JobReport {
-    pub id: String,
-    pub state: JobState,
-    /// Why it failed.
-    pub failure: Option<String>,
-    /// The latest attempt that formed, or 0.
-    pub attempt: u64,
+    pub summary: JobSummary,
     pub min_nodes: u32,
     pub max_nodes: u32,
     /// Where the attempt's workers meet.
     pub server: Option<String>,
+    /// Those of the latest attempt.
     pub nodes: Vec<NodeReport>,
     /// The hosts that have asked for the next attempt. Beside a running one, they are its spares.
     pub waiting: Vec<String>,
-    pub endings: Vec<EndingReport>,
+    /// Those of them that are no nodes of the latest attempt.
+    pub newcomers: Vec<String>,
+    pub drained: Vec<String>,
+    /// Those that get a seat only as a last resort.
+    pub bad_hosts: Vec<String>,
+    pub history: History,
     /// A node that is alive has given a sign of life within so many seconds.
     pub sign_of_life_seconds: f64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct NodeReport {
     pub node: u32,
     pub host: String,
     /// The first and the last of its workers' ranks.
     pub ranks: Option<(u32, u32)>,
+    pub state: NodeState,
     pub is_alive: bool,
     pub has_finished: bool,
 }
 
-#[derive(Debug, Serialize)]
-pub struct EndingReport {
-    pub attempt: u64,
-    pub cause: String,
+/// What a node is doing. Those that need a look come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    /// It gives no sign of life, and has not been written off yet.
+    Silent,
+    /// The attempt has ended, and its workers have not.
+    Stopping,
+    /// It has left, or was written off.
+    Gone,
+    /// It waits for the next attempt.
+    Ready,
+    Running,
+    Finished,
+    /// It has no seat, and would take one.
+    Spare,
+    /// It has no seat, and gets one only as a last resort.
+    Bad,
+    /// It has no seat, and gets none.
+    Drained,
+}
+
+impl NodeState {
+    pub const ALL: [Self; 9] = [
+        Self::Running,
+        Self::Finished,
+        Self::Ready,
+        Self::Stopping,
+        Self::Silent,
+        Self::Gone,
+        Self::Spare,
+        Self::Bad,
+        Self::Drained,
+    ];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    fn of(seat: &SeatSnapshot, job: JobState) -> Self {
+        match (seat.state, seat.is_alive) {
+            (SeatState::Finished, _) => Self::Finished,
+            (SeatState::Withdrawn, _) | (SeatState::Lost, false) => Self::Gone,
+            (_, false) => Self::Silent,
+            (SeatState::Joining, true) => Self::Ready,
+            (_, true) if job == JobState::Running => Self::Running,
+            (_, true) => Self::Stopping,
+        }
+    }
 }
 
 /// What an agent adds to its seat.
@@ -93,67 +114,56 @@ pub(crate) fn workers_prefix(id: &str) -> String {
     format!("{id}/attempt-")
 }
 
-/// The store's jobs, by id.
-pub async fn job_states(store: &Arc<dyn Store>) -> Result<Vec<(String, JobState)>> {
-    let phases = supervised::phases(store, NAMESPACE).await?.into_iter();
-    Ok(phases
-        .map(|(id, phase)| (id, JobState::of(&phase)))
-        .collect())
-}
-
-/// Deletes what is left of a job that is not alive, so that its id is free. It says whether there was one.
-pub async fn remove_job(store: &Arc<dyn Store>, id: &str) -> Result<bool> {
-    let Some(report) = JobReport::read(store, id).await? else {
-        return Ok(false);
-    };
-    if report.state.is_alive() {
-        let message = format!("the job {id:?} still has agents; stop them first");
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
-    }
-    if let Some(deletion) = store.as_prefix_deletion() {
-        deletion.delete_prefix(&workers_prefix(id)).await?;
-    }
-    supervised::remove(&**store, &[NAMESPACE, id].concat()).await
-}
-
 impl JobReport {
-    /// `None` if the store has no such job.
-    pub async fn read(store: &Arc<dyn Store>, id: &str) -> Result<Option<Self>> {
-        let snapshot = Snapshot::read(store, &[NAMESPACE, id].concat()).await?;
-        Ok(snapshot.map(|snapshot| Self::of(id, snapshot)))
+    /// It fails, and lists the store's jobs, if there is no such job.
+    pub async fn read(store: &Arc<dyn Store>, id: &str) -> Result<Self> {
+        match Self::try_read(store, id).await? {
+            Some(report) => Ok(report),
+            None => Err(no_such_job(store, id).await),
+        }
     }
 
-    fn of(id: &str, snapshot: Snapshot) -> Self {
-        let mut server = None;
+    /// `None` if the store has no such job.
+    pub async fn try_read(store: &Arc<dyn Store>, id: &str) -> Result<Option<Self>> {
+        let Some(snapshot) = Snapshot::read(store, &membership_name(id)).await? else {
+            return Ok(None);
+        };
+        let history = History::load(&**store, id).await?;
+        Ok(Some(Self::of(id, snapshot, history.unwrap_or_default())))
+    }
+
+    fn of(id: &str, snapshot: Snapshot, mut history: History) -> Self {
+        let (summary, mut server) = (JobSummary::new(id.to_owned(), snapshot.summary), None);
         let nodes = (0..).zip(snapshot.seats).map(|(node, seat)| {
             let note = Note::deserialize(&seat.note).unwrap_or_default();
             server = server.take().or(note.server);
             NodeReport {
                 node,
+                state: NodeState::of(&seat, summary.state),
                 host: seat.label.unwrap_or_else(|| "unknown".into()),
                 ranks: note.ranks,
                 is_alive: seat.is_alive,
-                has_finished: seat.has_finished,
+                has_finished: seat.state == SeatState::Finished,
             }
         });
-        let endings = snapshot.endings.into_iter();
+        // The record is a step ahead of the stored history. A dead job's nodes will say no more.
+        let likely = summary
+            .run
+            .likely_entry()
+            .filter(|_| !summary.state.is_alive());
+        history.merge(summary.run.entries().chain(likely));
         Self {
-            id: id.to_owned(),
-            state: JobState::of(&snapshot.phase),
-            attempt: snapshot.generation,
             min_nodes: snapshot.sizes.0,
             max_nodes: snapshot.sizes.1,
             nodes: nodes.collect(),
             server,
             waiting: snapshot.waiting,
-            endings: Vec::from_iter(
-                endings.map(|(attempt, cause)| EndingReport { attempt, cause }),
-            ),
+            newcomers: snapshot.newcomers,
+            drained: snapshot.barred,
+            bad_hosts: summary.run.hosts.bad().map(str::to_owned).collect(),
+            history,
             sign_of_life_seconds: snapshot.sign_interval.as_secs_f64(),
-            failure: match snapshot.phase {
-                Phase::Closed(Outcome::Failed(cause)) => Some(cause),
-                _ => None,
-            },
+            summary,
         }
     }
 
@@ -164,5 +174,71 @@ impl JobReport {
             .map(|(_, last)| last.saturating_add(1))
             .max()
             .unwrap_or(0)
+    }
+
+    /// The host and the state of each node, and then of each agent that has no seat.
+    pub fn agents(&self) -> impl Iterator<Item = (&str, NodeState)> {
+        let unseated = self.newcomers.iter().map(|host| match () {
+            () if self.drained.contains(host) => (&**host, NodeState::Drained),
+            () if self.bad_hosts.contains(host) => (&**host, NodeState::Bad),
+            () if self.summary.attempt == 0 => (&**host, NodeState::Ready),
+            () => (&**host, NodeState::Spare),
+        });
+        self.nodes
+            .iter()
+            .map(|node| (&*node.host, node.state))
+            .chain(unseated)
+    }
+
+    /// The number and the cause of the last few attempts of this launch that have ended.
+    pub(crate) fn endings(&self) -> Vec<(u64, String)> {
+        let history = self
+            .history
+            .of_launch(self.summary.began().unwrap_or_default());
+        let endings = history
+            .attempts()
+            .iter()
+            .filter_map(|entry| Some((entry.attempt, entry.cause.as_ref()?.to_string())));
+        let mut endings = Vec::from_iter(endings);
+        endings.split_off(endings.len().saturating_sub(ENDINGS_LISTED))
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        let endings = self
+            .endings()
+            .into_iter()
+            .map(|(attempt, cause)| json!({"attempt": attempt, "cause": cause}));
+        let (restarts, max_restarts) = self.summary.restarts();
+        json!({
+            "id": self.summary.id,
+            "state": self.summary.state,
+            "failure": self.summary.failure,
+            "attempt": self.summary.attempt,
+            "restarts": restarts,
+            "max_restarts": max_restarts,
+            "min_nodes": self.min_nodes,
+            "max_nodes": self.max_nodes,
+            "server": self.server,
+            "nodes": self.nodes,
+            "waiting": self.waiting,
+            "waiting_for": self.waiting_for(),
+            "drained": self.drained,
+            "bad_hosts": self.bad_hosts,
+            "endings": Value::from_iter(endings),
+            "sign_of_life_seconds": self.sign_of_life_seconds,
+        })
+    }
+}
+
+impl History {
+    /// As the job's report has it. It needs no more of the job than the stored history.
+    pub async fn read(store: &Arc<dyn Store>, id: &str) -> Result<Self> {
+        if let Some(report) = JobReport::try_read(store, id).await? {
+            return Ok(report.history);
+        }
+        match Self::load(&**store, id).await? {
+            Some(history) => Ok(history),
+            None => Err(no_such_job(store, id).await),
+        }
     }
 }

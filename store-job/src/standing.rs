@@ -138,12 +138,11 @@ impl Standing {
         }
     }
 
-    /// Whether the workers should be stopped for another attempt: theirs is over, or can grow.
+    /// Whether the workers should be stopped for another attempt, since theirs is over.
     pub(crate) fn should_restart(&mut self, now: Instant, status: &MemberStatus) -> bool {
         if status.is_seated {
             self.spares = status.waiting;
-            let is_whole = status.finished == 0 && status.silence.is_none();
-            return self.size < status.sizes.1 && status.waiting > 0 && is_whole;
+            return false;
         }
         if status.generation != self.attempt || !status.is_orderly {
             return true;
@@ -157,13 +156,11 @@ impl Standing {
         now - began >= self.grace
     }
 
-    /// Whether the attempt is over and the job goes on, so that these workers' end does not count. If they
-    /// `have_failed`, that needs a lost node to explain it.
-    pub(crate) fn is_superseded(&self, status: &MemberStatus, have_failed: bool) -> bool {
+    /// Whether the attempt is over and the job goes on, so that these workers' success does not count.
+    pub(crate) fn is_superseded(&self, status: &MemberStatus) -> bool {
         let left = self.size.saturating_sub(status.lost + status.finished);
         let can_form = status.generation > self.attempt || left + self.spares >= status.sizes.0;
-        let is_explained = !have_failed || status.lost > 0 || status.generation > self.attempt;
-        !status.is_seated && status.outcome.is_none() && can_form && is_explained
+        !status.is_seated && status.outcome.is_none() && can_form
     }
 }
 
@@ -292,7 +289,7 @@ mod tests {
             );
             assert!(
                 !standing.should_restart(Instant::now(), &running)
-                    && !standing.is_superseded(&running, false)
+                    && !standing.is_superseded(&running)
             );
             let ended = MemberStatus {
                 is_running: false,
@@ -301,11 +298,9 @@ mod tests {
                 waiting: 0,
                 ..running
             };
-            assert_eq!(standing.is_superseded(&ended, true), is_superseded);
+            assert_eq!(standing.is_superseded(&ended), is_superseded);
             let crashed = MemberStatus { lost: 0, ..ended };
-            assert!(
-                standing.is_superseded(&crashed, false) && !standing.is_superseded(&crashed, true)
-            );
+            assert!(standing.is_superseded(&crashed));
         }
     }
 }

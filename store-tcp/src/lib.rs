@@ -20,6 +20,7 @@
 mod client;
 mod env;
 mod host;
+pub mod http;
 mod keepalive;
 mod open;
 mod scratch;

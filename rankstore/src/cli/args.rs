@@ -20,6 +20,8 @@ pub struct Args {
     pub command: Command,
 }
 
+pub const TIME_FOR_A_LOOK: Duration = Duration::from_secs(10);
+
 const AFTER_HELP: &str = "\
 Exit status: 0 done, 1 no, 2 bad usage or URL, 3 timeout, 4 any other failure.
 Put -- before a key or value that starts with a hyphen.";
@@ -52,8 +54,28 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Show it again every two seconds, until interrupted
+        #[arg(long)]
+        watch: bool,
     },
-    /// List a store's torchrun jobs, each with its state
+    /// Show a torchrun job's attempts, each with its times and the cause of its end
+    History(JobArgs),
+    /// Move a torchrun job off a host, and keep it off
+    Drain(HostArgs),
+    /// Let a torchrun job use a host again that was drained, or counts as bad
+    Undrain(HostArgs),
+    /// Serve a read-only page of a store's torchrun jobs, and their metrics at /metrics
+    Dashboard {
+        #[command(flatten)]
+        store: Target,
+        /// Where to listen; port 0 picks a free one [default: 127.0.0.1:29480, or a free port if that is taken]
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<String>,
+        /// Show only the job with this --rdzv-id
+        #[arg(long, value_name = "ID")]
+        job: Option<String>,
+    },
+    /// List a store's torchrun jobs, each with its state, attempts and times
     Jobs {
         #[command(flatten)]
         store: Target,
@@ -204,6 +226,26 @@ pub enum Collective {
 }
 
 #[derive(clap::Args)]
+pub struct JobArgs {
+    #[command(flatten)]
+    pub store: Target,
+    /// The job's --rdzv-id [default: the only job]
+    #[arg(long, value_name = "ID")]
+    pub job: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct HostArgs {
+    #[command(flatten)]
+    pub job: JobArgs,
+    /// The node's name, as `status` shows it
+    pub host: String,
+}
+
+#[derive(clap::Args)]
 pub struct GroupArgs {
     #[command(flatten)]
     pub store: Target,
@@ -229,6 +271,12 @@ impl Target {
     /// The URL for a command that is no rank of the job.
     pub fn url(&self, timeout: Option<Duration>) -> Result<StoreUrl> {
         Ok(self.member_url(timeout)?.into_visitor())
+    }
+
+    /// The URL for a command that only looks, and should soon say so if nothing answers.
+    pub fn url_for_a_look(&self, timeout: Option<Duration>) -> Result<StoreUrl> {
+        let own_timeout = self.url(None)?.duration_option("timeout")?;
+        self.url(timeout.or(own_timeout).or(Some(TIME_FOR_A_LOOK)))
     }
 
     pub fn member_url(&self, timeout: Option<Duration>) -> Result<StoreUrl> {

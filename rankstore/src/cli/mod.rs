@@ -2,6 +2,7 @@
 
 mod args;
 mod conform;
+mod dashboard;
 mod data;
 mod existing;
 mod exit;
@@ -59,14 +60,25 @@ fn run(registry: &Registry, args: Args) -> Result<Answer, Failure> {
                                gives, in the environment that has PyTorch, with `run` as its first word";
                 Err(Error::new(ErrorKind::InvalidArgument, message).into())
             }
-            Command::Status { server, job, json } => {
-                status::run(registry, &server, job.as_deref(), json, args.timeout).await
+            Command::Status { server, job, json, watch } => {
+                let look = || status::look(registry, &server, job.as_deref(), json, args.timeout);
+                match watch {
+                    true => status::watch(look, json).await,
+                    false => output::line(look().await?).map(|()| Answer::Yes),
+                }
+            }
+            Command::History(job) => jobs::history(registry, job, args.timeout).await,
+            Command::Drain(host) => jobs::drain(registry, host, args.timeout).await,
+            Command::Undrain(host) => jobs::undrain(registry, host, args.timeout).await,
+            Command::Dashboard { store, listen, job } => {
+                let url = store.url_for_a_look(args.timeout)?;
+                dashboard::run(registry, url, listen.as_deref(), job.as_deref()).await
             }
             Command::Jobs {
                 store,
                 remove,
                 json,
-            } => jobs::run(registry, store.url(args.timeout)?, remove.as_deref(), json).await,
+            } => jobs::list(registry, store.url(args.timeout)?, remove.as_deref(), json).await,
             Command::Conform { store, json } => {
                 conform::run(registry, store.url(args.timeout)?, json).await
             }

@@ -1,32 +1,58 @@
 //! Finds out who waits for what: in a torchrun job, or at a server, on its own port or its admin port.
 
+use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use store_job::{Diagnosis, choose_job};
+use store_core::text::escaped_json;
+use store_job::{Diagnosis, Time, choose_job};
 use store_tcp::status::Status;
 
-use super::args::Target;
+use super::args::{TIME_FOR_A_LOOK, Target};
 use super::exit::{Answer, Failure};
 use super::{existing, output};
 use crate::backend::Deadline;
 use crate::{Bytes, Error, ErrorKind, Registry, Result};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const LONGEST_STATUS: usize = 16 << 20;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-pub async fn run(
+/// Only the first look may fail, since a store that was there may come back.
+pub async fn watch<F: Future<Output = Result<String, Failure>>>(
+    look: impl Fn() -> F,
+    json: bool,
+) -> Result<Answer, Failure> {
+    let mut status = look().await?;
+    loop {
+        output::line(match (json, std::io::stdout().is_terminal()) {
+            (true, _) => status,
+            (false, true) => format!("{CLEAR_SCREEN}{}\n\n{status}", Time::now()),
+            (false, false) => format!("{}\n{status}\n", Time::now()),
+        })?;
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        status = match look().await {
+            Err(Failure::Store(error)) if json => {
+                escaped_json(&json!({"error": error.to_string()}).to_string())
+            }
+            Err(Failure::Store(error)) => format!("no status: {error}"),
+            other => other?,
+        };
+    }
+}
+
+pub async fn look(
     registry: &Registry,
     target: &Target,
     job: Option<&str>,
     json: bool,
     timeout: Option<Duration>,
-) -> Result<Answer, Failure> {
+) -> Result<String, Failure> {
     let address = target.url.trim();
     let is_url = address
         .split_once("://")
@@ -44,11 +70,10 @@ pub async fn run(
         if let (Some(all), Some(job)) = (all.as_object_mut(), job) {
             all.insert("job".into(), job.to_json());
         }
-        output::json(&all)?;
-        return Ok(Answer::Yes);
+        return Ok(escaped_json(&all.to_string()));
     }
-    output::line(match (job, server) {
-        (Some(job), Some(server)) if job.report.state.is_alive() => {
+    Ok(match (job, server) {
+        (Some(job), Some(server)) if job.report.summary.state.is_alive() => {
             format!(
                 "{job}\n\nThe job's own store: {}",
                 server.describe_figures()
@@ -61,8 +86,7 @@ pub async fn run(
             ];
             Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
         }
-    })?;
-    Ok(Answer::Yes)
+    })
 }
 
 /// The server's status is left out if a job is asked for.
@@ -72,9 +96,7 @@ async fn from_store(
     id: Option<&str>,
     timeout: Option<Duration>,
 ) -> Result<(Option<Status>, Option<Diagnosis>)> {
-    let own_timeout = target.url(None)?.duration_option("timeout")?;
-    let timeout = timeout.or(own_timeout).unwrap_or(DEFAULT_TIMEOUT);
-    let store = existing::open(registry, target.url(Some(timeout))?).await?;
+    let store = existing::open(registry, target.url_for_a_look(timeout)?).await?;
     let server = Status::of(&*store).await;
     let id = match id {
         Some(id) => Some(id.to_owned()),
@@ -101,7 +123,7 @@ async fn from_store(
 async fn from_admin_port(address: &str, timeout: Option<Duration>) -> Result<Status, Failure> {
     let addresses =
         super::serve::resolve("ADMIN_ADDR", address.trim_end_matches("/status"), "http://")?;
-    let deadline = Deadline::for_call(timeout.unwrap_or(DEFAULT_TIMEOUT));
+    let deadline = Deadline::for_call(timeout.unwrap_or(TIME_FOR_A_LOOK));
     let Some(fetched) = deadline.run(fetch(&addresses)).await else {
         return Err(Error::timeout(deadline.elapsed())
             .with_source(format!("{address} does not answer"))

@@ -3,9 +3,11 @@
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use store_core::{Bytes, Error, ErrorKind, Result};
 
 use super::keys::{Keys, ListKeys};
+use super::policy::Stage;
 use crate::encoding::from_json;
 use crate::ranges::Ranges;
 
@@ -56,6 +58,12 @@ pub(super) struct Agreement {
     /// How many have answered the round.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) waiting: u32,
+    /// How many of those are barred.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) waiting_barred: u32,
+    /// The labels of members who get no seat. An outsider sets them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) barred: Vec<String>,
     /// How many of the latest generation have finished.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) finished: u32,
@@ -74,6 +82,9 @@ pub(super) struct Agreement {
     /// Only a policy ever closes a membership.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) outcome: Option<Outcome>,
+    /// What the policy remembers. A new run inherits it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) state: Value,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -101,6 +112,19 @@ pub(super) struct Ending {
     /// Whether a member gave notice, and so the others may be winding up their work with it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) is_orderly: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) loss: Option<Loss>,
+}
+
+/// Whom a generation has lost, at its end or since.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    /// The label of the first, unless the store has lost that.
+    pub label: Option<String>,
+    /// Whether the first fell silent. If not, it left.
+    pub is_silent: bool,
+    /// What became of them all, for people to read.
+    pub text: String,
 }
 
 /// How a membership was closed.
@@ -118,8 +142,8 @@ pub(super) struct Seat {
     pub(super) member: String,
     pub(super) label: String,
     /// What the member has said of itself since.
-    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
-    pub(super) note: serde_json::Value,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub(super) note: Value,
 }
 
 impl Seat {
@@ -127,7 +151,7 @@ impl Seat {
         Self {
             member: member.into(),
             label: label.into(),
-            note: serde_json::Value::Null,
+            note: Value::Null,
         }
     }
 
@@ -233,8 +257,24 @@ impl Agreement {
         format!("{}over/{}", self.next_keys(keys), self.round)
     }
 
+    pub(super) fn stage(&self) -> Stage<'_> {
+        let ending = self.ending_of(self.number());
+        Stage {
+            run: self.run,
+            generation: self.number(),
+            size: self.formed.as_ref().map_or(0, |formed| formed.size),
+            ending: ending.map(|ending| &*ending.cause),
+            loss: ending.and_then(|ending| ending.loss.as_ref()),
+            outcome: self.outcome.as_ref(),
+        }
+    }
+
+    pub(super) fn is_barred(&self, label: &str) -> bool {
+        self.barred.iter().any(|barred| barred == label)
+    }
+
     pub(super) fn begin_round(&mut self, fresh: &str) {
-        (self.round, self.waiting) = (fresh.into(), 0);
+        (self.round, self.waiting, self.waiting_barred) = (fresh.into(), 0, 0);
     }
 
     /// Ends the generation, if one is running.
@@ -246,6 +286,7 @@ impl Agreement {
                 cause,
                 lost,
                 is_orderly: false,
+                loss: None,
             });
             self.silence = None;
             self.begin_round(fresh);
@@ -254,29 +295,29 @@ impl Agreement {
 
     /// Ends the generation. If it had ended, those who are lost are added to that cause, since the others may
     /// well have noticed first.
-    pub(super) fn lose(&mut self, cause: String, lost: impl IntoIterator<Item = u32>, fresh: &str) {
+    pub(super) fn lose(&mut self, loss: Loss, lost: impl IntoIterator<Item = u32>, fresh: &str) {
+        let add_to = |text: &mut String| match text.len() {
+            0 => text.clone_from(&loss.text),
+            1..LONGEST_CAUSE => *text = format!("{text}; {}", loss.text),
+            _ => {}
+        };
+        self.end(String::new(), [], fresh);
         let number = self.number();
-        match self
-            .ending
-            .as_mut()
-            .filter(|ending| ending.number == number)
-        {
-            None => self.end(cause, lost, fresh),
-            Some(ending) => {
-                ending.lost.0.extend(
-                    lost.into_iter()
-                        .map(|rank| u64::from(rank)..u64::from(rank) + 1),
-                );
-                if ending.cause.len() < LONGEST_CAUSE {
-                    ending.cause = format!("{}; {cause}", ending.cause);
-                }
-            }
+        let Some(ending) = (self.ending.as_mut()).filter(|ending| ending.number == number) else {
+            return;
+        };
+        let lost = lost.into_iter().map(u64::from);
+        ending.lost.0.extend(lost.map(|rank| rank..rank + 1));
+        add_to(&mut ending.cause);
+        match &mut ending.loss {
+            Some(earlier) => add_to(&mut earlier.text),
+            None => ending.loss = Some(loss),
         }
     }
 
     /// As [`lose`](Self::lose), for a member that stays until it has wound up its work.
-    pub(super) fn take_notice(&mut self, cause: String, rank: u32, fresh: &str) {
-        self.lose(cause, [rank], fresh);
+    pub(super) fn take_notice(&mut self, loss: Loss, rank: u32, fresh: &str) {
+        self.lose(loss, [rank], fresh);
         self.stopping += 1;
         (self.ending.iter_mut()).for_each(|ending| ending.is_orderly = true);
     }

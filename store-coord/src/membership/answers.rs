@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use store_core::{Bytes, Result, Store, StoreExt};
 
 use crate::encoding::from_json;
@@ -18,6 +19,8 @@ pub(super) struct Entry {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum Message {
     Join(Answer),
+    /// The member has ended its generation, with this statement, and will join once it has wound up its work.
+    Stopping(Value),
     Finished,
     Withdrawn,
 }
@@ -31,6 +34,25 @@ pub(super) struct Answer {
     pub(super) order: u32,
     pub(super) max: u32,
     pub(super) tag: String,
+    /// What the member tells the policy.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub(super) statement: Value,
+}
+
+impl Message {
+    pub(super) fn answer(&self) -> Option<&Answer> {
+        match self {
+            Self::Join(answer) => Some(answer),
+            Self::Stopping(_) | Self::Finished | Self::Withdrawn => None,
+        }
+    }
+
+    pub(super) fn statement(&self) -> Option<&Value> {
+        match self {
+            Self::Join(Answer { statement, .. }) | Self::Stopping(statement) => Some(statement),
+            Self::Finished | Self::Withdrawn => None,
+        }
+    }
 }
 
 /// The log for the generation whose keys start with `prefix`.
@@ -126,10 +148,8 @@ impl Answers {
 
     /// The members whose last message is an answer, to whichever round, in no order.
     pub(super) fn joining(&self) -> impl Iterator<Item = (&str, &Answer)> {
-        (self.by_member.iter()).filter_map(|(member, latest)| match &latest.message {
-            Message::Join(answer) => Some((&**member, answer)),
-            Message::Finished | Message::Withdrawn => None,
-        })
+        (self.by_member.iter())
+            .filter_map(|(member, latest)| Some((&**member, latest.message.answer()?)))
     }
 
     /// The members whose last message answers `round`, in the order in which they first came.

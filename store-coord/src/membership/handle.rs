@@ -6,13 +6,14 @@ use std::time::Duration;
 use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Result, Store};
 
-use super::agreement::Silence;
-use super::answers::Answers;
+use super::agreement::{Seat, Silence, named};
+use super::answers::Message;
 use super::generation::Generation;
 use super::keys::Keys;
 use super::machine::Departure;
 use super::mailbox::{Mailbox, View, shortened};
 use super::settings::Settings;
+use super::snapshot::read_round;
 use super::task::{Reopen, Task};
 use crate::errors::invalid;
 use crate::parts::Liveness;
@@ -204,7 +205,7 @@ impl Membership {
             (None, None) => return "the store does not answer".into(),
             (None, Some(record)) => record,
         };
-        let waiting = agreement.waiting;
+        let waiting = agreement.waiting.saturating_sub(agreement.waiting_barred);
         if let Some(running) = agreement.running() {
             let (size, whole) = (running.size, self.settings.policy.nouns().whole);
             return match &agreement.silence {
@@ -214,16 +215,35 @@ impl Membership {
                 None => format!("{name:?} is running with {size} members, and {waiting} wait"),
             };
         }
-        let mut answers = Answers::default();
-        if waiting <= MOST_READ {
-            let reading = Answers::read(&*store, agreement.next_keys(&Keys::new(name)));
-            let Some(read) = Deadline::grace().run(reading).await else {
+        let (mut answers, mut seats) = Default::default();
+        if waiting.max(agreement.stage().size) <= MOST_READ {
+            let keys = Keys::new(name);
+            let Some(read) = Deadline::grace()
+                .run(read_round(&*store, &keys, &agreement))
+                .await
+            else {
                 return "the store does not answer".into();
             };
-            answers = read.unwrap_or_default();
+            (answers, seats) = read.unwrap_or_default();
+        }
+        let owing = (0..)
+            .zip(&seats)
+            .filter_map(|(rank, seat): (u32, &Option<Seat>)| {
+                let seat = seat.as_ref().filter(|_| !agreement.has_lost(rank))?;
+                let owes = matches!(
+                    answers.last_of(&seat.member),
+                    None | Some(Message::Stopping(_))
+                );
+                owes.then_some((rank, &*seat.label))
+            });
+        let owing = Vec::from_iter(owing);
+        if !owing.is_empty() {
+            let owing = named(self.settings.policy.nouns().member, &owing);
+            return format!("it waits for {owing} to stop, or to be found silent");
         }
         let answers = answers.to_round(&agreement.round).into_iter();
-        let mut labels = Vec::from_iter(answers.map(|(_, answer)| &*answer.label));
+        let labels = answers.map(|(_, answer)| &*answer.label);
+        let mut labels = Vec::from_iter(labels.filter(|label| !agreement.is_barred(label)));
         alphanumeric_sort::sort_str_slice(&mut labels);
         let come = if labels.is_empty() {
             waiting as usize
@@ -238,6 +258,9 @@ impl Membership {
                 "{text}: {}{more}",
                 labels[..come.min(MOST_NAMED)].join(", ")
             );
+        }
+        if let barred @ 1.. = agreement.waiting_barred {
+            text = format!("{text}; {barred} more must be kept out");
         }
         text
     }

@@ -28,11 +28,6 @@ impl Keys {
         format!("{}{run}/", self.all)
     }
 
-    /// Why the last few generations ended.
-    pub(super) fn endings(&self, run: u64) -> String {
-        format!("{}endings", self.run(run))
-    }
-
     pub(super) fn generation(&self, run: u64, number: u64) -> String {
         format!("{}{number}/", self.run(run))
     }

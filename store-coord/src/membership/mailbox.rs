@@ -104,5 +104,5 @@ impl Mailbox {
 }
 
 pub(super) fn shortened(reason: &str) -> String {
-    reason[..reason.floor_char_boundary(LONGEST_REASON)].to_owned()
+    store_core::text::shortened(reason, LONGEST_REASON)
 }

@@ -42,6 +42,10 @@
 //! silent, by a look that began after that one ended, or else after `rejoin`. So a member that has found its
 //! generation running, and has missed no sign of life since, [is safe](monitor) for a little longer.
 //!
+//! **The policy's state.** The record also carries what a policy remembers, so that this changes together with
+//! the generations, and is restored with them. A member tells the policy things in a *statement*, which goes with its
+//! answer. The watcher has the policy review those in each pass.
+//!
 //! **Closing.** A [`Policy`](policy::Policy) may close the membership with an outcome. A later member then
 //! begins a new *run* under the same name.
 //!
@@ -60,6 +64,7 @@ mod keys;
 mod machine;
 mod mailbox;
 mod monitor;
+mod outsider;
 mod policy;
 mod settings;
 mod snapshot;

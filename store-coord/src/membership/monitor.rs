@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use store_core::{Result, Store};
 
-use super::agreement::{Agreement, Outcome, Seat};
+use super::agreement::{Agreement, Ending, Outcome, Seat};
 use super::handle::Membership;
 use super::keys::Keys;
 use super::machine::decision::MOST_OUTSIDERS;
@@ -47,8 +47,10 @@ pub struct MemberStatus {
     pub tag: Option<String>,
     /// The least and the greatest size.
     pub sizes: (u32, u32),
-    /// How many members wait for the next generation.
+    /// How many members wait for the next generation, and are not barred.
     pub waiting: u32,
+    /// Whether this member is barred.
+    pub is_barred: bool,
     /// The ids of members outside the latest generation, who may be part of the next.
     pub outsiders: Vec<String>,
     /// How many more of those there may be than the record has room for.
@@ -63,6 +65,19 @@ pub struct MemberStatus {
     pub outcome: Option<Outcome>,
     /// For how long the store has not answered.
     pub out_of_touch: Duration,
+}
+
+/// What the latest record has for the policy's owner.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct News {
+    /// What the policy remembers.
+    pub state: serde_json::Value,
+    /// The latest generation that has ended, with what became of those whom it lost, if any.
+    pub loss: Option<(u64, String)>,
+    /// Whether this member is the watcher.
+    pub is_watcher: bool,
+    /// It changes when the store has lost writes.
+    pub restored: u64,
 }
 
 impl Monitor {
@@ -108,7 +123,8 @@ impl Monitor {
             silence: (record.silence.clone()).map(|silence| (silence.members, silence.cause)),
             tag: view.tag.clone(),
             sizes: (self.settings.min, self.settings.max.max(record.terms.max)),
-            waiting: record.waiting,
+            waiting: record.waiting.saturating_sub(record.waiting_barred),
+            is_barred: record.is_barred(&self.settings.label),
             outsiders: record.outsiders.clone(),
             unlisted: record.waiting.saturating_sub(MOST_OUTSIDERS as u32) * u32::from(is_full),
             safe_until: self.safe_until(&view),
@@ -117,6 +133,38 @@ impl Monitor {
             outcome: view.outcome.clone(),
             out_of_touch: (view.last_contact).map_or(Duration::ZERO, |last| last.elapsed()),
         }
+    }
+
+    /// The membership's name.
+    pub fn name(&self) -> &str {
+        &self.settings.name
+    }
+
+    /// This member's label.
+    pub fn label(&self) -> &str {
+        &self.settings.label
+    }
+
+    /// `None` until this member has taken part.
+    pub fn news(&self) -> Option<News> {
+        self.news_in(&self.mailbox.view.borrow())
+    }
+
+    /// Ends when the news is not the `known` one.
+    pub async fn other_news(&self, known: Option<&News>) {
+        let other = |view: &View| self.news_in(view).filter(|news| Some(news) != known);
+        self.mailbox.until(other).await;
+    }
+
+    fn news_in(&self, view: &View) -> Option<News> {
+        let record = view.agreement()?;
+        let loss = |ending: &Ending| Some((ending.number, ending.loss.as_ref()?.text.clone()));
+        Some(News {
+            state: record.state.clone(),
+            loss: record.ending.as_ref().and_then(loss),
+            is_watcher: record.watcher.as_deref() == self.id(),
+            restored: record.restored,
+        })
     }
 
     /// A rank goes to another member a third of a `ttl` after a lapse of its holder's signs of life at the soonest,

@@ -4,12 +4,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::{KeyDeletion, KeyListing, Result, Store, StoreExt};
+use store_core::{KeyListing, Result, Store, StoreExt};
 
-use super::agreement::{Agreement, Ending, Outcome, Seat};
+use super::agreement::{Agreement, Outcome, Seat};
 use super::answers::{Answers, Message};
 use super::keys::{Keys, RECORDS};
-use super::tidying::delete_under;
 use crate::encoding::from_json;
 use crate::keys::{read_json, run_all};
 use crate::parts::Liveness;
@@ -27,22 +26,34 @@ pub enum Phase {
     Abandoned,
 }
 
-/// A membership at about one moment.
+/// What can be said of a membership without a look at each member.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Snapshot {
+pub struct Summary {
     /// How far it has come.
     pub phase: Phase,
     /// The latest generation, or 0.
     pub generation: u64,
+    /// What its policy remembers.
+    pub state: serde_json::Value,
+}
+
+/// A membership at about one moment.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// How it stands as a whole.
+    pub summary: Summary,
     /// The least and the greatest size.
     pub sizes: (u32, u32),
     /// The seats of the latest generation, by rank. A closed membership has none.
     pub seats: Vec<SeatSnapshot>,
     /// The labels of the living members that have answered the round, in natural order.
     pub waiting: Vec<String>,
-    /// The number and the cause of the last few generations that have ended.
-    pub endings: Vec<(u64, String)>,
+    /// Those of them that have no seat.
+    pub newcomers: Vec<String>,
+    /// The labels of members who get no seat.
+    pub barred: Vec<String>,
     /// A member that is alive has given a sign of life within this time.
     pub sign_interval: Duration,
 }
@@ -57,8 +68,23 @@ pub struct SeatSnapshot {
     pub note: serde_json::Value,
     /// Whether it gives signs of life.
     pub is_alive: bool,
-    /// Whether it has said that its work is done.
-    pub has_finished: bool,
+    /// What the record and its own last message say of it.
+    pub state: SeatState,
+}
+
+/// Where a member of the latest generation stands, apart from its signs of life.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SeatState {
+    /// It has said nothing, or that it is stopping.
+    Held,
+    /// It has answered a round.
+    Joining,
+    /// It has said that its work is done.
+    Finished,
+    /// It has said that it goes.
+    Withdrawn,
+    /// The generation has lost it, and it has not answered since.
+    Lost,
 }
 
 fn liveness(store: &Arc<dyn Store>, keys: &Keys, agreement: &Agreement) -> Liveness {
@@ -95,17 +121,22 @@ async fn are_alive(liveness: &Liveness, members: &[&str]) -> Result<Vec<bool>> {
     }
 }
 
-fn phase(agreement: &Agreement, is_anyone_alive: bool) -> Phase {
-    match &agreement.outcome {
+fn summary(agreement: &Agreement, is_anyone_alive: bool) -> Summary {
+    let phase = match &agreement.outcome {
         Some(outcome) => Phase::Closed(outcome.clone()),
         None if !is_anyone_alive => Phase::Abandoned,
         None if agreement.running().is_some() => Phase::Running,
         None => Phase::Forming,
+    };
+    Summary {
+        phase,
+        generation: agreement.number(),
+        state: agreement.state.clone(),
     }
 }
 
 /// The memberships whose names start with `namespace`, each with the rest of its name.
-pub async fn phases(store: &Arc<dyn Store>, namespace: &str) -> Result<Vec<(String, Phase)>> {
+pub async fn summaries(store: &Arc<dyn Store>, namespace: &str) -> Result<Vec<(String, Summary)>> {
     let prefix = [RECORDS, namespace].concat();
     let keys = store
         .capability::<dyn KeyListing>()?
@@ -113,7 +144,7 @@ pub async fn phases(store: &Arc<dyn Store>, namespace: &str) -> Result<Vec<(Stri
         .await?;
     let records = keys.iter().zip(store.try_multi_get(&keys).await?);
     let records = records.filter_map(|(key, bytes)| Some((key.strip_prefix(&prefix)?, bytes?)));
-    let phases = records.map(|(name, bytes)| async move {
+    let summaries = records.map(|(name, bytes)| async move {
         let agreement: Agreement = from_json(&bytes)?;
         let keys = Keys::new(&[namespace, name].concat());
         let is_watched = match (&agreement.outcome, &agreement.watcher) {
@@ -122,24 +153,34 @@ pub async fn phases(store: &Arc<dyn Store>, namespace: &str) -> Result<Vec<(Stri
             }
             _ => false,
         };
-        let phase = match phase(&agreement, is_watched) {
-            // The watcher may have died just now.
-            Phase::Abandoned => Snapshot::of(store, &keys, agreement).await?.phase,
-            phase => phase,
-        };
-        Ok((name.to_owned(), phase))
+        let mut summary = summary(&agreement, is_watched);
+        // The watcher may have died just now.
+        if summary.phase == Phase::Abandoned {
+            summary = Snapshot::of(store, &keys, agreement).await?.summary;
+        }
+        Ok((name.to_owned(), summary))
     });
-    run_all(phases.collect()).await
+    run_all(summaries.collect()).await
 }
 
-/// Deletes a membership that has no living member, and says whether there was one.
-pub async fn remove(store: &dyn Store, name: &str) -> Result<bool> {
-    let keys = Keys::new(name);
-    delete_under(store, &keys.all).await?;
-    (store
-        .capability::<dyn KeyDeletion>()?
-        .delete_key(&keys.record))
-    .await
+/// The answers so far, and the seats of the latest generation. A closed membership has neither.
+pub(super) async fn read_round(
+    store: &dyn Store,
+    keys: &Keys,
+    agreement: &Agreement,
+) -> Result<(Answers, Vec<Option<Seat>>)> {
+    if agreement.outcome.is_some() {
+        return Ok(Default::default());
+    }
+    let answers = Answers::read(store, agreement.next_keys(keys)).await?;
+    let Some(formed) = &agreement.formed else {
+        return Ok((answers, Vec::new()));
+    };
+    let seats = agreement.list_keys(keys, formed).seats(formed.size);
+    Ok((
+        answers,
+        Seat::parse_all(&store.try_multi_get(&seats).await?)?,
+    ))
 }
 
 impl Snapshot {
@@ -153,14 +194,7 @@ impl Snapshot {
     }
 
     async fn of(store: &Arc<dyn Store>, keys: &Keys, agreement: Agreement) -> Result<Self> {
-        let (mut seats, mut answers) = (Vec::new(), Answers::default());
-        if agreement.outcome.is_none() {
-            answers = Answers::read(&**store, agreement.next_keys(keys)).await?;
-            if let Some(formed) = &agreement.formed {
-                let keys = agreement.list_keys(keys, formed).seats(formed.size);
-                seats = Seat::parse_all(&store.try_multi_get(&keys).await?)?;
-            }
-        }
+        let (answers, seats) = read_round(&**store, keys, &agreement).await?;
         let joining = answers.to_round(&agreement.round);
         let seated = seats.iter().flatten().map(|seat| &*seat.member);
         let members = Vec::from_iter(seated.chain(joining.iter().map(|(member, _)| *member)));
@@ -170,7 +204,8 @@ impl Snapshot {
             alive.extend(signs.filter_map(|(member, is_alive)| is_alive.then_some(*member)));
         }
 
-        let seats = seats.iter().map(|seat| {
+        let seated = HashSet::<_>::from_iter(seats.iter().flatten().map(|seat| &*seat.member));
+        let seats = (0..).zip(&seats).map(|(rank, seat)| {
             let member = seat.as_ref().map_or("", |seat| &seat.member);
             SeatSnapshot {
                 label: seat.as_ref().map(|seat| seat.label.clone()),
@@ -179,28 +214,30 @@ impl Snapshot {
                     .map(|seat| seat.note.clone())
                     .unwrap_or_default(),
                 is_alive: alive.contains(member),
-                has_finished: answers.last_of(member) == Some(&Message::Finished),
+                state: match answers.last_of(member) {
+                    Some(Message::Finished) => SeatState::Finished,
+                    Some(Message::Withdrawn) => SeatState::Withdrawn,
+                    Some(Message::Join(_)) if alive.contains(member) => SeatState::Joining,
+                    _ if agreement.has_lost(rank) => SeatState::Lost,
+                    _ => SeatState::Held,
+                },
             }
         });
-        let waiting = joining.iter().filter(|(member, _)| alive.contains(member));
-        let mut waiting = Vec::from_iter(waiting.map(|(_, answer)| answer.label.clone()));
-        alphanumeric_sort::sort_str_slice(&mut waiting);
-        let earlier = read_json(&**store, &keys.endings(agreement.run)).await?;
-        let mut endings: Vec<Ending> = earlier.unwrap_or_default();
-        let has_succeeded = agreement.outcome == Some(Outcome::Succeeded);
-        endings.extend(agreement.ending.clone().filter(|_| !has_succeeded));
-        endings.dedup_by_key(|ending| ending.number);
+        let labels = |with_seated: bool| {
+            let is_named =
+                |member| alive.contains(member) && (with_seated || !seated.contains(member));
+            let named = joining.iter().filter(|(member, _)| is_named(member));
+            let mut labels = Vec::from_iter(named.map(|(_, answer)| answer.label.clone()));
+            alphanumeric_sort::sort_str_slice(&mut labels);
+            labels
+        };
         Ok(Self {
-            phase: phase(&agreement, !alive.is_empty()),
-            generation: agreement.number(),
+            summary: summary(&agreement, !alive.is_empty()),
             sizes: (agreement.terms.min, agreement.terms.max),
             seats: seats.collect(),
-            waiting,
-            endings: Vec::from_iter(
-                endings
-                    .into_iter()
-                    .map(|ending| (ending.number, ending.cause)),
-            ),
+            waiting: labels(true),
+            newcomers: labels(false),
+            barred: agreement.barred.clone(),
             sign_interval: sign_interval(&liveness),
         })
     }

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use store_core::Result;
 
-pub use super::agreement::Outcome;
+pub use super::agreement::{Loss, Outcome};
 use super::generation::Generation;
 use super::handle::Membership;
 use super::machine::Departure;
 use super::machine::timers::record_interval;
 use super::mailbox::{View, shortened};
-pub use super::monitor::{MemberStatus, Monitor};
-pub use super::policy::{Nouns, Policy, Tally};
-pub use super::snapshot::{Phase, SeatSnapshot, Snapshot, phases, remove};
+pub use super::monitor::{MemberStatus, Monitor, News};
+pub use super::outsider::{amend, remove};
+pub use super::policy::{Nouns, Policy, Review, Stage, Statement, Tally};
+pub use super::snapshot::{Phase, SeatSnapshot, SeatState, Snapshot, Summary, summaries};
 pub use super::task::Reopen;
 
 /// One member of a membership that its policy may close, and that outlasts its store's data.
@@ -70,6 +71,18 @@ impl Supervised {
     /// Adds to this member's seat in the generation that it was last given, for a [`Snapshot`].
     pub fn set_note(&self, note: serde_json::Value) {
         (self.0.mailbox.wishes).send_modify(|wishes| wishes.note = Some((self.0.given, note)));
+    }
+
+    /// Sets what this member tells the policy with each answer.
+    pub fn set_statement(&self, statement: serde_json::Value) {
+        (self.0.mailbox.wishes).send_modify(|wishes| wishes.statement = statement);
+    }
+
+    /// As [`Generation::abort`] of the generation that it was last given, without waiting. The policy gets the
+    /// statement at once.
+    pub fn abort(&self, reason: &str) {
+        (self.0.mailbox.wishes)
+            .send_modify(|wishes| wishes.abort = Some((self.0.given, shortened(reason))));
     }
 
     /// Ends this member's generation for a `reason` that follows its name, as an orderly ending. The next

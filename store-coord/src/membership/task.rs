@@ -304,7 +304,6 @@ impl Task {
                 Event::Silence { number, cause } => {
                     self.settings.policy.on_silence(number, cause.as_deref());
                 }
-                Event::Ending { number, cause } => self.settings.policy.on_ending(number, &cause),
                 Event::Seated { formed, rank } => {
                     self.place = (self.machine.agreement())
                         .map(|record| self.new_place(record, formed, rank));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use fleet::{Fleet, Mishap, Pair, STORE, TTL};
-use store_job::JobReport;
+use store_job::{JobReport, JobState};
 use test_support::world::{Health, simulate};
 use tokio::time::sleep;
 
@@ -124,12 +124,11 @@ fn a_silent_node_is_named_and_is_replaced_as_soon_as_a_spare_comes() {
         sleep(5 * TTL).await;
         let report = JobReport::read(&fleet.store.connect().0, "job")
             .await
-            .unwrap()
             .unwrap();
         let alive = Vec::from_iter(report.nodes.iter().map(|node| node.is_alive));
         assert_eq!(
-            (report.attempt, report.endings.len(), alive),
-            (1, 0, vec![lost == 2, lost == 1])
+            (report.summary.attempt, report.summary.state, alive),
+            (1, JobState::Running, vec![lost == 2, lost == 1])
         );
         let workers = fleet.state.lock().workers.clone();
         assert!(workers[&lost].are_paused && !workers[&other].are_paused);

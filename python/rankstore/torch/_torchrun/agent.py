@@ -1,14 +1,17 @@
 """Our subclass of torch's agent. All that we use of torchrun's private parts is in this file."""
 
+import functools
 import signal
 import sys
 import traceback
 from argparse import Namespace
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousClosedError
 from torch.distributed.launcher import api as launcher
 
 from . import processes
@@ -17,6 +20,7 @@ from .handler import Handler
 from .launch import Launch
 from .member import SucceededElsewhere
 from .settings import log
+from .witness import Witness, Worker
 
 _OVERRIDDEN = (
     "_exit_barrier",
@@ -46,6 +50,15 @@ def _command(spec: WorkerSpec) -> list[str]:
     return words[1:] if words[:1] == ["-u"] else [spec.entrypoint, *words]
 
 
+def _exit_code(context: Any, local_rank: int) -> int | None:
+    if hasattr(context, "subprocess_handlers"):
+        return cast(int | None, context.subprocess_handlers[local_rank].proc.poll())
+    # Where workers are functions, torch terminates the others before it tells of a failure.
+    codes: list[int | None] = [process.exitcode for process in context._pc.processes]
+    code, has_other_failure = codes[local_rank], set(codes) - {None, 0, -signal.SIGTERM}
+    return None if code == -signal.SIGTERM and has_other_failure else code
+
+
 def _subclass(stock: Any) -> Any:
     class Agent(stock):
         is_rankstores = True
@@ -62,23 +75,47 @@ def _subclass(stock: Any) -> Any:
             # An older torchrun has no `--shutdown-timeout`, and always allows the default.
             timeout = getattr(self, "_shutdown_timeout", Launch.shutdown_timeout)
             run_id = self._handler.get_run_id()
-            self._handler.launch = Launch(run_id, _command(spec), timeout, spec.max_restarts > 0)
+            self._handler.launch = Launch(
+                run_id, _command(spec), timeout, max(0, spec.max_restarts)
+            )
+            self._witness: Witness | None = None
+            # How this node's last workers failed, if they did, and why the job then has.
+            self._failed: RunResult | None = None
+            self._verdict = ""
 
         def run(self, *arguments: Any, **options: Any) -> Any:
             try:
-                return super().run(*arguments, **options)
+                result = super().run(*arguments, **options)
             except SucceededElsewhere:
                 return RunResult(state=WorkerState.SUCCEEDED)
+            except Exception as error:
+                self._handler.note_error(error)
+                raise
             finally:
                 # torchrun skips this after a signal.
                 self._handler.shutdown()
+            if not self._verdict:
+                return result
+            # torch's message knows only this node's workers, which may have been taken along.
+            failure = ChildFailedError(
+                self._worker_group.spec.get_entrypoint_name(), result.failures
+            )
+            failure.args = (f"{failure}\n{self._verdict}",)
+            raise failure
 
         def _invoke_run(self, *arguments: Any, **options: Any) -> Any:
             try:
                 return super()._invoke_run(*arguments, **options)
             except (SignalException, KeyboardInterrupt):
+                self._dismiss_witness()
                 self._handler.note_signal()
                 raise
+            except RendezvousClosedError as error:
+                if self._failed is None:
+                    raise
+                self._handler.note_error(error)
+                self._worker_group.state, self._verdict = WorkerState.FAILED, str(error)
+                return self._failed
 
         def _rendezvous(self, group: Any) -> None:
             while True:
@@ -87,16 +124,18 @@ def _subclass(stock: Any) -> Any:
                     break
                 except dist.DistError as error:
                     log.warning("the attempt could not assign its ranks: %s", error)
+                    self._handler.abort(f"it could not assign its ranks: {error}")
             self._handler.note_ranks(group.workers[0].global_rank, group.workers[-1].global_rank)
 
         def _setup_local_watchdog(self, envs: dict[int, dict[str, str]]) -> None:
             # No other method sees each worker's variables before it starts.
+            self._witness = Witness()
             for variables in envs.values():
-                variables.update(self._handler.variables)
+                variables.update(self._handler.variables | self._witness.variables)
             super()._setup_local_watchdog(envs=envs)
 
         def _start_workers(self, group: Any) -> Any:
-            earlier = processes.children()
+            earlier, self._failed = processes.children(), None
             try:
                 pids = super()._start_workers(group)
             except (SignalException, KeyboardInterrupt):
@@ -104,17 +143,50 @@ def _subclass(stock: Any) -> Any:
                 processes.send(processes.children() - earlier, signal.SIGKILL)
                 raise
             self._handler.note_started(pids.values())
+            self._watch(group, pids)
             return pids
+
+        def _watch(self, group: Any, pids: dict[int, int]) -> None:
+            context, close = self._pcontext, self._pcontext.close
+
+            def worker(local_rank: int) -> Worker:
+                rank, poll = (
+                    group.workers[local_rank].global_rank,
+                    functools.partial(_exit_code, context, local_rank),
+                )
+                return Worker(rank, pids[local_rank], poll, context.error_files[local_rank])
+
+            def look_and_close(*arguments: Any, **options: Any) -> None:
+                self._hear_witness()
+                close(*arguments, **options)
+
+            if self._witness is not None:
+                self._witness.watch(map(worker, pids))
+            # When one worker fails, torch stops the others by this, and only then tells the agent.
+            context.close = look_and_close
+
+        def _hear_witness(self) -> None:
+            if self._witness is not None:
+                self._handler.note_ends(self._witness.look())
+            self._dismiss_witness()
+
+        def _dismiss_witness(self) -> None:
+            witness, self._witness = self._witness, None
+            if witness is not None:
+                witness.close()
 
         def _monitor_workers(self, group: Any) -> Any:
             result = super()._monitor_workers(group)
-            has_ended = result.state in (WorkerState.SUCCEEDED, WorkerState.FAILED)
-            if has_ended and self._handler.is_superseded(result.is_failed()):
-                # torchrun then finds nodes waiting, and restarts without counting it.
-                return RunResult(state=WorkerState.HEALTHY)
-            return result
+            if result.is_failed():
+                self._failed = result
+                self._handler.note_failed()
+            elif not (result.state == WorkerState.SUCCEEDED and self._handler.is_superseded()):
+                return result
+            # torchrun then finds nodes waiting, and restarts without counting. The job counts.
+            return RunResult(state=WorkerState.HEALTHY)
 
         def _shutdown(self, *arguments: Any, **options: Any) -> None:
+            self._hear_witness()
             self._handler.note_stopping()
             super()._shutdown(*arguments, **options)
 

@@ -20,6 +20,7 @@ from .launch import Launch
 from .member import Member
 from .pauser import Pauser
 from .settings import Settings, is_hosted_by_agent, log
+from .witness import End
 
 # torchrun's default, for an agent that does not tell us its own.
 _EXIT_BARRIER_TIMEOUT = 300.0
@@ -38,7 +39,12 @@ class Handler(rendezvous.RendezvousHandler):
         self._servers: AttemptServers | None = None
         self._relay: _native.Relay | None = None
         self._pauser: Pauser | None = None
-        self._has_finished = self._was_signalled = self._has_left = self._is_superseded = False
+        self._has_finished = self._was_signalled = self._has_left = False
+        # Whether torchrun is told to restart, and whether that is since workers have failed.
+        self._must_restart = self._has_failed = False
+        # The likeliest culprit among this node's last workers, and what has failed this agent.
+        self._culprit: str | None = None
+        self._error: Exception | None = None
         # A stock agent skips `shutdown` after a signal.
         atexit.register(self._leave_after_signal)
 
@@ -68,20 +74,27 @@ class Handler(rendezvous.RendezvousHandler):
     def shutdown(self) -> bool:
         if self._was_signalled:
             return self._leave_after_signal()
-        return self._leave("has failed", fails_job=not self._has_finished)
+        reason = "has failed" if self._error is None else f"has failed: {self._error}"
+        return self._leave(reason, fails_job=not self._has_finished)
 
     def num_nodes_waiting(self) -> int:
         if self._attempt is not None and self._member.has_host_ended():
             self._attempt.note_store_has_gone()
         if self._pauser is not None and self._pauser.is_pausing:
             self._member.check_host()
-        return int(self._is_superseded or bool(self._attempt and self._attempt.should_restart()))
+        self._must_restart |= bool(self._attempt and self._attempt.should_restart())
+        return int(self._must_restart)
 
     def next_rendezvous(self) -> Any:
         self._stop_pauser()
-        self._attempt, self._is_superseded = None, False
+        if self._attempt is not None and not self._must_restart:
+            # An agent that is not ours restarts unasked only if its workers have failed.
+            self.note_failed()
+        culprit = self._culprit if self._has_failed else None
+        self._attempt = self._culprit = None
+        self._must_restart = self._has_failed = False
         while True:
-            generation = self._member.join()
+            generation, culprit = self._member.join(culprit), None
             try:
                 attempt = self._begin(generation)
                 address = self._address_for_workers(attempt)
@@ -90,6 +103,7 @@ class Handler(rendezvous.RendezvousHandler):
                 raise rendezvous.RendezvousConnectionError(str(error)) from None
             except rankstore.StoreError as error:
                 log.warning("attempt %d could not begin: %s", generation.number, error)
+                self.abort(f"it could not begin: {error}")
         self._member.note_attempt()
         self._attempt, self.variables = attempt, self._variables_for(generation, attempt)
         store = Store(generation.store)
@@ -116,10 +130,25 @@ class Handler(rendezvous.RendezvousHandler):
         if self._pauser is not None:
             self._pauser.kill_if_paused()
 
-    def is_superseded(self, have_failed: bool) -> bool:
-        """Whether workers that have ended by themselves should start again in the next attempt."""
-        self._is_superseded = bool(self._attempt and self._attempt.is_superseded(have_failed))
-        return self._is_superseded
+    def note_ends(self, ends: list[End]) -> None:
+        self._culprit = self._member.job.report(ends)
+
+    def note_failed(self) -> None:
+        self._must_restart = self._has_failed = True
+        if self._culprit is None:
+            self.note_ends([End()])
+
+    def note_error(self, error: Exception) -> None:
+        self._error = error
+
+    def abort(self, reason: str) -> None:
+        self._attempt = None
+        self._member.job.abort(reason)
+
+    def is_superseded(self) -> bool:
+        """Whether workers that have succeeded should start again in the next attempt."""
+        self._must_restart = bool(self._attempt and self._attempt.is_superseded())
+        return self._must_restart
 
     def finish(self, timeout: float) -> None:
         self._stop_pauser()

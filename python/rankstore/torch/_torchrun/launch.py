@@ -21,7 +21,7 @@ class Launch:
     # The workers' script and arguments.
     command: Sequence[str] | None = None
     shutdown_timeout: float = 30
-    allows_restarts: bool = True
+    max_restarts: int | None = None
 
     @property
     def has_id(self) -> bool:

@@ -30,8 +30,6 @@ class Member:
         self.name = launch.job_name(store.is_on_an_agent)
         self.job = self._new_job()
         self._has_run, self._probed = False, 0.0
-        if settings.min_nodes < settings.max_nodes:
-            self._warn_of_no_restarts()
 
     def _new_job(self) -> _native.Job:
         settings, launch = self._settings, self._launch
@@ -55,30 +53,62 @@ class Member:
             launch=launch.digest,
             grace=launch.shutdown_timeout,
             memory=settings.join_timeout,
+            max_restarts=launch.max_restarts,
+            hosts_store=self._store.is_host,
         )
 
-    def join(self) -> rankstore.Generation:
+    def join(self, culprit: str | None) -> rankstore.Generation:
+        """If this node's last workers have failed, `culprit` is the likeliest among them."""
         began = reported = time.monotonic()
         pause = _FIRST_REPORT
         while (generation := self._try_to_join()) is None:
+            if culprit is not None:
+                self._check_store_after_failure(culprit)
             self.check_host()
-            now, is_host_away = time.monotonic(), self.is_host_away
-            is_spare = self.job.status().is_full and not is_host_away
-            if is_spare or is_host_away:
+            now, role = time.monotonic(), self._role_without_seat()
+            if role or self.is_host_away:
                 began = now
             elif now - began > self._settings.join_timeout:
+                cause = self.job.verdicts().last_cause
                 raise rendezvous.RendezvousTimeoutError(
-                    f"no attempt began in {now - began:.0f}s: {self._progress()}"
+                    f"{f'{cause}; ' * bool(cause)}no attempt began in {now - began:.0f}s: "
+                    f"{self._progress()}"
                 )
             if now - reported > pause:
-                what = "this node is a spare" if is_spare else self._progress()
+                what = role or self._progress()
                 log.warning("job %r waits at %s: %s", self.name, self._store.shown_url, what)
-                if is_spare and pause == _FIRST_REPORT:
-                    self._warn_of_no_restarts()
                 reported, pause = now, min(2 * pause, _RAREST_REPORT)
         return generation
 
+    def _role_without_seat(self) -> str | None:
+        """Why this node may wait with no deadline, if it may."""
+        status = self.job.status()
+        if self.is_host_away or not status.is_running or status.silence:
+            return None
+        if status.is_drained:
+            return "this node is drained"
+        if self.job.verdicts().is_bad_host:
+            return "this node is a spare of last resort"
+        return "this node is a spare" if status.is_full else None
+
+    def _check_store_after_failure(self, culprit: str) -> None:
+        """A job without restarts goes on only if an attempt can form at once."""
+        verdicts, url = self.job.verdicts(), self._store.shown_url
+        if verdicts.max_restarts != 0:
+            return
+        if self.is_host_away or self.has_host_ended():
+            what = f"{verdicts.store_host or 'the node'}, which hosts its store at {url}, is lost"
+        elif self.job.status().seconds_out_of_touch > self._settings.ttl:
+            what = f"{culprit}; its store at {url} does not answer"
+        else:
+            return
+        message = f"the job has failed: {what}, and with --max-restarts 0 it does not wait"
+        raise rendezvous.RendezvousClosedError(message)
+
     def note_attempt(self) -> None:
+        most_restarts = self.job.verdicts().max_restarts
+        if not self._has_run and self._launch.max_restarts not in (None, most_restarts):
+            log.warning("another node's --max-restarts gives the job %s restarts", most_restarts)
         if not self._has_run and (most := self.job.status().max_nodes) > self._settings.max_nodes:
             log.warning("another node's --nnodes lets the job have up to %d nodes", most)
         self._has_run = True
@@ -191,10 +221,3 @@ class Member:
             log.warning("cannot tell the others that this node is leaving: %s", error)
             return False
         return True
-
-    def _warn_of_no_restarts(self) -> None:
-        if not self._launch.allows_restarts:
-            log.warning(
-                "--max-restarts is 0. A lost node can make this node's workers fail before the "
-                "loss is noticed, and that ends the job. Allow restarts, so that it can recover."
-            )

@@ -1,4 +1,4 @@
-"""Signals an agent's workers, with all that they have started."""
+"""An agent's workers as processes, with all that they have started."""
 
 import contextlib
 import os
@@ -23,6 +23,13 @@ def _all() -> Iterator[_Process]:
 
 def children() -> set[int]:
     return {process.pid for process in _all() if process.parent == os.getpid()}
+
+
+def is_dying(pid: int) -> bool:
+    """The kernel takes an ending process's memory before it closes its files."""
+    with contextlib.suppress(OSError):
+        return not Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
 
 
 def _families(workers: set[int]) -> set[int]:

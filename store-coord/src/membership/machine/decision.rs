@@ -2,13 +2,13 @@
 //! and a reason.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::formation::{Candidate, rank};
+use super::formation::{Candidate, choose, rank};
 use super::timers::restoration_time;
-use crate::membership::agreement::{Agreement, Formed, Seat, Silence, named};
+use crate::membership::agreement::{Agreement, Formed, Loss, Seat, Silence, named};
 use crate::membership::answers::{Answer, Answers, Message};
-use crate::membership::policy::Tally;
+use crate::membership::policy::{Statement, Tally};
 use crate::membership::settings::Settings;
 
 /// The limit keeps the record small.
@@ -97,31 +97,31 @@ enum Condition {
 pub(super) fn decide(facts: &Facts<'_>) -> Decision {
     let conditions = facts.conditions();
     let survivors = facts.survivors(&conditions);
-    let candidates = facts.candidates(&survivors);
+    let answered = facts.candidates(&survivors);
+    let mut candidates = answered.clone();
+    candidates.retain(|candidate| !facts.agreement.is_barred(candidate.label));
     let awaited = facts.awaited(&survivors);
 
     let mut next = facts.agreement.clone();
     let finished = conditions.iter().filter(|is| **is == Condition::Finished);
-    (next.waiting, next.finished) = (candidates.len() as u32, finished.count() as u32);
+    (next.waiting, next.finished) = (answered.len() as u32, finished.count() as u32);
+    next.waiting_barred = next.waiting - candidates.len() as u32;
     next.is_provisional &= !facts.is_long_in_touch;
     facts.note_departed(&conditions, &mut next);
     let are_enough = || facts.are_enough(&survivors, &candidates);
     facts.end_if_due(&conditions, are_enough, &mut next);
     next.terms.max = facts.greatest_size(&candidates);
     next.stopping = facts.stopping(&conditions);
-    next.outsiders = facts.outsiders(&candidates, facts.seats.iter().flatten());
+    next.outsiders = facts.outsiders(&answered, facts.seats.iter().flatten());
 
-    let is_seated = |seat: &Seat| seat.member == facts.own_id;
-    let outcome = facts.settings.policy.conclude(&Tally {
-        size: conditions.len() as u32,
-        finished: next.finished,
-        cause: next.ending_of(next.number()).map(|ending| &*ending.cause),
-        are_too_few: candidates.len() + awaited.survivors + awaited.others
-            < facts.settings.min as usize,
-        is_of_a_dead_run: survivors.is_empty() && !facts.seats.iter().flatten().any(is_seated),
-    });
+    let tally = facts.tally(&next, &survivors, &candidates, awaited);
+    let review = facts.settings.policy.review(&next.state, &tally);
+    next.state = review.state;
+    if let Some(cause) = review.ending {
+        next.end(cause, [], facts.fresh);
+    }
     let mut list = Vec::new();
-    let reason = if let Some(outcome) = outcome {
+    let reason = if let Some(outcome) = review.outcome {
         next.close(outcome, facts.fresh);
         Reason::Closed
     } else if next.ending != facts.agreement.ending {
@@ -129,8 +129,16 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
     } else if next.running().is_some() {
         Reason::Running
     } else {
-        let ranked = rank(&candidates, next.terms.max, conditions.len());
-        let reason = facts.readiness(&ranked, awaited, &conditions, &next);
+        let (chosen, needs_last_resort) =
+            choose(&candidates, &review.last_resort, facts.settings.min);
+        let ranked = rank(&chosen, next.terms.max, conditions.len());
+        let prospect = Prospect {
+            size: ranked.len(),
+            // A spare that has yet to answer would be the better choice.
+            is_full: ranked.len() == next.terms.max as usize && !needs_last_resort,
+            has_survivor: answered.iter().any(|candidate| candidate.claim.is_some()),
+        };
+        let reason = facts.readiness(prospect, awaited, &conditions, &next);
         if reason == Reason::Formed {
             list.extend(
                 ranked
@@ -146,7 +154,7 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
                     .map_or_else(String::new, |answer| answer.tag.clone()),
             });
             (next.finished, next.departed, next.stopping) = (0, Default::default(), 0);
-            next.outsiders = facts.outsiders(&candidates, list.iter());
+            next.outsiders = facts.outsiders(&answered, list.iter());
             next.begin_round(facts.fresh);
         }
         reason
@@ -155,7 +163,7 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
         next,
         reason,
         list,
-        answered: candidates.len(),
+        answered: answered.len(),
     }
 }
 
@@ -167,7 +175,61 @@ struct Unanswered {
     others: usize,
 }
 
+/// The generation that would form now.
+#[derive(Clone, Copy)]
+struct Prospect {
+    size: usize,
+    is_full: bool,
+    /// Whether a member of the last one has answered, and so this is no first generation.
+    has_survivor: bool,
+}
+
 impl Facts<'_> {
+    fn tally<'a>(
+        &'a self,
+        next: &'a Agreement,
+        survivors: &HashMap<&str, u32>,
+        candidates: &[Candidate<'a>],
+        awaited: Unanswered,
+    ) -> Tally<'a> {
+        let statement = |rank, member: &str, label: &'a str| {
+            let says = self.answers.last_of(member)?.statement()?;
+            (!says.is_null()).then_some(Statement { rank, label, says })
+        };
+        let seats = || {
+            (0..)
+                .zip(self.seats)
+                .filter_map(|(rank, seat)| Some((rank, seat.as_ref()?)))
+        };
+        let of_seated =
+            seats().filter_map(|(rank, seat)| statement(Some(rank), &seat.member, &seat.label));
+        let newcomers = (candidates.iter()).filter(|one| !survivors.contains_key(one.member));
+        let of_newcomers = newcomers.filter_map(|one| statement(None, one.member, one.label));
+        let barred = seats()
+            .map(|(_, seat)| &*seat.label)
+            .find(|label| next.is_barred(label));
+        let is_watcher_seated = seats().any(|(_, seat)| seat.member == self.own_id);
+        let waited = match next.round == self.agreement.round {
+            true => self.now.saturating_duration_since(self.round_began),
+            false => Duration::ZERO,
+        };
+        let is_whole = next.finished == 0 && next.silence.is_none();
+        Tally {
+            stage: next.stage(),
+            finished: next.finished,
+            statements: of_seated.chain(of_newcomers).collect(),
+            waiting: candidates.iter().map(|one| one.label).collect(),
+            has_room: is_whole && next.stage().size < next.terms.max,
+            barred: barred.filter(|_| self.are_enough(survivors, candidates)),
+            have_all_answered: awaited.survivors == 0 || waited >= self.settings.rejoin,
+            are_losses_known: self.is_long_in_touch && waited >= 2 * self.settings.ttl,
+            are_too_few: candidates.len() + awaited.survivors + awaited.others
+                < self.settings.min as usize,
+            is_watcher_seated,
+            is_of_a_dead_run: survivors.is_empty() && !is_watcher_seated,
+        }
+    }
+
     /// By rank.
     fn conditions(&self) -> Vec<Condition> {
         // A living member writes its seat again if the store has lost it.
@@ -183,7 +245,7 @@ impl Facts<'_> {
                 Some(Message::Withdrawn) => Condition::Withdrawn,
                 _ if (self.is_silent)(&seat.member) => Condition::Silent,
                 Some(Message::Join(_)) => Condition::Joining,
-                None => Condition::Alive,
+                Some(Message::Stopping(_)) | None => Condition::Alive,
             },
         };
         (0..).zip(self.seats).map(condition).collect()
@@ -216,16 +278,19 @@ impl Facts<'_> {
 
     /// Whether a generation could form. Those who were cut off together do not fall silent at quite the same time.
     fn are_enough(&self, survivors: &HashMap<&str, u32>, candidates: &[Candidate<'_>]) -> bool {
-        let living = (survivors.keys().copied()).chain(candidates.iter().map(|one| one.member));
+        let is_barred = |rank: u32| {
+            let seat = self.seats.get(rank as usize).and_then(Option::as_ref);
+            seat.is_some_and(|seat| self.agreement.is_barred(&seat.label))
+        };
+        let staying = survivors.iter().filter(|(_, rank)| !is_barred(**rank));
+        let living =
+            (staying.map(|(member, _)| *member)).chain(candidates.iter().map(|one| one.member));
         let living = HashSet::<_>::from_iter(living.filter(|member| !(self.is_fading)(member)));
         living.len() >= self.settings.min as usize
     }
 
     fn answer_of(&self, member: &str) -> Option<&Answer> {
-        match self.answers.last_of(member)? {
-            Message::Join(answer) => Some(answer),
-            Message::Finished | Message::Withdrawn => None,
-        }
+        self.answers.last_of(member)?.answer()
     }
 
     /// While a generation runs, its members do not answer, and the record speaks for them.
@@ -263,9 +328,12 @@ impl Facts<'_> {
         }
         let earlier = (self.agreement.outsiders.iter()).filter(|id| !(self.is_forgotten)(id));
         let earlier = earlier.chain(self.seats.iter().flatten().map(|seat| &seat.member));
-        let earlier = earlier
-            .map(String::as_str)
-            .filter(|member| matches!(self.answers.last_of(member), None | Some(Message::Join(_))));
+        let earlier = earlier.map(String::as_str).filter(|member| {
+            !matches!(
+                self.answers.last_of(member),
+                Some(Message::Finished | Message::Withdrawn)
+            )
+        });
         let all = candidates
             .iter()
             .map(|candidate| candidate.member)
@@ -338,9 +406,15 @@ impl Facts<'_> {
             cause: silence.clone(),
         });
         let left = format!("{} left", named(noun, &withdrawn));
-        for (lost, cause) in [(silent, silence), (withdrawn, left)] {
-            if !lost.is_empty() && !runs_on {
-                next.lose(cause, lost.iter().map(|(rank, _)| *rank), self.fresh);
+        for (lost, text, is_silent) in [(silent, silence, true), (withdrawn, left, false)] {
+            if let Some((first, _)) = lost.first().filter(|_| !runs_on) {
+                let seat = self.seats.get(*first as usize).and_then(Option::as_ref);
+                let loss = Loss {
+                    label: seat.map(|seat| seat.label.clone()),
+                    is_silent,
+                    text,
+                };
+                next.lose(loss, lost.iter().map(|(rank, _)| *rank), self.fresh);
             }
         }
         if !joining.is_empty() {
@@ -355,22 +429,25 @@ impl Facts<'_> {
         }
     }
 
-    /// Whether `list` forms now, and else why not.
+    /// Whether the `prospect` forms now, and else why not.
     fn readiness(
         &self,
-        list: &[Candidate<'_>],
+        prospect: Prospect,
         awaited: Unanswered,
         conditions: &[Condition],
         next: &Agreement,
     ) -> Reason {
         let settings = self.settings;
-        if list.len() < settings.min as usize {
+        let Prospect {
+            size,
+            is_full,
+            has_survivor,
+        } = prospect;
+        if size < settings.min as usize {
             return Reason::TooFew;
         }
-        let is_full = list.len() == next.terms.max as usize;
-        let has_survivor = list.iter().any(|candidate| candidate.claim.is_some());
         let (most_answers, reached) = self.most_answers;
-        let last_arrival = if list.len() > most_answers {
+        let last_arrival = if next.waiting as usize > most_answers {
             self.now
         } else {
             reached

@@ -11,6 +11,24 @@ pub(super) struct Candidate<'a> {
     pub(super) order: u32,
 }
 
+/// The `candidates` that may be seated, and whether some of those are of `last_resort`, which only fill up to `min`.
+pub(super) fn choose<'a>(
+    candidates: &[Candidate<'a>],
+    last_resort: &[String],
+    min: u32,
+) -> (Vec<Candidate<'a>>, bool) {
+    let place = |one: &Candidate<'_>| last_resort.iter().position(|label| label == one.label);
+    let (mut chosen, mut rest): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .copied()
+        .partition(|one| place(one).is_none());
+    rest.sort_by_key(|one| (place(one), one.claim.is_none()));
+    rest.truncate((min as usize).saturating_sub(chosen.len()));
+    let needs_last_resort = !rest.is_empty();
+    chosen.append(&mut rest);
+    (chosen, needs_last_resort)
+}
+
 /// The list for up to `max` of the `candidates`, who are in the order in which they came. The last generation
 /// had the size `before`.
 pub(super) fn rank<'a>(
@@ -63,7 +81,7 @@ mod tests {
     use super::*;
 
     /// A candidate is its label, with `=RANK` for a survivor and `!RANK` for a fixed rank. `@ORDER` may follow.
-    fn ranked(candidates: &str, max: u32, before: usize) -> String {
+    fn parse(candidates: &str) -> Vec<Candidate<'_>> {
         let candidates = candidates.split(' ').map(|text| {
             let (text, order) = text.split_once('@').unwrap_or((text, "0"));
             let (label, claim) = text.split_once(['=', '!']).unwrap_or((text, ""));
@@ -75,8 +93,15 @@ mod tests {
                 order: order.parse().unwrap(),
             }
         });
-        let list = rank(&Vec::from_iter(candidates), max, before);
+        candidates.collect()
+    }
+
+    fn labels(list: &[Candidate<'_>]) -> String {
         Vec::from_iter(list.iter().map(|candidate| candidate.label)).join(" ")
+    }
+
+    fn ranked(candidates: &str, max: u32, before: usize) -> String {
+        labels(&rank(&parse(candidates), max, before))
     }
 
     #[test]
@@ -92,6 +117,21 @@ mod tests {
             ("a=7 b=0", 2, "b a"),
         ] {
             assert_eq!(ranked(candidates, max, 0), list, "{candidates}");
+        }
+    }
+
+    #[test]
+    fn those_of_last_resort_only_fill_up_to_the_minimum() {
+        let last_resort = ["z".to_owned(), "y".to_owned()];
+        for (candidates, min, expected) in [
+            ("a y=1 b", 2, "a b"),
+            ("a y=1 z", 2, "a z"),
+            ("a y=1 z", 3, "a z y"),
+            ("y=0", 2, "y"),
+        ] {
+            let (chosen, needs_last_resort) = choose(&parse(candidates), &last_resort, min);
+            assert_eq!(labels(&chosen), expected);
+            assert_eq!(needs_last_resort, expected.contains(['y', 'z']));
         }
     }
 

@@ -18,6 +18,8 @@ pub(in crate::membership) struct Wishes {
     pub abort: Option<(u64, String)>,
     /// A generation, and what to add to this member's seat there.
     pub note: Option<(u64, serde_json::Value)>,
+    /// What it tells the policy: with its answers, and before those if it has aborted its generation.
+    pub statement: serde_json::Value,
     /// The member is about to go, for this reason. Its generation ends now, and the next waits until it has gone.
     pub notice: Option<String>,
     /// The member is done, but goes on watching.
@@ -96,8 +98,6 @@ impl Response {
 pub(in crate::membership) enum Event {
     /// The machine has taken in a record.
     Record,
-    /// That record has an ending that is new to this member.
-    Ending { number: u64, cause: String },
     /// The silent members of the generation that runs are others now, or none.
     Silence { number: u64, cause: Option<String> },
     /// This member is in a new generation, of the record that the machine now has.

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 
 use store_core::{Bytes, Error, ErrorKind, Result};
 
-use super::agreement::{Agreement, Formed, Outcome, Seat, Terms, named};
+use super::agreement::{Agreement, Formed, Loss, Outcome, Seat, Terms, named};
 use super::answers::{Answer, Entry, Message, log_at};
 use super::keys::Keys;
 use super::settings::Settings;
@@ -356,6 +356,8 @@ impl Machine {
                     origin: found.origin.clone(),
                     is_provisional: false,
                     restored: found.restored,
+                    barred: found.barred.clone(),
+                    state: found.state.clone(),
                     ..Agreement::new(
                         found.run.saturating_add(1),
                         self.settings.terms(),
@@ -448,12 +450,6 @@ impl Machine {
 
     fn note_changes(&mut self, before: &Agreement, now: Instant) {
         let record = &*self.record;
-        if let (Some(ending), None) = (&record.ending, &record.outcome)
-            && before.ending != record.ending
-        {
-            let (number, cause) = (ending.number, ending.cause.clone());
-            self.events.push(Event::Ending { number, cause });
-        }
         if record.running().is_some() && before.silence != record.silence {
             let cause = record.silence.as_ref().map(|silence| silence.cause.clone());
             let number = record.number();
@@ -534,7 +530,7 @@ impl Machine {
                 (*self.record).clone(),
                 format!("{} {what}", self.own_name()),
             );
-            next.take_notice(cause, rank, &self.fresh());
+            next.take_notice(self.own_loss(cause), rank, &self.fresh());
             return self.change(&self.record.clone(), next);
         }
         let Some(own) = &mut self.own_seat else {
@@ -573,8 +569,16 @@ impl Machine {
         if self.wishes.has_finished {
             return self.say(Message::Finished);
         }
-        if matches!(self.state, State::Seated) || self.wishes.join_after.is_none() {
+        if matches!(self.state, State::Seated) {
             return self.watch(now);
+        }
+        let statement = self.wishes.statement.clone();
+        if self.wishes.join_after.is_none() {
+            let aborted = self.wishes.abort.as_ref().map(|(number, _)| *number);
+            return match aborted == Some(self.record.number()) && !statement.is_null() {
+                true => self.say(Message::Stopping(statement)),
+                false => self.watch(now),
+            };
         }
         self.say(Message::Join(Answer {
             round: self.record.round.clone(),
@@ -583,6 +587,7 @@ impl Machine {
             order: self.settings.order,
             max: self.settings.max,
             tag: self.settings.tag.clone(),
+            statement,
         }));
     }
 
@@ -745,8 +750,10 @@ impl Machine {
                 rank.is_some() || (self.own_seat.is_none() && next.running().is_none());
             match (rank, &self.wishes.notice) {
                 // The departure has overtaken the notice.
-                (Some(rank), Some(_)) => next.take_notice(cause.clone(), rank, &fresh),
-                (Some(rank), None) => next.lose(cause.clone(), [rank], &fresh),
+                (Some(rank), Some(_)) => {
+                    next.take_notice(self.own_loss(cause.clone()), rank, &fresh)
+                }
+                (Some(rank), None) => next.lose(self.own_loss(cause.clone()), [rank], &fresh),
                 (None, _) => {}
             }
             if matches!(departure, Departure::Fail(_)) && speaks_for_all {
@@ -845,6 +852,7 @@ impl Machine {
 
     fn replace(&mut self, expected: Bytes, mut next: Agreement, step: Step) {
         next.version = next.version.saturating_add(1);
+        next.state = self.settings.policy.follow(&next.state, &next.stage());
         let request = Request::CompareSet {
             key: self.keys.record.clone(),
             expected,
@@ -879,6 +887,14 @@ impl Machine {
                 .map(|own| (own.rank, &*self.settings.label)),
         );
         named(self.settings.policy.nouns().member, &seated)
+    }
+
+    fn own_loss(&self, text: String) -> Loss {
+        Loss {
+            label: Some(self.settings.label.clone()),
+            is_silent: false,
+            text,
+        }
     }
 
     fn closed(&self, what: &str) -> Error {

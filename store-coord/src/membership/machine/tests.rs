@@ -224,10 +224,7 @@ impl World {
                         self.wish(index, |wishes| wishes.join_after = Some(number));
                     }
                 }
-                Event::Record
-                | Event::Ending { .. }
-                | Event::Silence { .. }
-                | Event::Formed { .. } => {}
+                Event::Record | Event::Silence { .. } | Event::Formed { .. } => {}
             }
         }
     }

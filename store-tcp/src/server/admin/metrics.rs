@@ -1,25 +1,10 @@
 //! The status in the text format of Prometheus.
 
-use std::fmt::Write;
-
+use crate::http::Metrics;
 use crate::status::Status;
 
-pub(super) fn render(status: &Status) -> String {
-    let (mut text, memory) = (String::new(), &status.memory);
-    let mut family = |name: &str, help: &str, samples: &mut dyn Iterator<Item = (String, u64)>| {
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
-        let _ = writeln!(
-            text,
-            "# HELP rankstore_{name} {help}\n# TYPE rankstore_{name} {kind}"
-        );
-        for (labels, value) in samples {
-            let _ = writeln!(text, "rankstore_{name}{labels} {value}");
-        }
-    };
+pub(super) fn of(status: &Status) -> Metrics {
+    let (mut metrics, memory) = (Metrics::default(), &status.memory);
     for (name, help, value) in [
         ("connections", "Open connections", status.connections),
         (
@@ -58,22 +43,23 @@ pub(super) fn render(status: &Status) -> String {
             status.uptime_seconds,
         ),
     ] {
-        family(name, help, &mut std::iter::once((String::new(), value)));
+        metrics.family(name, help).sample(&[], value);
     }
-    let uses = [
+    metrics.family("memory_bytes", "Memory in use");
+    for (name, bytes) in [
         ("buffers", memory.buffers),
         ("data", memory.data),
         ("sessions", memory.sessions),
         ("waits", memory.waits),
-    ];
-    let mut uses = (uses.into_iter()).map(|(name, bytes)| (format!("{{use=\"{name}\"}}"), bytes));
-    family("memory_bytes", "Memory in use", &mut uses);
-    let mut reasons =
-        (status.dropped.iter()).map(|(name, count)| (format!("{{reason=\"{name}\"}}"), *count));
-    family(
+    ] {
+        metrics.sample(&[("use", name)], bytes);
+    }
+    metrics.family(
         "dropped_connections_total",
         "Connections that did not end in order",
-        &mut reasons,
     );
-    text
+    for (reason, count) in &status.dropped {
+        metrics.sample(&[("reason", reason)], count);
+    }
+    metrics
 }

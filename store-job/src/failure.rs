@@ -1,0 +1,205 @@
+//! Which of the workers that failed is to blame. This does no I/O.
+//!
+//! A worker that fails takes its peers' collectives with it, and often they are gone before it is. So the way in
+//! which a worker ended counts first, and the time only after that.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use store_core::text::shortened;
+
+use crate::cause::{Cause, CauseKind, LONGEST_MESSAGE};
+
+/// PyTorch's exceptions for a backend, a connection or a store that fails.
+const PEER_ERROR_TYPES: [&str; 4] = [
+    "DistBackendError",
+    "DistNetworkError",
+    "DistStoreError",
+    "DistError",
+];
+/// gloo, and NCCL in places, raise a plain `RuntimeError`, with one of these in its text.
+const PEER_ERROR_WORDS: [&str; 9] = [
+    "gloo/transport",
+    "gloo connectfullmesh",
+    "closed by peer",
+    "reset by peer",
+    "monitoredbarrier",
+    "nccl error",
+    "nccl communicator was aborted",
+    "collective operation timeout",
+    "process group was aborted",
+];
+/// A fault of the worker's own device often shows only in its next collective.
+const DEVICE_ERROR_WORDS: [&str; 3] = ["cuda error", "cuda failure", "out of memory"];
+
+/// What an agent knows of one worker that had failed, or was about to, when it stopped the rest.
+#[derive(Clone, Debug, Default)]
+pub struct WorkerEnd {
+    /// The worker's rank.
+    pub rank: Option<u32>,
+    /// Its exit code, if it has exited or has begun to.
+    pub exit_code: Option<i32>,
+    /// The name of the signal that killed it.
+    pub signal: Option<String>,
+    /// Its exception, and then those that led to that, each as its type, a colon and its text.
+    pub exceptions: Vec<String>,
+    /// How long ago it ended.
+    pub age: Duration,
+}
+
+/// How surely a failure is the worker's own, the surest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Evidence {
+    /// An exception, a signal or an exit code that no peer's end gives.
+    Own,
+    /// Any exception gives exit code 1, and NCCL aborts a worker whose peer is gone.
+    Unsure,
+    /// The worker still ran, and was handling an exception. It may have been cleaning up on its way out.
+    Unwinding,
+    /// It failed in a collective, or in meeting its peers.
+    Peer,
+}
+
+/// The failure of one node's worker, as its agent tells it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub(crate) cause: Cause,
+    pub(crate) evidence: Evidence,
+    /// Since the attempt began. All its agents began it together, so their clocks need not agree.
+    pub(crate) after_ms: u64,
+}
+
+fn is_peer_error(exception: &str) -> bool {
+    let (kind, text) = exception.split_once(':').unwrap_or((exception, ""));
+    let (kind, text) = (kind.rsplit('.').next().unwrap_or(kind), text.to_lowercase());
+    let has_any = |words: &[&str]| words.iter().any(|words| text.contains(words));
+    let is_of_peers =
+        PEER_ERROR_TYPES.contains(&kind) || (kind == "RuntimeError" && has_any(&PEER_ERROR_WORDS));
+    is_of_peers && !has_any(&DEVICE_ERROR_WORDS)
+}
+
+/// One line for an exception. One that quotes another's traceback, as a `DataLoader`'s does, ends in the real one.
+fn last_line(exception: &str) -> String {
+    let lines: Vec<_> = match exception.rsplit_once("Traceback (most recent call last):") {
+        Some((_, quoted)) => (quoted
+            .lines()
+            .skip_while(|line| line.is_empty() || line.starts_with(' ')))
+        .collect(),
+        None => Vec::new(),
+    };
+    let lines = if lines.is_empty() {
+        exception.lines().collect()
+    } else {
+        lines
+    };
+    let lines = lines
+        .into_iter()
+        .map(str::trim)
+        .filter(|line| !line.is_empty());
+    shortened(&Vec::from_iter(lines).join(" "), LONGEST_MESSAGE)
+}
+
+impl WorkerEnd {
+    fn evidence(&self) -> Option<Evidence> {
+        let is_running = self.exit_code.is_none() && self.signal.is_none();
+        let is_of_peers = self.exceptions.iter().any(|text| is_peer_error(text));
+        Some(
+            match (is_running, is_of_peers, self.exceptions.is_empty()) {
+                (true, true, _) => return None,
+                (true, false, false) => Evidence::Unwinding,
+                (false, true, _) => Evidence::Peer,
+                (false, false, false) => Evidence::Own,
+                // 134 is a shell's word for SIGABRT.
+                (_, false, true) => match (self.exit_code, self.signal.as_deref()) {
+                    (Some(1 | 134), _) | (None, Some("SIGABRT") | None) => Evidence::Unsure,
+                    _ => Evidence::Own,
+                },
+            },
+        )
+    }
+}
+
+impl Failure {
+    /// The likeliest culprit among the workers of `host`, whose attempt has run for `elapsed`.
+    pub(crate) fn among(ends: &[WorkerEnd], host: &str, elapsed: Duration) -> Option<Self> {
+        let failures = ends.iter().filter_map(|end| {
+            Some(Self {
+                evidence: end.evidence()?,
+                after_ms: elapsed.saturating_sub(end.age).as_millis() as u64,
+                cause: Cause {
+                    kind: CauseKind::WorkerFailed,
+                    rank: end.rank,
+                    host: Some(host.to_owned()),
+                    exit_code: end.exit_code,
+                    signal: end.signal.clone(),
+                    message: end.exceptions.first().map(|text| last_line(text)),
+                },
+            })
+        });
+        failures.min_by_key(Self::order)
+    }
+
+    /// The least is to blame.
+    pub(crate) fn order(&self) -> (Evidence, u64, Option<u32>) {
+        (self.evidence, self.after_ms, self.cause.rank)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GLOO: &str = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer";
+
+    /// A status is an exit code, a signal's name or `runs`. Exceptions follow it, each after a `|`.
+    fn end(rank: u32, text: &str) -> WorkerEnd {
+        let mut parts = text.split('|');
+        let status = parts.next().unwrap();
+        WorkerEnd {
+            rank: Some(rank),
+            exit_code: status.parse().ok(),
+            signal: status.starts_with("SIG").then(|| status.into()),
+            exceptions: parts.map(|text| text.replace("GLOO", GLOO)).collect(),
+            // The lower rank ended first.
+            age: Duration::from_secs((10 - rank).into()),
+        }
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn the_worker_that_failed_by_itself_is_blamed_though_it_ended_last() {
+        for (ends, expected) in [
+            (&["1|GLOO", "SIGKILL"][..],                     "rank 1 (h) was killed by SIGKILL"),
+            (&["1|GLOO", "1|GLOO", "7"],                     "rank 2 (h) exited with 7"),
+            (&["SIGABRT|GLOO", "1|KeyError: 'x'"],           "rank 1 (h) exited with 1: KeyError: 'x'"),
+            (&["1|app.Failed: a step failed|GLOO", "1"],     "rank 1 (h) exited with 1"),
+            (&["SIGABRT", "1", "134", "137"],                "rank 3 (h) exited with 137"),
+            (&["1|GLOO", "runs|GLOO", "runs|OSError: full"], "rank 2 (h) failed: OSError: full"),
+            (&["runs|ImportError: x", "SIGABRT"],            "rank 1 (h) was killed by SIGABRT"),
+            (&["1|torch.distributed.DistStoreError: late", "1|ValueError: reset by peer"],
+                                                             "rank 1 (h) exited with 1: ValueError: reset by peer"),
+            (&["1|DistBackendError: NCCL error: remote process exited", "1|DistBackendError: unhandled cuda error"],
+                                                             "rank 1 (h) exited with 1: DistBackendError: unhandled cuda error"),
+            (&["7", "SIGKILL"],                              "rank 0 (h) exited with 7"),
+            (&["1|DistError", "1|GLOO"],                     "rank 0 (h) exited with 1: DistError"),
+            (&["runs|GLOO"],                                 ""),
+        ] {
+            let ends = Vec::from_iter((0..).zip(ends).map(|(rank, text)| end(rank, text)));
+            let blamed = Failure::among(&ends, "h", Duration::from_secs(60));
+            assert_eq!(blamed.map(|failure| failure.cause.to_string()).unwrap_or_default(), expected);
+        }
+    }
+
+    #[test]
+    fn a_message_is_one_short_line() {
+        let quoting = "KeyError: Caught KeyError in DataLoader worker process 0.\nOriginal Traceback (most recent \
+                       call last):\n  File \"data.py\", line 3\n    row[name]\nKeyError: 'label'\n";
+        assert_eq!(last_line(quoting), "KeyError: 'label'");
+        assert_eq!(
+            last_line("RuntimeError: CUDA error\r\n\n  a hint\n"),
+            "RuntimeError: CUDA error a hint"
+        );
+        let long = last_line(&"é".repeat(9000));
+        assert!(long.len() <= LONGEST_MESSAGE && long.ends_with("é..."));
+    }
+}

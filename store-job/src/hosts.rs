@@ -1,0 +1,184 @@
+//! Whether a failure is the host's or the script's, and which hosts give up their seats. This does no I/O.
+
+use serde::{Deserialize, Serialize};
+use store_core::text::shortened;
+
+use crate::failure::{Evidence, Failure};
+
+/// These two keep the job's record small.
+const MOST_BAD_HOSTS: usize = 32;
+const LONGEST_SYMPTOM: usize = 100;
+
+/// What is remembered of a failure, to know it again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Fault {
+    host: String,
+    /// The host's place among the attempt's nodes. A spare takes that over, with its ranks.
+    node: u32,
+    /// The attempt's size.
+    nodes: u32,
+    /// The exception without its numbers, or else the exit status.
+    symptom: String,
+}
+
+impl Fault {
+    pub(crate) fn new(failure: &Failure, node: u32, nodes: u32) -> Self {
+        let cause = &failure.cause;
+        let symptom = match (&cause.message, &cause.signal) {
+            (Some(message), _) => message.replace(|c: char| c.is_ascii_digit(), ""),
+            (None, Some(signal)) => signal.clone(),
+            (None, None) => cause.exit_code.unwrap_or(1).to_string(),
+        };
+        Self {
+            host: cause.host.clone().unwrap_or_default(),
+            node,
+            nodes,
+            symptom: shortened(&symptom, LONGEST_SYMPTOM),
+        }
+    }
+
+    /// Messages may name their host, so on one rank an exception's type is enough.
+    fn is_of_the_same_rank(&self, other: &Self) -> bool {
+        self.node == other.node && self.symptom.split(':').next() == other.symptom.split(':').next()
+    }
+}
+
+/// What a job has learnt of its hosts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Hosts {
+    /// The cause of the last restart that was counted.
+    last: Option<Fault>,
+    /// Those that get a seat only as a last resort, each with its fault. The one that failed last is last.
+    bad: Vec<Fault>,
+    /// The latest fault that proved to be the script's.
+    of_the_script: Option<Fault>,
+}
+
+impl Hosts {
+    pub(crate) fn bad(&self) -> impl Iterator<Item = &str> {
+        self.bad.iter().map(|fault| &*fault.host)
+    }
+
+    /// An operator has taken the host's case over.
+    pub(crate) fn forget(&mut self, host: &str) {
+        self.bad.retain(|fault| fault.host != host);
+        self.last.take_if(|fault| fault.host == host);
+    }
+
+    /// Takes the `cause` of a restart, and `all` nodes' faults in that attempt.
+    pub(crate) fn charge(
+        &mut self,
+        cause: Fault,
+        all: &[(Fault, Evidence)],
+        is_last_restart: bool,
+    ) {
+        let has_followed_its_rank = |earlier: &Fault| {
+            let not_of_peers = all
+                .iter()
+                .filter(|(_, evidence)| *evidence != Evidence::Peer);
+            (not_of_peers.map(|(fault, _)| fault).chain([&cause]))
+                .any(|fault| fault.host != earlier.host && fault.is_of_the_same_rank(earlier))
+        };
+        // A job that has shrunk has other ranks. Were hosts left out one after another, a bug would take them all.
+        let has_outlasted_its_host = |earlier: &Fault| {
+            cause.nodes < earlier.nodes
+                && cause.host != earlier.host
+                && cause.symptom == earlier.symptom
+        };
+        let alike = all.iter().filter(|(fault, evidence)| {
+            *evidence == Evidence::Own && fault.symptom == cause.symptom
+        });
+        let is_everywhere = cause.nodes > 1 && alike.count() == cause.nodes as usize;
+
+        let bad_before = self.bad.len();
+        (self.bad)
+            .retain(|earlier| !has_followed_its_rank(earlier) && !has_outlasted_its_host(earlier));
+        let is_known =
+            |known: &Fault| known.symptom == cause.symptom || known.is_of_the_same_rank(&cause);
+        if is_everywhere
+            || self.bad.len() < bad_before
+            || self.last.as_ref().is_some_and(has_followed_its_rank)
+        {
+            self.of_the_script = Some(cause.clone());
+        } else if !self.of_the_script.as_ref().is_some_and(is_known) {
+            let has_failed_before = self
+                .last
+                .iter()
+                .chain(&self.bad)
+                .any(|earlier| earlier.host == cause.host);
+            if has_failed_before || is_last_restart {
+                self.forget(&cause.host);
+                self.bad.push(cause.clone());
+                self.bad
+                    .drain(..self.bad.len().saturating_sub(MOST_BAD_HOSTS));
+            }
+        }
+        self.last = Some(cause);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each restart has its faults, the cause first: a host's letter, its node, the attempt's size and a symptom.
+    /// `?` after a fault means that it may be a peer's doing, and `!` at the end marks the last restart.
+    fn bad_after(restarts: &str) -> String {
+        let mut hosts = Hosts::default();
+        for restart in restarts.split(", ") {
+            let all = Vec::from_iter(restart.trim_end_matches('!').split(' ').map(|text| {
+                let fault = Fault {
+                    host: text[..1].into(),
+                    node: text[1..2].parse().unwrap(),
+                    nodes: text[2..3].parse().unwrap(),
+                    symptom: text[3..].trim_end_matches('?').into(),
+                };
+                (
+                    fault,
+                    if text.ends_with('?') {
+                        Evidence::Unsure
+                    } else {
+                        Evidence::Own
+                    },
+                )
+            }));
+            hosts.charge(all[0].0.clone(), &all, restart.ends_with('!'));
+        }
+        hosts.bad().collect()
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_host_is_bad_after_two_failures_in_a_row_or_at_the_last_restart() {
+        for (restarts, bad) in [
+            ("b12X",                         ""),
+            ("b12X!",                        "b"),
+            ("b12X, b12X",                   "b"),
+            ("b12X, b12Y",                   "b"),
+            ("b12X, a02Y, b12X",             ""),
+            ("b12X? a02X?, b12X? a02X?",     "b"),
+            ("b13X, b13X, c23X, c23X",       "bc"),
+            ("b13X, b13X, c23X, c23X, b13X", "cb"),
+            ("b12X, b12X, s12Y",             "b"),
+        ] {
+            assert_eq!(bad_after(restarts), bad, "{restarts}");
+        }
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_fault_of_the_script_evicts_nobody_further_and_clears_the_host() {
+        for (restarts, bad) in [
+            ("b12X, b12X, s12X, s12X, s12X!",        ""),
+            ("b12E:b, b12E:b, s12E:s, s12E:s!",      ""),
+            ("b12X, s12X, s12X",                     ""),
+            ("a02X b12X, a02X b12X, a02X!",          ""),
+            ("a02X?, a02X?, b12X? s02X?, b12X?!",    ""),
+            ("d34X, d34X, c23X, d34X, d34X",         ""),
+            ("b12X, b12X, s12X, a02Y, a02Y",         "a"),
+        ] {
+            assert_eq!(bad_after(restarts), bad, "{restarts}");
+        }
+    }
+}
