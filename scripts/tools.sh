@@ -150,6 +150,32 @@ install_iproute() {
   fi
 }
 
+# Chromium, with those of its libraries that this machine lacks.
+chromium_from_debian() {
+  local folder=$1 packages
+  has apt-get || fail "this needs Chromium on the path, or apt-get"
+  private_apt "$folder" update
+  mapfile -t packages < <(private_apt "$folder" -o Dir::State::status=/var/lib/dpkg/status \
+    install --simulate --no-install-recommends chromium fonts-dejavu-core | awk '$1 == "Inst" { print $2 }')
+  from_debian "$folder" "${packages[@]}"
+  local libraries=$folder/root/usr/lib/$(uname -m)-linux-gnu
+  printf '#!/bin/sh\nXDG_DATA_HOME="%s" LD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$folder/root/usr/share" \
+    "$libraries:$libraries/pulseaudio" "$folder/root/usr/lib/chromium/chromium" >"$folder/bin/chromium"
+}
+
+# What the dashboard's page and its alert rules are tested with.
+install_dashboard_peers() {
+  if [[ -z ${RANKSTORE_TEST_CHROMIUM:-} ]]; then
+    has chromium || once chromium chromium_from_debian
+    RANKSTORE_TEST_CHROMIUM=$(command -v chromium || echo "$cache/chromium/bin/chromium")
+  fi
+  if [[ -z ${RANKSTORE_TEST_PROMTOOL:-} ]]; then
+    once prometheus from_debian prometheus
+    RANKSTORE_TEST_PROMTOOL=$cache/prometheus/bin/promtool
+  fi
+  export RANKSTORE_TEST_CHROMIUM RANKSTORE_TEST_PROMTOOL
+}
+
 install_services() {
   if [[ -z ${RANKSTORE_TEST_REDIS:-} ]]; then
     if has micromamba; then

@@ -7,6 +7,7 @@ import time
 import uuid
 
 import pytest
+from agents import Job
 from hosts import Network
 from support import Child, eventually, reserve_port
 
@@ -20,10 +21,20 @@ SLOW = {
         "test_a_thousand_cancelled_pops_lose_no_item[etcd]",
         "test_ten_thousand_tasks_wait_without_a_thread",
     ],
-    "test_deployment.py": ["test_kubernetes"],
+    "test_causes.py": [
+        "test_a_fault_on_each_rank_in_turn_is_blamed_on_that_rank",
+        "test_a_killed_node_costs_no_restart_though_its_peers_fail_first",
+        "test_a_worker_that_was_overtaken_on_its_way_out_is_still_blamed",
+        "test_status_says_which_node_is_slow_to_stop",
+        "test_without_restarts_a_job_that_loses_its_head_names_it",
+    ],
+    "test_dashboard.py": ALL,
+    "test_deployment.py": ["test_kubernetes", "test_the_alerts_fire_when_they_should"],
     "test_environment.py": [
         "test_an_init_method_takes_its_rank_from_slurm_or_mpi_and_rank_0_hosts",
     ],
+    "test_history.py": ["test_the_history_outlasts_a_store_that_comes_back_empty"],
+    "test_hosts.py": ALL,
     "test_init_method.py": ["test_ranks_that_are_out_of_step_use_one_port_again_and_again"],
     "test_jobs.py": [
         "test_a_store_made_in_a_function_serves_later_groups",
@@ -106,6 +117,11 @@ def spawn():
         child.process.terminate()
     for child in children:
         child.kill()
+
+
+@pytest.fixture
+def job(spawn, tmp_path):
+    return Job(spawn, tmp_path)
 
 
 @pytest.fixture

@@ -51,7 +51,13 @@ class Child:
             # A shell's background job, as CI may be, passes on an ignored SIGINT.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
-        self._watchdog = threading.Timer(PATIENCE, self.kill)
+        self._watchdog = None
+        self.allow(PATIENCE)
+
+    def allow(self, seconds):
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        self._watchdog = threading.Timer(seconds, self.kill)
         self._watchdog.start()
 
     def errors(self):

@@ -1,5 +1,6 @@
 """The files in `deploy`. Where they run on this machine, their addresses become free ports."""
 
+import os
 import re
 import shutil
 import sys
@@ -75,3 +76,38 @@ def test_the_systemd_units_command(spawn, tmp_path):
 
 def read(name):
     return (DEPLOY / name).read_text()
+
+
+def test_the_alerts_fire_when_they_should(spawn, tmp_path):
+    def state(name):
+        return f'rankstore_job_state{{job_id="7", state="{name}"}}'
+
+    ended, attempts = 'rankstore_job_end_time_seconds{job_id="7"}', "rankstore_job_attempts_total"
+    # Each series has a value for each minute, and is judged at the tenth.
+    cases = [
+        ("TrainingJobFailed", {state("failed"): "1x10", ended: "60x10"}),
+        (None, {state("failed"): "1x10", ended: "-90000x10"}),
+        ("TrainingJobAbandoned", {state("abandoned"): "0 1x9"}),
+        (None, {state("abandoned"): "1x10"}),
+        ("TrainingJobNotRunning", {state("forming"): "1x10"}),
+        (None, {state("forming"): "0x7 1x2"}),
+        ("TrainingJobRestartsOften", {f'{attempts}{{cause="node_lost"}}': "0+1x10"}),
+        (None, {f'{attempts}{{cause="grew"}}': "0+1x10"}),
+        ("TrainingNodeNeedsALook", {'rankstore_job_nodes{state="bad"}': "1x10"}),
+        ("RankstoreUnreadable", {"rankstore_dashboard_store_up": "0x10"}),
+    ]
+
+    def test(alert, series):
+        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values} for name, values in series.items()],
+            "promql_expr_test": [{"expr": query, "eval_time": "10m", "exp_samples": firing}],
+        }
+
+    tests = {"rule_files": [str(DEPLOY / "alerts.yaml")], "tests": [test(*case) for case in cases]}
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump(tests))
+    spawn(os.environ["RANKSTORE_TEST_PROMTOOL"], "test", "rules", tmp_path / "tests.yaml").finish()
+    (group,) = yaml.safe_load(read("alerts.yaml"))["groups"]
+    assert [rule["alert"] for rule in group["rules"]] == [alert for alert, _ in cases if alert]

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
+from agents import HERE, python, shell
 from support import ROOT, eventually
 
-HERE = Path(__file__).parent
 BOTH = pytest.mark.parametrize("backend", ["rankstore", "c10d"])
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 RUN = ["rankstore", "run"]
@@ -25,14 +25,6 @@ dist.destroy_process_group()
 SAYS_RANK = "echo $RANK/$WORLD_SIZE"
 IDLES = "; until [ -e stop ]; do sleep 0.1; done"
 WAITS = "echo $RANKSTORE_ATTEMPT:$RANK/$WORLD_SIZE" + IDLES
-
-
-def python(code):
-    return ["--no-python", sys.executable, "-c", code]
-
-
-def shell(script):
-    return ["--no-python", "sh", "-c", script]
 
 
 def launch_on(host, line, worker, backend="rankstore", **environment):
@@ -249,7 +241,7 @@ def test_the_oldest_and_the_newest_pytorch_recover_end_and_fail(network, tmp_pat
 
     for agent in launch(*shell("echo $TORCHELASTIC_RESTART_COUNT; [ $RANK = 0 ] && sleep 600")):
         assert agent.finish(status=1)[-1:] in (["0"], ["1"])
-        assert "ChildFailedError" in agent.errors() or "the job has failed" in agent.errors()
+        assert "the job has failed: rank 1 (cn-1) exited with 1" in agent.errors().splitlines()[-1]
 
     agents = launch(*shell("echo up; until [ -e stop ]; do sleep 0.1; done; echo saved"))
     assert [agent.line() for agent in agents] == ["up", "up"]
@@ -336,7 +328,7 @@ def test_a_node_that_has_finished_does_not_hide_that_the_job_has_failed(network)
     until_status(head, "tcp://head:29400", "head: rank 0, has finished")
     (network.folder / "stop").touch()
     assert [agent.finish(status=1) for agent in agents] == [[], []]
-    assert "succeeded, but the job has failed: node 1 (other) has failed" in agents[0].errors()
+    assert "succeeded, but the job has failed: rank 1 (other) exited with 1" in agents[0].errors()
 
 
 # Patience, and one holder of a rank.

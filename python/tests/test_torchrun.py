@@ -1,55 +1,15 @@
-"""Real torchrun agents. Each node has a loopback address of its own, which is its name."""
+"""Jobs of real torchrun agents, on each backend."""
 
 import json
 import os
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from agents import HERE, places
 from support import eventually
 
 import rankstore
-
-HERE = Path(__file__).parent
-
-
-class Job:
-    def __init__(self, spawn, folder):
-        self.spawn, self.stop, self.url = spawn, folder / "stop", None
-
-    def agent(self, flags, *script, node=1, conf="ttl=3", **environment):
-        command = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend", "rankstore"]
-        command += ["--rdzv-endpoint", self.url, "--local-addr", f"127.0.0.{node}"]
-        command += ["--rdzv-conf", conf, *flags.split()]
-        return self.spawn(*command, *script or [HERE / "idle_worker.py", self.stop], **environment)
-
-    def agents(self, count, flags, *script, **options):
-        return [self.agent(flags, *script, node=node + 1, **options) for node in range(count)]
-
-    def command(self, name, *flags):
-        done = subprocess.run(["rankstore", name, self.url, *flags], capture_output=True, text=True)
-        return done.stdout + done.stderr
-
-    def until_status(self, text, *flags):
-        def look():
-            return self.command("status", *flags)
-
-        return eventually(lambda: text in (status := look()) and status, look)
-
-    def finish(self, agents):
-        self.stop.touch()
-        return [agent.finish() for agent in agents]
-
-
-@pytest.fixture
-def job(spawn, tmp_path):
-    return Job(spawn, tmp_path)
-
-
-def places(agents):
-    return [agent.line() for agent in agents]
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "redis", "etcd", "file"])
@@ -69,10 +29,11 @@ def test_a_spare_takes_a_killed_nodes_ranks_and_then_the_job_shrinks(job, url_of
     first.process.kill()
     status = json.loads(job.command("status", "--job", "job-7", "--json"))["job"]
     assert (status["attempt"], [ending["attempt"] for ending in status["endings"]]) == (3, [1, 2])
-    assert job.command("jobs") == "running    job-7\n"
+    assert job.command("jobs").startswith("running    job-7  3 attempts  began 2")
     assert job.finish([spare, third]) == [[], []]
-    assert job.command("jobs") == "succeeded  job-7\n"
-    assert job.command("keys") == "membership/v1/record/torchrun/job-7\n"
+    assert job.command("jobs").startswith("succeeded  job-7  3 attempts")
+    assert job.causes() == ["node_lost 127.0.0.2", "node_lost 127.0.0.1", None]
+    assert job.command("keys") == "membership/v1/record/torchrun/job-7\ntorchrun/history/job-7\n"
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "redis", "etcd"])
@@ -131,7 +92,6 @@ def test_a_newcomer_grows_the_job_a_signalled_node_goes_and_a_spare_ends_well(jo
     conf = "ttl=1h,last_call_timeout=0"
     first = job.agent(flags, conf=conf)
     assert first.line() == "0/1"
-    first.logged("--max-restarts is 0")
     second = job.agent(flags, node=2, conf=conf)
     eventually(lambda: "127.0.0.2" in job.command("status"))
     assert places([first, second]) == ["0/2", "1/2"]
@@ -141,6 +101,7 @@ def test_a_newcomer_grows_the_job_a_signalled_node_goes_and_a_spare_ends_well(jo
     assert first.line() == "0/2"
     first.logged("node 1 (127.0.0.2) was stopped")
     assert sorted(job.finish([first, *spares])) == [[], [], ["1/2"]]
+    assert job.causes() == ["grew 127.0.0.2", "node_left 127.0.0.2", None]
 
 
 def test_ddp_ends_with_the_same_weights_through_a_kill_a_freeze_and_a_restarted_store(
@@ -151,7 +112,7 @@ def test_ddp_ends_with_the_same_weights_through_a_kill_a_freeze_and_a_restarted_
 
     def start(folder, node):
         folder.mkdir(exist_ok=True)
-        flags = f"--nnodes 2 --max-restarts 3 --rdzv-id {folder.name}"
+        flags = f"--nnodes 2 --max-restarts 1 --rdzv-id {folder.name}"
         return job.agent(flags, HERE / "resuming_train.py", folder, node=node)
 
     (expected,), _ = [agent.finish() for agent in [start(calm, 1), start(calm, 2)]]
@@ -250,8 +211,8 @@ def test_a_failed_job_runs_again_and_one_that_succeeded_is_refused_until_removed
     failing, other = job.agent(flags, "--no-python", "false"), job.agent(flags, node=2)
     failing.finish(status=1)
     other.finish(status=1)
-    assert "the job has failed: node 0 (127.0.0.1) has failed" in other.errors()
-    assert job.command("jobs") == "failed     job-7\n"
+    assert "the job has failed: rank 0 (127.0.0.1) exited with 1" in other.errors()
+    assert job.command("jobs").startswith("failed     job-7  1 attempt  began")
 
     marker = job.stop.with_name("crashed")
     options = {"CRASH_ONCE": marker, "REPORT_URL": 1}
@@ -261,6 +222,8 @@ def test_a_failed_job_runs_again_and_one_that_succeeded_is_refused_until_removed
     *urls, weights = first
     assert weights.startswith("weights") and len(set(urls)) == len(urls) >= 2
     assert all(line.startswith(f"url {job.url}/job-7/") for line in urls)
+
+    assert [attempt["attempt"] for attempt in job.json("history")] == [1, 1, 2]
 
     again = job.agent(flags)
     again.finish(status=1)
@@ -273,7 +236,7 @@ def test_jobs_without_an_id_take_turns_and_their_workers_get_a_fresh_url(job, ur
     job.url, worker = url_of(scheme), ["--no-python", "rankstore", "add", "env://", "n", "1"]
     for _ in range(2):
         assert sorted(job.agent("--nproc-per-node 2", *worker).finish()) == ["1", "2"]
-    assert len(rankstore.open(job.url).list_keys()) == 1
+    assert len(rankstore.open(job.url).list_keys()) == 2
 
 
 @pytest.mark.parametrize(

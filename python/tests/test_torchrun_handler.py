@@ -191,13 +191,16 @@ def test_a_torch_that_lacks_a_private_method_gets_a_plain_rendezvous(monkeypatch
     monkeypatch.setattr(agent, "_OVERRIDDEN", ("_gone",))
     plain.warn_once.cache_clear()
     options = {"rdzv_backend": "rankstore", "rdzv_endpoint": f"sqlite://{tmp_path}/store"}
+    options |= {"local_addr": "127.0.0.1", "max_restarts": 1}
     for trial in "ab":
-        config = launcher.LaunchConfig(1, 1, 1, run_id=trial, local_addr="127.0.0.1", **options)
-        launcher.elastic_launch(config, "sh")("-c", '[ "$RANKSTORE_ATTEMPT" = 1 ]')
+        config = launcher.LaunchConfig(1, 1, 1, run_id=trial, **options)
+        launcher.elastic_launch(config, "sh")("-c", '[ "$RANKSTORE_ATTEMPT" = 2 ]')
+    history = subprocess.getoutput(f"rankstore history sqlite://{tmp_path}/store --job a")
+    assert "worker_failed: a worker on 127.0.0.1 failed" in history
     assert caplog.text.count("rankstore is only its rendezvous") == 1
     assert "RANKSTORE_URL" not in os.environ
     jobs = subprocess.getoutput(f"rankstore jobs sqlite://{tmp_path}/store")
-    assert jobs.split() == ["succeeded", "a", "succeeded", "b"]
+    assert [job.split()[:2] for job in jobs.splitlines()] == [["succeeded", id] for id in "ab"]
 
 
 def joined_pair(handler_for, url, **conf):

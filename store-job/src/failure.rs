@@ -67,6 +67,8 @@ pub(crate) struct Failure {
     pub(crate) evidence: Evidence,
     /// Since the attempt began. All its agents began it together, so their clocks need not agree.
     pub(crate) after_ms: u64,
+    /// Whether this or another worker of the node has really failed, and is not just unwinding.
+    pub(crate) has_any_failed: bool,
 }
 
 fn is_peer_error(exception: &str) -> bool {
@@ -122,9 +124,12 @@ impl WorkerEnd {
 impl Failure {
     /// The likeliest culprit among the workers of `host`, whose attempt has run for `elapsed`.
     pub(crate) fn among(ends: &[WorkerEnd], host: &str, elapsed: Duration) -> Option<Self> {
+        let has_any_failed = (ends.iter().filter_map(WorkerEnd::evidence))
+            .any(|evidence| evidence != Evidence::Unwinding);
         let failures = ends.iter().filter_map(|end| {
             Some(Self {
                 evidence: end.evidence()?,
+                has_any_failed,
                 after_ms: elapsed.saturating_sub(end.age).as_millis() as u64,
                 cause: Cause {
                     kind: CauseKind::WorkerFailed,

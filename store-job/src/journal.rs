@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use store_coord::supervised::{Monitor, News};
 use store_core::backend::Deadline;
-use store_core::text::escaped;
+use store_core::text::{counted, escaped};
 use store_core::{Error, ErrorKind, Result};
 
 use crate::cause::{Cause, CauseKind};
@@ -48,8 +48,9 @@ fn changes(before: &News, news: &News) -> Vec<String> {
             (cause.kind, run.max_restarts, run.ended)
         {
             lines.push(format!(
-                "the job has used {} of its {most} restarts",
-                run.restarts
+                "the job has used {} of its {}",
+                run.restarts,
+                counted(most.into(), "restart")
             ));
         }
     }

@@ -226,7 +226,7 @@ impl Run {
                 .filter(|_| !is_whole || max_restarts.is_none()),
         );
         // Workers handle exceptions all the time. That tells something only beside a failure.
-        if (failures.iter()).all(|(_, failure)| failure.evidence == Evidence::Unwinding) {
+        if !failures.iter().any(|(_, failure)| failure.has_any_failed) {
             failures.clear();
         }
         failures

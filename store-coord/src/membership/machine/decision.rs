@@ -136,7 +136,8 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
             size: ranked.len(),
             // A spare that has yet to answer would be the better choice.
             is_full: ranked.len() == next.terms.max as usize && !needs_last_resort,
-            has_survivor: answered.iter().any(|candidate| candidate.claim.is_some()),
+            has_survivor: needs_last_resort
+                || answered.iter().any(|candidate| candidate.claim.is_some()),
         };
         let reason = facts.readiness(prospect, awaited, &conditions, &next);
         if reason == Reason::Formed {
@@ -180,7 +181,7 @@ struct Unanswered {
 struct Prospect {
     size: usize,
     is_full: bool,
-    /// Whether a member of the last one has answered, and so this is no first generation.
+    /// Whether a member of an earlier one has answered, and so this is no first generation.
     has_survivor: bool,
 }
 

@@ -1,0 +1,40 @@
+"""Trains with gloo until the fault that the attempt's number picks. It knows no rankstore."""
+
+import os
+import signal
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+
+style, *faults = sys.argv[1:]
+fault, _, victim = faults[int(os.environ["TORCHELASTIC_RESTART_COUNT"])].partition("@")
+
+
+def train():
+    for step in range(20):
+        if step == 10 and victim == os.environ["RANK"]:
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "raise":
+                raise ValueError(f"corrupt shard {victim}")
+            exit(7)
+        dist.all_reduce(torch.ones(8))
+
+
+dist.init_process_group("gloo")
+if style == "plain":
+    train()
+elif style == "cleans-up":
+    try:
+        train()
+    finally:
+        dist.destroy_process_group()
+else:
+    try:
+        train()
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+os._exit(0)

@@ -1,0 +1,87 @@
+"""The probe in real processes, with this one as their agent."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import rankstore
+from rankstore.torch._torchrun.witness import Witness, Worker
+
+
+@contextlib.contextmanager
+def watched(code, interpreter=sys.executable, environment=os.environ):
+    with contextlib.closing(Witness()) as witness:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [interpreter, "-X", "dev", "-uc", f"import os, sys, time\n{code}"]
+        with subprocess.Popen(command, env={**environment, **witness.variables}, **pipes) as worker:
+            witness.watch([Worker(0, worker.pid, worker.poll, "")])
+            try:
+                yield witness, worker
+            finally:
+                worker.kill()
+
+
+def ends_of(witness):
+    return [(end.signal or end.exit_code, *end.exceptions) for end in witness.look()]
+
+
+@pytest.mark.parametrize(
+    ("code", "ends"),
+    [
+        ("pass", []),
+        ("try: sys.exit(2)\nexcept SystemExit: pass", []),
+        ("os._exit(3)", [(3,)]),
+        ("os.abort()", [("SIGABRT",)]),
+        ("sys.exit('no data')", [(1, "SystemExit: no data")]),
+        ("sys.excepthook = lambda *_: None; [][0]", [(1, "IndexError: list index out of range")]),
+        ("raise OSError('a') from KeyError", [(1, "OSError: a", "KeyError")]),
+        ("try: {}[1]\nexcept KeyError: sys.exit(4)", [(4, "KeyError: 1")]),
+        ("raise ValueError('\\udcff é')", [(1, "ValueError: \\udcff é")]),
+        ("raise ValueError('x' * 10**7)", [(1, f"ValueError: {'x' * 1000}...{'x' * 1000}")]),
+        ("class Odd(Exception): __str__ = None\nraise Odd", [(1, "Odd")]),
+        ("if not os.fork(): raise KeyError\nos.wait(); os._exit(5)", [(5,)]),
+        ("os.closerange(3, 99); raise KeyError", [(1,)]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_how_a_worker_ends_is_told_and_is_as_without_the_probe(code, ends):
+    with watched(code) as (witness, worker):
+        _, errors = worker.communicate()
+        assert ends_of(witness) == ends
+    alone = subprocess.run(worker.args, capture_output=True, text=True)
+    assert worker.returncode == alone.returncode
+    assert "abort" in code or "fork" in code or errors == alone.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "ends"),
+    [
+        ("print(); time.sleep(600)", []),
+        ("print(); os.kill(os.getpid(), 19)", []),
+        ("try: {}[1]\nfinally: print(); time.sleep(600)", [(None, "KeyError: 1")]),
+        ("try: exit(7)\nfinally: print(); time.sleep(600)", [(7,)]),
+        ("import atexit; atexit.register(lambda: print() or time.sleep(1)); exit(7)", [(7,)]),
+    ],
+)
+def test_a_worker_that_still_runs_is_asked(code, ends):
+    with watched(code) as (witness, worker):
+        worker.stdout.readline()
+        assert ends_of(witness) == ends
+
+
+def test_it_starts_where_the_wheel_is_installed_and_only_with_the_variable(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": tmp_path}))
+    for file in Path(rankstore.__file__).parents[1].glob("_rankstore_probe.p*"):
+        (site / file.name).write_bytes(file.read_bytes())
+    python, code = tmp_path / "bin" / "python", "raise KeyError('_rankstore_probe' in sys.modules)"
+    with watched(code, python, {}) as (witness, worker):
+        worker.wait()
+        assert ends_of(witness) == [(1, "KeyError: True")]
+    alone = subprocess.run(worker.args, env={}, capture_output=True, text=True)
+    assert alone.stderr.endswith("KeyError: False\n")
