@@ -23,6 +23,9 @@ _MOST_EXCEPTIONS = 8
 # Of a longer text, the middle is left out.
 _LONGEST_TEXT = 2000
 
+# A worker whose innermost frame is in one of these is taken to wait in a collective.
+_WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+
 # An exit code, if the worker is on its way out with one, and the exceptions that led there.
 _End = tuple[int | None, list[str]]
 
@@ -97,6 +100,13 @@ class _Probe:
             return _end_by_exit(handled.code, handled.__context__)
         return None, _chain(handled)
 
+    def _place(self) -> str | None:
+        frame = sys._current_frames()[self._main]
+        if str(frame.f_globals.get("__name__")).startswith(_WAITING):
+            return None
+        code = frame.f_code
+        return f"{code.co_name} at {os.path.basename(code.co_filename)}:{frame.f_lineno}"
+
     def _is_connected(self) -> bool:
         """A script may close all descriptors, and this one's number is then another's."""
         with contextlib.suppress(OSError):
@@ -106,7 +116,8 @@ class _Probe:
     def _tell(self, is_exiting: bool) -> None:
         code, exceptions = self._end(is_exiting)
         if self._is_connected():
-            told = json.dumps([time.monotonic(), is_exiting, code, exceptions])
+            place = None if is_exiting else self._place()
+            told = json.dumps([time.monotonic(), is_exiting, code, exceptions, place])
             self._socket.send(told.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _answer(self) -> None:

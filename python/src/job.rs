@@ -54,6 +54,8 @@ struct End {
     exit_code: Option<i32>,
     signal: Option<String>,
     exceptions: Vec<String>,
+    is_stopped: bool,
+    place: Option<String>,
     age: f64,
 }
 
@@ -179,6 +181,8 @@ impl Job {
             exit_code: end.exit_code,
             signal: end.signal,
             exceptions: end.exceptions,
+            is_stopped: end.is_stopped,
+            place: end.place,
             age: Duration::try_from_secs_f64(end.age).unwrap_or_default(),
         });
         let cause = self.job.report(&Vec::from_iter(ends))?;

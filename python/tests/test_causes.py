@@ -85,6 +85,29 @@ def test_a_worker_that_was_overtaken_on_its_way_out_is_still_blamed(job, url_of)
     ]
 
 
+FREEZES = """
+import datetime, os, signal, time, torch.distributed as dist
+dist.init_process_group("gloo")
+impatient = dist.new_group(timeout=datetime.timedelta(seconds=5))
+if dist.get_rank() == 1 and os.environ["RANKSTORE_ATTEMPT"] == "1":
+    os.kill(os.getpid(), signal.SIGSTOP)
+if dist.get_rank() == 1:
+    time.sleep(600)
+dist.barrier(impatient)
+"""
+
+
+def test_a_worker_that_freezes_is_blamed_and_not_the_peer_that_times_out(job, url_of):
+    job.url, flags = url_of("tcp"), "--nnodes 3 --max-restarts 1 --shutdown-timeout 1"
+    for agent in job.agents(3, flags, *python(FREEZES)):
+        agent.finish(status=1)
+    asleep = "its peers timed out in a collective, while it was in <module> at <string>:8"
+    assert [attempt["cause"] for attempt in job.json("history")] == [
+        cause(1, "127.0.0.2", message="its process was stopped, as by SIGSTOP"),
+        cause(1, "127.0.0.2", message=asleep),
+    ]
+
+
 def test_workers_without_the_probe_get_an_exit_code_and_the_first_to_end_is_blamed(job, url_of):
     job.url = url_of("tcp")
     # The agent looks at its workers too rarely to see which ended first.

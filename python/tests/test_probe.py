@@ -12,6 +12,8 @@ import pytest
 import rankstore
 from rankstore.torch._torchrun.witness import Witness, Worker
 
+HOLDS_GIL = "a call that holds the GIL"
+
 
 @contextlib.contextmanager
 def watched(code, interpreter=sys.executable, environment=os.environ):
@@ -27,7 +29,10 @@ def watched(code, interpreter=sys.executable, environment=os.environ):
 
 
 def ends_of(witness):
-    return [(end.signal or end.exit_code, *end.exceptions) for end in witness.look()]
+    def status(end):
+        return "stopped" if end.is_stopped else end.signal or end.exit_code or end.place
+
+    return [(status(end), *end.exceptions) for end in witness.look()]
 
 
 @pytest.mark.parametrize(
@@ -61,9 +66,14 @@ def test_how_a_worker_ends_is_told_and_is_as_without_the_probe(code, ends):
 @pytest.mark.parametrize(
     ("code", "ends"),
     [
-        ("print(); time.sleep(600)", []),
-        ("print(); os.kill(os.getpid(), 19)", []),
-        ("try: {}[1]\nfinally: print(); time.sleep(600)", [(None, "KeyError: 1")]),
+        ("print(); time.sleep(600)", [("<module> at <string>:2",)]),
+        ("__name__ = 'torch.distributed.distributed_c10d'; print(); time.sleep(600)", []),
+        ("print(); os.kill(os.getpid(), 19)", [("stopped",)]),
+        ("import ctypes; c = ctypes.PyDLL(None); c.write(1, b'\\n', 1); c.pause()", [(HOLDS_GIL,)]),
+        (
+            "try: {}[1]\nfinally: print(); time.sleep(600)",
+            [("<module> at <string>:3", "KeyError: 1")],
+        ),
         ("try: exit(7)\nfinally: print(); time.sleep(600)", [(7,)]),
         ("import atexit; atexit.register(lambda: print() or time.sleep(1)); exit(7)", [(7,)]),
     ],

@@ -18,7 +18,7 @@ const PEER_ERROR_TYPES: [&str; 4] = [
     "DistError",
 ];
 /// gloo, and NCCL in places, raise a plain `RuntimeError`, with one of these in its text.
-const PEER_ERROR_WORDS: [&str; 9] = [
+const PEER_ERROR_WORDS: [&str; 8] = [
     "gloo/transport",
     "gloo connectfullmesh",
     "closed by peer",
@@ -27,12 +27,11 @@ const PEER_ERROR_WORDS: [&str; 9] = [
     "nccl error",
     "nccl communicator was aborted",
     "collective operation timeout",
-    "process group was aborted",
 ];
 /// A fault of the worker's own device often shows only in its next collective.
 const DEVICE_ERROR_WORDS: [&str; 3] = ["cuda error", "cuda failure", "out of memory"];
 
-/// What an agent knows of one worker that had failed, or was about to, when it stopped the rest.
+/// What an agent knows of one worker as it is about to stop them all.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerEnd {
     /// The worker's rank.
@@ -43,6 +42,10 @@ pub struct WorkerEnd {
     pub signal: Option<String>,
     /// Its exception, and then those that led to that, each as its type, a colon and its text.
     pub exceptions: Vec<String>,
+    /// Whether its process is stopped, and not by its agent.
+    pub is_stopped: bool,
+    /// Where it is, if it runs and waits in no collective.
+    pub place: Option<String>,
     /// How long ago it ended.
     pub age: Duration,
 }
@@ -52,12 +55,25 @@ pub struct WorkerEnd {
 pub(crate) enum Evidence {
     /// An exception, a signal or an exit code that no peer's end gives.
     Own,
+    /// The worker's process was stopped.
+    Stopped,
     /// Any exception gives exit code 1, and NCCL aborts a worker whose peer is gone.
     Unsure,
     /// The worker still ran, and was handling an exception. It may have been cleaning up on its way out.
     Unwinding,
-    /// It failed in a collective, or in meeting its peers.
+    /// The worker still ran, outside any collective.
+    Absent,
+    /// It gave up waiting for its peers.
+    TimedOut,
+    /// It failed in a collective in another way, or in meeting its peers.
     Peer,
+}
+
+impl Evidence {
+    /// The others may be true of a healthy worker, and tell something only beside a failure.
+    pub(crate) fn is_failure(self) -> bool {
+        !matches!(self, Self::Stopped | Self::Unwinding | Self::Absent)
+    }
 }
 
 /// The failure of one node's worker, as its agent tells it.
@@ -67,8 +83,6 @@ pub(crate) struct Failure {
     pub(crate) evidence: Evidence,
     /// Since the attempt began. All its agents began it together, so their clocks need not agree.
     pub(crate) after_ms: u64,
-    /// Whether this or another worker of the node has really failed, and is not just unwinding.
-    pub(crate) has_any_failed: bool,
 }
 
 fn is_peer_error(exception: &str) -> bool {
@@ -102,34 +116,46 @@ fn last_line(exception: &str) -> String {
 }
 
 impl WorkerEnd {
-    fn evidence(&self) -> Option<Evidence> {
-        let is_running = self.exit_code.is_none() && self.signal.is_none();
-        let is_of_peers = self.exceptions.iter().any(|text| is_peer_error(text));
-        Some(
-            match (is_running, is_of_peers, self.exceptions.is_empty()) {
-                (true, true, _) => return None,
-                (true, false, false) => Evidence::Unwinding,
-                (false, true, _) => Evidence::Peer,
-                (false, false, false) => Evidence::Own,
-                // 134 is a shell's word for SIGABRT.
-                (_, false, true) => match (self.exit_code, self.signal.as_deref()) {
-                    (Some(1 | 134), _) | (None, Some("SIGABRT") | None) => Evidence::Unsure,
-                    _ => Evidence::Own,
-                },
+    /// With the message for it.
+    fn evidence(&self) -> Option<(Evidence, Option<String>)> {
+        let exception = self.exceptions.first().map(|text| last_line(text));
+        let of_peers = self.exceptions.iter().find(|text| is_peer_error(text));
+        let evidence = match (self.exit_code, self.signal.as_deref(), of_peers) {
+            (None, None, _) if self.is_stopped => {
+                return Some((
+                    Evidence::Stopped,
+                    Some("its process was stopped, as by SIGSTOP".into()),
+                ));
+            }
+            (None, None, Some(_)) => return None,
+            (None, None, None) => match (&exception, &self.place) {
+                (Some(_), _) => Evidence::Unwinding,
+                (None, Some(place)) => {
+                    let message =
+                        format!("its peers timed out in a collective, while it was in {place}");
+                    return Some((Evidence::Absent, Some(shortened(&message, LONGEST_MESSAGE))));
+                }
+                (None, None) => Evidence::Unsure,
             },
-        )
+            (_, _, Some(text)) if text.to_lowercase().contains("timed out") => Evidence::TimedOut,
+            (_, _, Some(_)) => Evidence::Peer,
+            // 134 is a shell's word for SIGABRT.
+            (Some(1 | 134), ..) | (_, Some("SIGABRT"), _) if exception.is_none() => {
+                Evidence::Unsure
+            }
+            _ => Evidence::Own,
+        };
+        Some((evidence, exception))
     }
 }
 
 impl Failure {
-    /// The likeliest culprit among the workers of `host`, whose attempt has run for `elapsed`.
-    pub(crate) fn among(ends: &[WorkerEnd], host: &str, elapsed: Duration) -> Option<Self> {
-        let has_any_failed = (ends.iter().filter_map(WorkerEnd::evidence))
-            .any(|evidence| evidence != Evidence::Unwinding);
+    /// Of the workers of `host`, whose attempt has run for `elapsed`, the first with each kind of evidence, in order.
+    pub(crate) fn among(ends: &[WorkerEnd], host: &str, elapsed: Duration) -> Vec<Self> {
         let failures = ends.iter().filter_map(|end| {
+            let (evidence, message) = end.evidence()?;
             Some(Self {
-                evidence: end.evidence()?,
-                has_any_failed,
+                evidence,
                 after_ms: elapsed.saturating_sub(end.age).as_millis() as u64,
                 cause: Cause {
                     kind: CauseKind::WorkerFailed,
@@ -137,11 +163,33 @@ impl Failure {
                     host: Some(host.to_owned()),
                     exit_code: end.exit_code,
                     signal: end.signal.clone(),
-                    message: end.exceptions.first().map(|text| last_line(text)),
+                    message,
                 },
             })
         });
-        failures.min_by_key(Self::order)
+        let mut failures = Vec::from_iter(failures);
+        failures.sort_by_key(Self::order);
+        failures.dedup_by_key(|failure| failure.evidence);
+        failures
+    }
+
+    /// Leaves out of all nodes' `failures` what tells nothing. They may not be `complete` yet.
+    pub(crate) fn sift(failures: &mut Vec<(u32, Self)>, complete: bool) {
+        let count = |wanted| {
+            failures
+                .iter()
+                .filter(|(_, failure)| failure.evidence == wanted)
+                .count()
+        };
+        // By a timeout, all healthy workers are waiting. If many seem not to be, they wait in some other way.
+        let is_one_absent =
+            complete && count(Evidence::TimedOut) > 0 && count(Evidence::Absent) == 1;
+        let has_any_failed = failures
+            .iter()
+            .any(|(_, failure)| failure.evidence.is_failure());
+        failures.retain(|(_, failure)| {
+            has_any_failed && (is_one_absent || failure.evidence != Evidence::Absent)
+        });
     }
 
     /// The least is to blame.
@@ -156,7 +204,7 @@ mod tests {
 
     const GLOO: &str = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer";
 
-    /// A status is an exit code, a signal's name or `runs`. Exceptions follow it, each after a `|`.
+    /// A status is an exit code, a signal's name, `runs` or `stopped`. Exceptions follow it, each after a `|`.
     fn end(rank: u32, text: &str) -> WorkerEnd {
         let mut parts = text.split('|');
         let status = parts.next().unwrap();
@@ -165,6 +213,8 @@ mod tests {
             exit_code: status.parse().ok(),
             signal: status.starts_with("SIG").then(|| status.into()),
             exceptions: parts.map(|text| text.replace("GLOO", GLOO)).collect(),
+            is_stopped: status == "stopped",
+            place: None,
             // The lower rank ended first.
             age: Duration::from_secs((10 - rank).into()),
         }
@@ -185,13 +235,14 @@ mod tests {
                                                              "rank 1 (h) exited with 1: ValueError: reset by peer"),
             (&["1|DistBackendError: NCCL error: remote process exited", "1|DistBackendError: unhandled cuda error"],
                                                              "rank 1 (h) exited with 1: DistBackendError: unhandled cuda error"),
+            (&["SIGABRT", "stopped"],                        "rank 1 (h) failed: its process was stopped, as by SIGSTOP"),
             (&["7", "SIGKILL"],                              "rank 0 (h) exited with 7"),
             (&["1|DistError", "1|GLOO"],                     "rank 0 (h) exited with 1: DistError"),
             (&["runs|GLOO"],                                 ""),
         ] {
             let ends = Vec::from_iter((0..).zip(ends).map(|(rank, text)| end(rank, text)));
             let blamed = Failure::among(&ends, "h", Duration::from_secs(60));
-            assert_eq!(blamed.map(|failure| failure.cause.to_string()).unwrap_or_default(), expected);
+            assert_eq!(blamed.first().map(|failure| failure.cause.to_string()).unwrap_or_default(), expected);
         }
     }
 

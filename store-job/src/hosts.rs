@@ -76,7 +76,7 @@ impl Hosts {
         let has_followed_its_rank = |earlier: &Fault| {
             let not_of_peers = all
                 .iter()
-                .filter(|(_, evidence)| *evidence != Evidence::Peer);
+                .filter(|(_, evidence)| *evidence < Evidence::TimedOut);
             (not_of_peers.map(|(fault, _)| fault).chain([&cause]))
                 .any(|fault| fault.host != earlier.host && fault.is_of_the_same_rank(earlier))
         };

@@ -97,7 +97,7 @@ impl Job {
         let statement = Statement {
             max_restarts: settings.max_restarts,
             hosts_store: settings.hosts_store,
-            failure: None,
+            ..Statement::default()
         };
         member.set_statement(serde_json::json!(statement));
         let monitor = member.monitor();
@@ -204,16 +204,20 @@ impl Job {
         self.member.abort(reason);
     }
 
-    /// Tells the others which of this node's workers had failed before it stopped the rest, and ends the attempt.
-    /// It gives the likeliest culprit here.
+    /// Tells the others how this node's workers were, just before it stopped them. If one had failed, this ends the
+    /// attempt, and gives the first that had.
     pub fn report(&mut self, ends: &[WorkerEnd]) -> Option<Cause> {
         let attempt = self.attempt.as_ref()?;
-        let failure = Failure::among(ends, self.monitor.label(), attempt.elapsed())?;
-        let cause = failure.cause.clone();
-        self.statement.failure = Some((attempt.number(), failure));
+        self.statement.attempt = attempt.number();
+        self.statement.failures = Failure::among(ends, self.monitor.label(), attempt.elapsed());
         self.member.set_statement(serde_json::json!(self.statement));
-        self.member.abort(&cause.to_string());
-        Some(cause)
+        let failure = self
+            .statement
+            .failures
+            .iter()
+            .find(|failure| failure.evidence.is_failure())?;
+        self.member.abort(&failure.cause.to_string());
+        Some(failure.cause.clone())
     }
 
     /// The handle that this agent uses now.

@@ -112,12 +112,20 @@ impl JobSummary {
         self.run.causes.get(&kind).copied().unwrap_or(0)
     }
 
-    /// The time between its attempts, with the wait for one that is forming `now`.
+    /// The time from each attempt's end, or a lost node's last sign of life, to the next attempt or `now`.
     pub fn time_lost(&self, now: Time) -> Duration {
-        let ended = self
-            .last_attempt_ended()
-            .filter(|_| self.state == JobState::Forming);
-        Duration::from_millis(self.run.lost_ms).saturating_add(now.since(ended.unwrap_or(now)))
+        // Silence in a running attempt may pass, and a counter must not fall.
+        let since = self
+            .run
+            .idle_since()
+            .filter(|_| self.state != JobState::Running);
+        let until = if self.state.is_alive() {
+            Some(now)
+        } else {
+            self.ended()
+        };
+        let last = since.zip(until).map(|(since, until)| until.since(since));
+        Duration::from_millis(self.run.lost_ms).saturating_add(last.unwrap_or_default())
     }
 
     /// As `rankstore jobs --json` shows it.

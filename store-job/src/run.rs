@@ -24,8 +24,9 @@ pub(crate) struct Statement {
     /// `None` from an agent that is not ours, and counts restarts by itself.
     pub(crate) max_restarts: Option<u32>,
     pub(crate) hosts_store: bool,
-    /// An attempt, and what failed on this node in it.
-    pub(crate) failure: Option<(u64, Failure)>,
+    /// The attempt that the `failures` of this node's workers were in.
+    pub(crate) attempt: u64,
+    pub(crate) failures: Vec<Failure>,
 }
 
 /// One run of a job, from its launch to its end.
@@ -43,8 +44,10 @@ pub(crate) struct Run {
     pub(crate) restarts: u32,
     pub(crate) max_restarts: Option<u32>,
     pub(crate) causes: BTreeMap<CauseKind, u64>,
-    /// The time between attempts, up to the start of the current one.
+    /// The time that no attempt could use, up to the start of the current one.
     pub(crate) lost_ms: u64,
+    /// Since when a node of the current attempt has been silent, if one is, or was at its end.
+    silent_since: Option<Time>,
     pub(crate) hosts: Hosts,
     /// The node whose agent hosts the job's store.
     pub(crate) store_host: Option<String>,
@@ -77,6 +80,17 @@ impl Run {
             cause: Some(failure.cause),
             ..self.current.clone()?
         })
+    }
+
+    /// Since when the current attempt has been of no use: it has ended, or a node is silent.
+    pub(crate) fn idle_since(&self) -> Option<Time> {
+        (self
+            .current
+            .as_ref()?
+            .ended
+            .into_iter()
+            .chain(self.silent_since))
+        .min()
     }
 
     fn cause(&self) -> Option<&Cause> {
@@ -116,6 +130,10 @@ impl Run {
         let Some(current) = &mut self.current else {
             return;
         };
+        self.silent_since = stage.silence.map(|silence| {
+            let since = Time(now.0.saturating_sub(silence.as_millis() as u64));
+            self.silent_since.unwrap_or(since.max(current.began))
+        });
         if stage.ending.is_some() || stage.outcome.is_some() {
             current.ended.get_or_insert(now.max(current.began));
         }
@@ -143,7 +161,7 @@ impl Run {
     fn begin(&mut self, stage: &Stage<'_>, now: Time) {
         let last_ended = self.current.as_ref().and_then(|last| last.ended);
         let began = now.max(last_ended.unwrap_or_default());
-        let lost = began.since(last_ended.unwrap_or(began));
+        let lost = began.since(self.idle_since().unwrap_or(began));
         self.lost_ms = self.lost_ms.saturating_add(lost.as_millis() as u64);
         self.previous = self.entries().last();
         self.current = Some(Entry {
@@ -154,7 +172,7 @@ impl Run {
             nodes: stage.size,
             cause: None,
         });
-        (self.suspect, self.has_spares) = (None, false);
+        (self.suspect, self.silent_since, self.has_spares) = (None, None, false);
     }
 
     /// The watcher's decision.
@@ -204,31 +222,28 @@ impl Run {
     fn take_statements(&mut self, tally: &Tally<'_>) -> Vec<(u32, Failure)> {
         // Nodes that replace all of a job's at once, and were not its spares, are a new launch.
         if tally.is_of_a_dead_run && !self.has_spares {
-            (self.restarts, self.hosts) = Default::default();
+            (self.restarts, self.max_restarts, self.hosts) = Default::default();
         }
-        let (mut failures, mut max_restarts) = (Vec::new(), None);
+        let mut failures = Vec::new();
         for told in &tally.statements {
             let statement = Statement::deserialize(told.says).unwrap_or_default();
-            max_restarts = max_restarts.max(statement.max_restarts);
+            self.max_restarts = self.max_restarts.max(statement.max_restarts);
             if statement.hosts_store {
                 self.store_host = Some(told.label.to_owned());
             }
-            let failure = statement
-                .failure
-                .filter(|(attempt, _)| *attempt == tally.stage.generation);
-            failures.extend(told.rank.zip(failure.map(|(_, failure)| failure)));
+            if let Some(node) = told
+                .rank
+                .filter(|_| statement.attempt == tally.stage.generation)
+            {
+                failures.extend(
+                    statement
+                        .failures
+                        .into_iter()
+                        .map(|failure| (node, failure)),
+                );
+            }
         }
-        // Those who have yet to answer are represented by what they said before.
-        let is_whole =
-            tally.have_all_answered && (self.cause().is_some() || self.current.is_none());
-        self.max_restarts = max_restarts.max(
-            self.max_restarts
-                .filter(|_| !is_whole || max_restarts.is_none()),
-        );
-        // Workers handle exceptions all the time. That tells something only beside a failure.
-        if !failures.iter().any(|(_, failure)| failure.has_any_failed) {
-            failures.clear();
-        }
+        Failure::sift(&mut failures, tally.have_all_answered);
         failures
     }
 

@@ -1,6 +1,7 @@
 //! What all members agree on.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -259,12 +260,15 @@ impl Agreement {
 
     pub(super) fn stage(&self) -> Stage<'_> {
         let ending = self.ending_of(self.number());
+        let loss = ending.and_then(|ending| ending.loss.as_ref());
+        let is_any_silent = self.silence.is_some() || loss.is_some_and(|loss| loss.is_silent);
         Stage {
             run: self.run,
             generation: self.number(),
             size: self.formed.as_ref().map_or(0, |formed| formed.size),
             ending: ending.map(|ending| &*ending.cause),
-            loss: ending.and_then(|ending| ending.loss.as_ref()),
+            silence: is_any_silent.then(|| Duration::from_millis(self.terms.ttl_ms)),
+            loss,
             outcome: self.outcome.as_ref(),
         }
     }

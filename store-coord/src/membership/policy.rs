@@ -26,6 +26,8 @@ pub struct Stage<'a> {
     pub size: u32,
     /// Why it ended, if it has.
     pub ending: Option<&'a str>,
+    /// For how long one of its members has been silent at least, if one is or was at its end.
+    pub silence: Option<Duration>,
     /// Whom it has lost.
     pub loss: Option<&'a Loss>,
     /// How the membership was closed, if it was.

@@ -7,6 +7,7 @@ use store_coord::supervised::{self, Loss};
 use super::*;
 use crate::failure::WorkerEnd;
 
+const ELAPSED: Duration = Duration::from_secs(60);
 const HOSTS: [&str; 3] = ["a", "b", "c"];
 
 /// A job on the hosts `a`, `b` and `c`, whose watcher makes a pass for each of the situations in `passes`, which `; `
@@ -18,6 +19,7 @@ const HOSTS: [&str; 3] = ["a", "b", "c"];
 /// | `runs` | The attempt runs. Without this word or the last, it has ended. |
 /// | `a=7@2` | A worker there ended with this exit code or signal, 2 s into the attempt. |
 /// | `a=own`, `a=peer`, `a=busy` | It raised an exception of its own; failed in a collective; or runs on, and is handling one. |
+/// | `a=timeout`, `a=away`, `a=stopped` | It timed out in a collective; runs outside one; or is stopped. `+` joins several workers. |
 /// | `all` | All living nodes have answered. |
 /// | `late` | Whoever was dead at the attempt's end has been found silent. |
 /// | `silent=b`, `left=b` | The attempt has lost this node. |
@@ -41,11 +43,17 @@ fn decided(max_restarts: u32, passes: &str) -> (Run, String) {
         let has = |name| word(name).is_some();
         generation += u64::from(has("next"));
         let says = (0..).zip(HOSTS).map(|(rank, host)| {
-            let failure = word(host).and_then(|end| failure(rank, host, end));
+            let ends = Vec::from_iter(
+                word(host)
+                    .into_iter()
+                    .flat_map(|ends| ends.split('+'))
+                    .map(|end| worker(rank, end)),
+            );
             serde_json::json!(Statement {
                 max_restarts: Some(max_restarts),
                 hosts_store: false,
-                failure: failure.map(|failure| (generation, failure)),
+                attempt: generation,
+                failures: Failure::among(&ends, host, ELAPSED),
             })
         });
         let says = Vec::from_iter(says);
@@ -64,6 +72,7 @@ fn decided(max_restarts: u32, passes: &str) -> (Run, String) {
                 generation,
                 size: 3,
                 ending: (!has("runs") && !has("next")).then_some("a node aborted it"),
+                silence: word("silent").map(|_| Duration::from_millis(500)),
                 loss: loss.as_ref(),
                 ..Stage::default()
             },
@@ -113,22 +122,24 @@ fn decided(max_restarts: u32, passes: &str) -> (Run, String) {
     (run, text)
 }
 
-fn failure(rank: u32, host: &str, end: &str) -> Option<Failure> {
-    let (end, after) = end.split_once('@').unwrap_or((end, "1"));
+fn worker(rank: u32, text: &str) -> WorkerEnd {
+    let (end, after) = text.split_once('@').unwrap_or((text, "1"));
     let (exit_code, exception) = match end {
         "own" => (Some(1), Some("ValueError: x")),
         "peer" => (Some(1), Some("DistNetworkError: y")),
+        "timeout" => (Some(1), Some("DistStoreError: Timed out")),
         "busy" => (None, Some("KeyError: z")),
         _ => (end.parse().ok(), None),
     };
-    let end = WorkerEnd {
+    WorkerEnd {
         rank: Some(rank),
         exit_code,
         signal: end.starts_with("SIG").then(|| end.into()),
         exceptions: exception.into_iter().map(str::to_owned).collect(),
-        age: Duration::ZERO,
-    };
-    Failure::among(&[end], host, Duration::from_secs(after.parse().unwrap()))
+        is_stopped: end == "stopped",
+        place: (end == "away").then(|| "load".into()),
+        age: ELAPSED - Duration::from_secs(after.parse().unwrap()),
+    }
 }
 
 fn check(max_restarts: u32, table: &[(&str, &str)]) {
@@ -151,6 +162,12 @@ fn an_attempt_has_one_cause_once_all_who_could_know_have_spoken() {
         ("b=own; a=peer all",              "worker_failed b, 1 used"),
         ("b=own all; b=own all silent=c",  "worker_failed b, 1 used"),
         ("b=own; b=own left=c all",        "worker_failed b, 1 used"),
+        ("b=peer+busy all",                "worker_failed b, 1 used"),
+        ("a=SIGABRT b=stopped all",        "worker_failed b, 1 used"),
+        ("a=timeout b=peer c=away all",    "worker_failed c, 1 used"),
+        ("a=peer c=away all",              "worker_failed a, 1 used"),
+        ("a=timeout b=away; a=timeout b=away c=away all",
+                                           "worker_failed a, 1 used"),
         ("b=busy all",                     "node_left -, 0 used"),
     ]);
 }
@@ -228,7 +245,7 @@ fn the_time_between_attempts_is_lost_and_a_new_run_keeps_only_the_last_attempt()
         times,
         [(2, Time(4000), Some(Time(5000))), (3, Time(8000), None)]
     );
-    assert_eq!(run.lost_ms, 5000);
+    assert_eq!(run.lost_ms, 5500);
     assert_eq!(
         run.causes,
         [(CauseKind::WorkerFailed, 1), (CauseKind::NodeLost, 1)].into()

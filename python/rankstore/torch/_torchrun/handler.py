@@ -131,6 +131,8 @@ class Handler(rendezvous.RendezvousHandler):
             self._pauser.kill_if_paused()
 
     def note_ends(self, ends: list[End]) -> None:
+        if self._pauser is not None and self._pauser.is_pausing:
+            ends = [end for end in ends if not end.is_stopped]
         self._culprit = self._member.job.report(ends)
 
     def note_failed(self) -> None:

@@ -32,6 +32,12 @@ def is_dying(pid: int) -> bool:
     return False
 
 
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
+    return False
+
+
 def _families(workers: set[int]) -> set[int]:
     """The workers that have not been reaped, with their descendants and their sessions."""
     processes = list(_all())

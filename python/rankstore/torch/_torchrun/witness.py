@@ -25,14 +25,21 @@ _TIME_TO_EXIT = 5.0
 _LONGEST_ANSWER = 1 << 18
 
 
+def _as_utf8(text: str) -> str:
+    """A file's name in a message may have bytes that are no text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 @dataclass
 class End:
-    """A worker that has failed, or may be about to. The defaults say that nothing is known."""
+    """A worker that has failed, or may be why others have. The defaults mean just a failure."""
 
     rank: int | None = None
     exit_code: int | None = None
     signal: str | None = None
     exceptions: list[str] = field(default_factory=list)
+    is_stopped: bool = False
+    place: str | None = None
     age: float = 0
 
 
@@ -48,6 +55,7 @@ class Worker:
     is_exiting: bool = False
     told_code: int | None = None
     exceptions: list[str] = field(default_factory=list)
+    place: str | None = None
     since: float = float("inf")
 
     def listen(self, probe: socket.socket) -> None:
@@ -55,7 +63,9 @@ class Worker:
         probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         with contextlib.suppress(OSError, ValueError):
             while told := probe.recv(_LONGEST_ANSWER, socket.MSG_DONTWAIT):
-                moment, self.is_exiting, self.told_code, self.exceptions = json.loads(told)
+                moment, self.is_exiting, self.told_code, self.exceptions, self.place = json.loads(
+                    told
+                )
                 if self.is_exiting or self.exceptions:
                     self.since = min(self.since, moment)
 
@@ -77,11 +87,13 @@ class Worker:
     def end(self) -> End | None:
         code = self.poll()
         code = self.told_code if code is None else code
-        if code == 0 or (code is None and not self.exceptions):
-            return None
-        texts = self.exceptions or self._recorded()
         end = End(self.rank, code, age=max(0.0, time.monotonic() - self.since))
-        end.exceptions = [text.encode(errors="backslashreplace").decode() for text in texts]
+        end.exceptions = [_as_utf8(text) for text in self.exceptions or self._recorded()]
+        if code is None:
+            end.is_stopped = processes.is_stopped(self.pid)
+            end.place = self.place and _as_utf8(self.place)
+        if code == 0 or not (code or end.exceptions or end.is_stopped or end.place):
+            return None
         if code is not None and code < 0:
             names = {known.value: known.name for known in signal.Signals}
             end.exit_code, end.signal = None, names.get(-code, f"signal {-code}")
@@ -125,7 +137,8 @@ class Witness:
                 probe = stack.enter_context(self._listener.accept()[0])
                 peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
                 if worker := self._workers.get(struct.unpack("3i", peer)[0]):
-                    probes[probe] = worker
+                    # Its answer replaces this.
+                    probes[probe], worker.place = worker, "a call that holds the GIL"
         return probes
 
     def look(self) -> list[End]:

@@ -77,9 +77,11 @@ pub fn of(overview: &Overview, now: Time) -> Metrics {
             Some(most?.saturating_sub(used).into())
         },
     );
-    of_jobs("job_lost_seconds_total", "Time between attempts", &|job| {
-        Some(job.time_lost(now).as_secs_f64())
-    });
+    of_jobs(
+        "job_lost_seconds_total",
+        "Time from each attempt's end, or a lost node's last sign of life, to the next attempt",
+        &|job| Some(job.time_lost(now).as_secs_f64()),
+    );
     of_jobs(
         "job_end_time_seconds",
         "When the job ended, since 1970",
