@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use store_coord::supervised::{Outcome, Review, Stage, Tally};
 use store_core::text::counted;
 
@@ -60,8 +60,13 @@ impl Run {
         Self::deserialize(state).unwrap_or_default()
     }
 
+    /// All agents read it all the time, so it leaves out what it can.
     pub(crate) fn to_state(&self) -> Value {
-        serde_json::json!(self)
+        let (mut state, defaults) = (json!(self), json!(Self::default()));
+        if let Some(fields) = state.as_object_mut() {
+            fields.retain(|name, value| defaults[name] != *value);
+        }
+        state
     }
 
     /// For the history, where an end without a cause is a success.

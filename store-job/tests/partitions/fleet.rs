@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use store_coord::supervised::Reopen;
 use store_coord::{Generation, Membership};
 use store_core::{Bytes, Error, ErrorKind, Store};
-use store_job::{Attempt, Dial, Dialled, Job, JobSettings, Offer};
+use store_job::{Attempt, Dial, Dialled, Job, JobSettings, Offer, WorkerEnd};
 use test_support::world::{Health, Link, World};
 use tokio::time::{Instant, sleep};
 
@@ -43,6 +43,8 @@ pub struct State {
     pub workers: BTreeMap<usize, Workers>,
     pub mishaps: BTreeMap<usize, Mishap>,
     pub pauses: usize,
+    /// Each attempt and agent whose workers have crashed.
+    pub crashes: BTreeSet<(u64, String)>,
     /// How long workers take to stop. Without it that is random, and sometimes more than `rejoin`.
     pub time_to_stop: Option<Duration>,
     /// Each time that workers of two attempts ran at once.
@@ -187,6 +189,10 @@ impl Fleet {
             };
             if mishap == Some(Mishap::Signal) {
                 job.give_notice("was stopped");
+            }
+            if mishap == Some(Mishap::Crash) {
+                (self.state.lock().crashes).insert((generation.number(), format!("n{agent}")));
+                job.report(&[WorkerEnd::default()]);
             }
             let longest = [1, 1, 1, 2000, 16_000][self.rng.lock().usize(..5)];
             let random = Duration::from_millis(self.rng.lock().u64(..longest));

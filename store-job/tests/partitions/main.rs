@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use fleet::{Fleet, Mishap, Pair, STORE, TTL};
-use store_job::{JobReport, JobState};
+use store_job::{CauseKind, JobReport, JobState};
 use test_support::world::{Health, simulate};
 use tokio::time::sleep;
 
@@ -44,6 +44,56 @@ async fn settle(fleet: &Fleet) -> u64 {
     fleet.until_whole(6 * TTL).await
 }
 
+/// Every attempt is there, all that have ended have a cause, and only true crashes have cost a restart.
+async fn check_history(fleet: &Fleet, attempts: u64) {
+    sleep(TTL).await;
+    let report = JobReport::read(&fleet.store.connect().0, "job")
+        .await
+        .unwrap();
+    let entries = report.history.attempts();
+    assert!(
+        entries.len() as u64 >= attempts
+            && (1..)
+                .zip(entries)
+                .all(|(number, entry)| entry.attempt == number),
+        "{entries:?}"
+    );
+    let mut charged = 0;
+    for entry in &entries[..entries.len() - 1] {
+        let cause = entry.cause.clone().unwrap();
+        if cause.kind == CauseKind::WorkerFailed {
+            assert!(
+                fleet
+                    .state
+                    .lock()
+                    .crashes
+                    .contains(&(entry.attempt, cause.host.unwrap()))
+            );
+            charged += 1;
+        }
+    }
+    assert!(report.summary.restarts().0 <= charged, "{entries:?}");
+}
+
+#[test]
+fn each_crash_of_a_connected_job_costs_one_restart() {
+    simulate(20, async |seed, rng| {
+        let fleet = Fleet::new(seed, 3..=3, 3);
+        settle(&fleet).await;
+        fleet.state.lock().time_to_stop = Some(TTL * rng.u32(..3));
+        for _ in 0..4 {
+            let crashing = [rng.usize(1..=3), rng.usize(1..=3)];
+            (fleet.state.lock().mishaps).extend(crashing.map(|agent| (agent, Mishap::Crash)));
+            sleep(4 * TTL).await;
+        }
+        check_history(&fleet, 5).await;
+        let report = JobReport::read(&fleet.store.connect().0, "job")
+            .await
+            .unwrap();
+        assert_eq!((fleet.whole(), report.summary.restarts().0), (Some(5), 4));
+    });
+}
+
 #[test]
 fn no_schedule_of_partitions_has_workers_of_two_attempts_running_and_the_job_recovers() {
     simulate(200, async |seed, rng| {
@@ -71,8 +121,9 @@ fn no_schedule_of_partitions_has_workers_of_two_attempts_running_and_the_job_rec
         fleet.mend();
         fleet.state.lock().mishaps.clear();
         sleep(6 * TTL).await;
-        fleet.until_whole(30 * TTL).await;
+        let attempts = fleet.until_whole(30 * TTL).await;
         assert_eq!(fleet.state.lock().overlaps.first(), None);
+        check_history(&fleet, attempts).await;
     });
 }
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from _rankstore_probe import VARIABLE
 
 from . import processes
+from .settings import log
 
 # A worker that holds the GIL, or is stopped, does not answer.
 _TIME_TO_ANSWER = 0.5
@@ -118,12 +119,16 @@ class Witness:
     def __init__(self) -> None:
         address = f"rankstore-{uuid.uuid4().hex}"
         # What makes a worker start its probe.
-        self.variables = {VARIABLE: f"{os.getpid()}:{address}"}
+        self.variables: dict[str, str] = {}
         self._workers: dict[int, Worker] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(f"\0{address}")
-        self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
+        try:
+            self._listener.bind(f"\0{address}")
+            self._listener.listen(socket.SOMAXCONN)
+            self.variables[VARIABLE] = f"{os.getpid()}:{address}"
+        except OSError as error:
+            log.warning("the workers run without their probes: %s", error)
 
     def watch(self, workers: Iterable[Worker]) -> None:
         self._workers = {worker.pid: worker for worker in workers}
