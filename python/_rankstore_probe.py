@@ -15,7 +15,9 @@ import socket
 import sys
 import threading
 import time
-from typing import NoReturn
+import traceback
+from collections.abc import Callable
+from typing import Any
 
 VARIABLE = "RANKSTORE_PROBE"
 
@@ -25,6 +27,10 @@ _LONGEST_TEXT = 2000
 
 # A worker whose innermost frame is in one of these is taken to wait in a collective.
 _WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+# It may be cleaning up after an exception in these, though.
+_CLEANING_UP = ("barrier", "destroy_process_group")
+# An exception that was logged longer ago than this is taken to have nothing to do with an exit.
+_LONGEST_CLEAN_UP = 30.0
 
 # An exit code, if the worker is on its way out with one, and the exceptions that led there.
 _End = tuple[int | None, list[str]]
@@ -43,6 +49,9 @@ def _describe(error: BaseException) -> str:
 def _chain(error: BaseException | None) -> list[str]:
     texts: list[str] = []
     while error is not None and len(texts) < _MOST_EXCEPTIONS:
+        # A group's own text only counts its members.
+        while type(error).__name__.endswith("ExceptionGroup") and hasattr(error, "exceptions"):
+            error = error.exceptions[0]
         texts.append(_describe(error))
         error = error.__cause__ or error.__context__
     return texts
@@ -54,10 +63,27 @@ def _end_by_exit(code: object, handled: BaseException | None) -> _End:
     return 1, [_describe(SystemExit(code)), *_chain(handled)]
 
 
+class _Exit:
+    """Stands for `sys.exit`. A function would not do, since that binds where a class has it."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        self._note, self._stock = note, sys.exit
+        functools.update_wrapper(self, sys.exit)
+
+    def __call__(self, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):
+            self._note(*arguments)
+        self._stock(*arguments)
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
 class _Probe:
     def __init__(self, address: str) -> None:
         self._main, self._pid = _thread.get_ident(), os.getpid()
         self._exit: _End = (None, [])
+        self._logged: tuple[float, list[str]] = (0.0, [])
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(1)
         self._socket.connect(f"\0{address}")
@@ -67,7 +93,9 @@ class _Probe:
     def start(self) -> None:
         os.register_at_fork(after_in_child=self._close)
         atexit.register(self._at_exit)
-        self._watch_exits()
+        # Scripts often print an exception and then exit, and Python has forgotten it by the end.
+        sys.exit = _Exit(self._note_exit)  # type: ignore[assignment]
+        self._watch_tracebacks()
         # The thread inherits this mask, so the script's signals never go to it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -76,36 +104,46 @@ class _Probe:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _watch_exits(self) -> None:
-        """Launchers such as Hydra print an exception and exit, and Python then forgets it."""
-        stock = sys.exit
+    def _note_exit(self, code: object = None) -> None:
+        if _thread.get_ident() == self._main:
+            self._exit = _end_by_exit(code, sys.exc_info()[1])
+
+    def _watch_tracebacks(self) -> None:
+        """All of `traceback`'s and `logging`'s ways to print an exception come by here."""
+        stock = traceback.TracebackException.__init__
 
         @functools.wraps(stock)
-        def exit(code: str | int | None = None, /) -> NoReturn:
+        def init(*arguments: Any, **options: Any) -> None:
             with contextlib.suppress(Exception):
-                if _thread.get_ident() == self._main:
-                    self._exit = _end_by_exit(code, sys.exc_info()[1])
-            stock(code)
+                handled = sys.exc_info()[1]
+                if _thread.get_ident() == self._main and arguments[2] is handled is not None:
+                    self._logged = time.monotonic(), _chain(handled)
+            stock(*arguments, **options)
 
-        sys.exit = exit
+        traceback.TracebackException.__init__ = init  # type: ignore[method-assign]
 
-    def _end(self, is_exiting: bool) -> _End:
+    def _handled(self) -> BaseException | None:
+        found: Any = sys._current_exceptions().get(self._main)
+        # Before Python 3.12 it is a triple.
+        handled: BaseException | None = found[1] if isinstance(found, tuple) else found
+        return handled
+
+    def _state(self, is_exiting: bool) -> tuple[int | None, list[str], str | None]:
+        """An exit code, exceptions, and the worker's place unless it waits in a collective."""
+        moment, logged = self._logged
+        logged = logged if time.monotonic() - moment < _LONGEST_CLEAN_UP else []
         if is_exiting:
             uncaught = getattr(sys, "last_value", None)
-            return self._exit if uncaught is None else (1, _chain(uncaught))
-        found = sys._current_exceptions().get(self._main)
-        # Before Python 3.12 it is a triple.
-        handled = found[1] if isinstance(found, tuple) else found
+            code, exceptions = self._exit if uncaught is None else (1, _chain(uncaught))
+            return code, exceptions or logged, None
+        frame, handled = sys._current_frames()[self._main], self._handled()
         if isinstance(handled, SystemExit):
-            return _end_by_exit(handled.code, handled.__context__)
-        return None, _chain(handled)
-
-    def _place(self) -> str | None:
-        frame = sys._current_frames()[self._main]
-        if str(frame.f_globals.get("__name__")).startswith(_WAITING):
-            return None
-        code = frame.f_code
-        return f"{code.co_name} at {os.path.basename(code.co_filename)}:{frame.f_lineno}"
+            code, exceptions = _end_by_exit(handled.code, handled.__context__)
+            return code, exceptions or logged, None
+        name, file = frame.f_code.co_name, os.path.basename(frame.f_code.co_filename)
+        if not str(frame.f_globals.get("__name__")).startswith(_WAITING):
+            return None, _chain(handled) or logged, f"{name} at {file}:{frame.f_lineno}"
+        return None, (_chain(handled) or logged) if name in _CLEANING_UP else [], None
 
     def _is_connected(self) -> bool:
         """A script may close all descriptors, and this one's number is then another's."""
@@ -114,10 +152,8 @@ class _Probe:
         return False
 
     def _tell(self, is_exiting: bool) -> None:
-        code, exceptions = self._end(is_exiting)
+        told = json.dumps([time.monotonic(), is_exiting, *self._state(is_exiting)])
         if self._is_connected():
-            place = None if is_exiting else self._place()
-            told = json.dumps([time.monotonic(), is_exiting, code, exceptions, place])
             self._socket.send(told.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _answer(self) -> None:

@@ -24,6 +24,7 @@ SLOW = {
     "test_causes.py": [
         "test_a_fault_on_each_rank_in_turn_is_blamed_on_that_rank",
         "test_a_killed_node_costs_no_restart_though_its_peers_fail_first",
+        "test_a_missing_interface_is_blamed_beside_a_peer_that_trains_in_an_except_block",
         "test_a_worker_that_freezes_is_blamed_and_not_the_peer_that_times_out",
         "test_a_worker_that_was_overtaken_on_its_way_out_is_still_blamed",
         "test_status_says_which_node_is_slow_to_stop",

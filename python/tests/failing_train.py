@@ -23,6 +23,17 @@ def train():
         dist.all_reduce(torch.ones(8))
 
 
+def main():
+    try:
+        train()
+    except Exception:
+        traceback.print_exc()
+        return 1
+    finally:
+        dist.destroy_process_group()
+    return 0
+
+
 dist.init_process_group("gloo")
 if style == "plain":
     train()
@@ -32,9 +43,5 @@ elif style == "cleans-up":
     finally:
         dist.destroy_process_group()
 else:
-    try:
-        train()
-    except Exception:
-        traceback.print_exc()
-        sys.exit(1)
+    sys.exit(main())
 os._exit(0)

@@ -108,6 +108,21 @@ def test_a_worker_that_freezes_is_blamed_and_not_the_peer_that_times_out(job, ur
     ]
 
 
+def test_a_missing_interface_is_blamed_beside_a_peer_that_trains_in_an_except_block(job, url_of):
+    job.url = url_of("tcp")
+    worker = python(
+        "import torch.distributed as dist\n"
+        "try: open('no-checkpoint')\nexcept OSError: dist.init_process_group('gloo')"
+    )
+    for agent in [
+        job.agent("--nnodes 2", *worker, node=node, GLOO_SOCKET_IFNAME=interface)
+        for node, interface in [(1, "lo"), (2, "none9")]
+    ]:
+        agent.finish(status=1)
+    (attempt,) = job.json("history")
+    assert attempt["cause"]["rank"] == 1 and "none9" in attempt["cause"]["message"]
+
+
 def test_workers_without_the_probe_get_an_exit_code_and_the_first_to_end_is_blamed(job, url_of):
     job.url = url_of("tcp")
     # The agent looks at its workers too rarely to see which ended first.

@@ -39,6 +39,16 @@ def test_a_failed_job_keeps_all_its_attempts_with_their_times(job, url_of):
     assert job.json("history", "--job", "job\x1b7") == history
 
 
+def test_an_attempt_whose_agents_were_all_killed_does_not_seem_to_run(job, url_of):
+    job.url = url_of("tcp")
+    agent = job.agent("")
+    agent.line()
+    assert job.command("history").endswith("no end so far\n")
+    agent.process.kill()
+    job.until_status("abandoned")
+    assert job.command("history").endswith("unknown: no agent was left to say\n")
+
+
 def test_an_unknown_job_is_an_error_that_lists_the_known_ones(job, url_of):
     job.url = url_of("tcp")
     assert "no torchrun job is there" in job.command("history")

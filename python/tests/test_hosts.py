@@ -81,6 +81,7 @@ def test_a_drained_host_saves_gives_its_ranks_to_a_spare_and_stays_out(job, url_
 
     spare.process.kill()
     second.logged("attempt 2 goes on, since too few nodes are there for another")
+    first.logged("the job keeps off 127.0.0.1 until `rankstore undrain`")
     assert job.json("undrain", "127.0.0.1")["drained"] == []
     assert places([second, second, first]) == ["saved", "1", "0"]
     job.finish([first, second])

@@ -50,7 +50,18 @@ def ends_of(witness):
         ("raise ValueError('x' * 10**7)", [(1, f"ValueError: {'x' * 1000}...{'x' * 1000}")]),
         ("class Odd(Exception): __str__ = None\nraise Odd", [(1, "Odd")]),
         ("if not os.fork(): raise KeyError\nos.wait(); os._exit(5)", [(5,)]),
+        ("class Cli: quit = sys.exit\nCli().quit(3)", [(3,)]),
+        ("import pickle; pickle.loads(pickle.dumps(sys.exit))(3)", [(3,)]),
+        (
+            "try: [][0]\nexcept Exception:\n try: sys.exit(2)\n except SystemExit: pass\nexit(9)",
+            [(9,)],
+        ),
+        (
+            "import logging\ntry: {}[1]\nexcept KeyError: logging.exception('no')\nexit(2)",
+            [(2, "KeyError: 1")],
+        ),
         ("os.closerange(3, 99); raise KeyError", [(1,)]),
+        ("raise ExceptionGroup('all', [KeyError(1)])", [(1, "KeyError: 1")]),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -68,7 +79,10 @@ def test_how_a_worker_ends_is_told_and_is_as_without_the_probe(code, ends):
     [
         ("print(); time.sleep(600)", [("<module> at <string>:2",)]),
         ("__name__ = 'torch.distributed.distributed_c10d'; print(); time.sleep(600)", []),
-        ("print(); os.kill(os.getpid(), 19)", [("stopped",)]),
+        (
+            "__name__ = 'torch.distributed'\ntry: {}[1]\nexcept KeyError: print(); time.sleep(600)",
+            [],
+        ),
         ("import ctypes; c = ctypes.PyDLL(None); c.write(1, b'\\n', 1); c.pause()", [(HOLDS_GIL,)]),
         (
             "try: {}[1]\nfinally: print(); time.sleep(600)",
@@ -82,6 +96,12 @@ def test_a_worker_that_still_runs_is_asked(code, ends):
     with watched(code) as (witness, worker):
         worker.stdout.readline()
         assert ends_of(witness) == ends
+
+
+def test_a_worker_that_is_stopped_need_not_answer():
+    with watched("import signal; signal.raise_signal(signal.SIGSTOP)") as (witness, worker):
+        os.waitid(os.P_PID, worker.pid, os.WSTOPPED)
+        assert ends_of(witness) == [("stopped",)]
 
 
 def test_it_starts_where_the_wheel_is_installed_and_only_with_the_variable(tmp_path):

@@ -28,8 +28,13 @@ const PEER_ERROR_WORDS: [&str; 8] = [
     "nccl communicator was aborted",
     "collective operation timeout",
 ];
-/// A fault of the worker's own device often shows only in its next collective.
-const DEVICE_ERROR_WORDS: [&str; 3] = ["cuda error", "cuda failure", "out of memory"];
+/// A fault of the worker's own GPU or network interface often shows only when it meets its peers.
+const DEVICE_ERROR_WORDS: [&str; 4] = [
+    "cuda error",
+    "cuda failure",
+    "out of memory",
+    "unable to find address",
+];
 
 /// What an agent knows of one worker as it is about to stop them all.
 #[derive(Clone, Debug, Default)]
@@ -112,7 +117,12 @@ fn last_line(exception: &str) -> String {
         .into_iter()
         .map(str::trim)
         .filter(|line| !line.is_empty());
-    shortened(&Vec::from_iter(lines).join(" "), LONGEST_MESSAGE)
+    let line = Vec::from_iter(lines).join(" ");
+    if line.len() <= LONGEST_MESSAGE {
+        return line;
+    }
+    let end = &line[line.ceil_char_boundary(line.len() - LONGEST_MESSAGE / 3)..];
+    shortened(&line, LONGEST_MESSAGE - end.len()) + end
 }
 
 impl WorkerEnd {
@@ -255,7 +265,9 @@ mod tests {
             last_line("RuntimeError: CUDA error\r\n\n  a hint\n"),
             "RuntimeError: CUDA error a hint"
         );
-        let long = last_line(&"é".repeat(9000));
-        assert!(long.len() <= LONGEST_MESSAGE && long.ends_with("é..."));
+        let long = last_line(&format!("{}\nthe end", "é".repeat(9000)));
+        assert!(
+            long.len() <= LONGEST_MESSAGE && long.contains("é...é") && long.ends_with("é the end")
+        );
     }
 }

@@ -39,6 +39,9 @@ impl Entry {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct History {
     attempts: Vec<Entry>,
+    /// Whether the job's agents have all died.
+    #[serde(skip)]
+    pub(crate) is_abandoned: bool,
 }
 
 pub(crate) fn history_key(id: &str) -> String {
@@ -74,6 +77,7 @@ impl History {
             .filter(|entry| entry.launched == launched);
         Self {
             attempts: attempts.cloned().collect(),
+            ..*self
         }
     }
 

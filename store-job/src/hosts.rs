@@ -17,29 +17,36 @@ pub(crate) struct Fault {
     node: u32,
     /// The attempt's size.
     nodes: u32,
-    /// The exception without its numbers, or else the exit status.
+    /// The gist of the exception, or else the exit status.
     symptom: String,
+}
+
+/// An exception's type and its first words, without what would differ on another host or in another step.
+fn gist(message: &str, host: &str) -> String {
+    let is_plain = |word: &&str| {
+        !word.contains(|c: char| c.is_ascii_digit())
+            && word.trim_matches(|c: char| c.is_ascii_punctuation()) != host
+    };
+    let (kind, text) = message.split_once(':').unwrap_or((message, ""));
+    let words = text.split_whitespace().filter(is_plain).take(3);
+    Vec::from_iter([kind].into_iter().chain(words)).join(" ")
 }
 
 impl Fault {
     pub(crate) fn new(failure: &Failure, node: u32, nodes: u32) -> Self {
         let cause = &failure.cause;
+        let host = cause.host.clone().unwrap_or_default();
         let symptom = match (&cause.message, &cause.signal) {
-            (Some(message), _) => message.replace(|c: char| c.is_ascii_digit(), ""),
+            (Some(message), _) => gist(message, &host),
             (None, Some(signal)) => signal.clone(),
             (None, None) => cause.exit_code.unwrap_or(1).to_string(),
         };
         Self {
-            host: cause.host.clone().unwrap_or_default(),
+            host,
             node,
             nodes,
             symptom: shortened(&symptom, LONGEST_SYMPTOM),
         }
-    }
-
-    /// Messages may name their host, so on one rank an exception's type is enough.
-    fn is_of_the_same_rank(&self, other: &Self) -> bool {
-        self.node == other.node && self.symptom.split(':').next() == other.symptom.split(':').next()
     }
 }
 
@@ -47,12 +54,12 @@ impl Fault {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Hosts {
-    /// The cause of the last restart that was counted.
+    /// The cause of the last restart, unless that was the script's.
     last: Option<Fault>,
     /// Those that get a seat only as a last resort, each with its fault. The one that failed last is last.
     bad: Vec<Fault>,
-    /// The latest fault that proved to be the script's.
-    of_the_script: Option<Fault>,
+    /// The symptom of the latest fault that proved to be the script's.
+    of_the_script: Option<String>,
 }
 
 impl Hosts {
@@ -73,46 +80,44 @@ impl Hosts {
         all: &[(Fault, Evidence)],
         is_last_restart: bool,
     ) {
+        let has_moved =
+            |from: &Fault, to: &Fault| from.host != to.host && from.symptom == to.symptom;
+        let not_of_peers = all
+            .iter()
+            .filter(|(_, evidence)| *evidence < Evidence::TimedOut);
+        let not_of_peers = Vec::from_iter(not_of_peers.map(|(fault, _)| fault).chain([&cause]));
         let has_followed_its_rank = |earlier: &Fault| {
-            let not_of_peers = all
-                .iter()
-                .filter(|(_, evidence)| *evidence < Evidence::TimedOut);
-            (not_of_peers.map(|(fault, _)| fault).chain([&cause]))
-                .any(|fault| fault.host != earlier.host && fault.is_of_the_same_rank(earlier))
+            (not_of_peers.iter())
+                .any(|fault| fault.node == earlier.node && has_moved(earlier, fault))
         };
         // A job that has shrunk has other ranks. Were hosts left out one after another, a bug would take them all.
-        let has_outlasted_its_host = |earlier: &Fault| {
-            cause.nodes < earlier.nodes
-                && cause.host != earlier.host
-                && cause.symptom == earlier.symptom
-        };
-        let alike = all.iter().filter(|(fault, evidence)| {
-            *evidence == Evidence::Own && fault.symptom == cause.symptom
-        });
-        let is_everywhere = cause.nodes > 1 && alike.count() == cause.nodes as usize;
+        let has_outlasted_its_host =
+            |earlier: &Fault| cause.nodes < earlier.nodes && has_moved(earlier, &cause);
 
         let bad_before = self.bad.len();
         (self.bad)
             .retain(|earlier| !has_followed_its_rank(earlier) && !has_outlasted_its_host(earlier));
-        let is_known =
-            |known: &Fault| known.symptom == cause.symptom || known.is_of_the_same_rank(&cause);
-        if is_everywhere
-            || self.bad.len() < bad_before
-            || self.last.as_ref().is_some_and(has_followed_its_rank)
-        {
-            self.of_the_script = Some(cause.clone());
-        } else if !self.of_the_script.as_ref().is_some_and(is_known) {
-            let has_failed_before = self
+        if self.bad.len() < bad_before || self.last.as_ref().is_some_and(has_followed_its_rank) {
+            self.of_the_script = Some(cause.symptom.clone());
+        }
+        let alike = (all.iter()).filter(|(fault, evidence)| {
+            *evidence == Evidence::Own && fault.symptom == cause.symptom
+        });
+        let is_everywhere = cause.nodes > 1 && alike.count() == cause.nodes as usize;
+        if is_everywhere || self.of_the_script.as_ref() == Some(&cause.symptom) {
+            self.last = None;
+            return;
+        }
+        if is_last_restart
+            || self
                 .last
                 .iter()
                 .chain(&self.bad)
-                .any(|earlier| earlier.host == cause.host);
-            if has_failed_before || is_last_restart {
-                self.forget(&cause.host);
-                self.bad.push(cause.clone());
-                self.bad
-                    .drain(..self.bad.len().saturating_sub(MOST_BAD_HOSTS));
-            }
+                .any(|earlier| earlier.host == cause.host)
+        {
+            self.forget(&cause.host);
+            self.bad.push(cause.clone());
+            (self.bad).drain(..self.bad.len().saturating_sub(MOST_BAD_HOSTS));
         }
         self.last = Some(cause);
     }
@@ -161,8 +166,28 @@ mod tests {
             ("b13X, b13X, c23X, c23X",       "bc"),
             ("b13X, b13X, c23X, c23X, b13X", "cb"),
             ("b12X, b12X, s12Y",             "b"),
+            ("a02X b12X, a02X",              ""),
+            ("a02X b12X, a02X, a02X",        "a"),
         ] {
             assert_eq!(bad_after(restarts), bad, "{restarts}");
+        }
+    }
+
+    #[test]
+    fn a_gist_keeps_what_tells_faults_apart() {
+        for (message, expected) in [
+            (
+                "RuntimeError: CUDA error: uncorrectable ECC error",
+                "RuntimeError CUDA error: uncorrectable",
+            ),
+            ("RuntimeError: loss is NaN", "RuntimeError loss is NaN"),
+            (
+                "ValueError: (head) shard 42 is corrupt",
+                "ValueError shard is corrupt",
+            ),
+            ("KeyError", "KeyError"),
+        ] {
+            assert_eq!(gist(message, "head"), expected);
         }
     }
 
@@ -171,9 +196,8 @@ mod tests {
     fn a_fault_of_the_script_evicts_nobody_further_and_clears_the_host() {
         for (restarts, bad) in [
             ("b12X, b12X, s12X, s12X, s12X!",        ""),
-            ("b12E:b, b12E:b, s12E:s, s12E:s!",      ""),
             ("b12X, s12X, s12X",                     ""),
-            ("a02X b12X, a02X b12X, a02X!",          ""),
+            ("a02X b12X, a02X b12X!",                ""),
             ("a02X?, a02X?, b12X? s02X?, b12X?!",    ""),
             ("d34X, d34X, c23X, d34X, d34X",         ""),
             ("b12X, b12X, s12X, a02Y, a02Y",         "a"),

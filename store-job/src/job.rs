@@ -18,6 +18,7 @@ use crate::journal::Journal;
 use crate::line::{Count, Line, Promise};
 use crate::meeting::meet;
 use crate::policy::{JobPolicy, NAMESPACE};
+use crate::render::mention_drained;
 use crate::report::Note;
 use crate::run::{Run, Statement};
 
@@ -174,7 +175,8 @@ impl Job {
 
     /// What a join is waiting for, for people to read.
     pub async fn progress(&self) -> String {
-        self.member.progress().await
+        let kept_out = self.monitor.news().unwrap_or_default().kept_out;
+        self.member.progress().await + &mention_drained(&kept_out)
     }
 
     /// What this agent knows now. It asks the store nothing.

@@ -62,13 +62,8 @@ fn changes(before: &News, news: &News) -> Vec<String> {
             lines.push(format!("since attempt {attempt} ended, {loss}"));
         }
     }
-    let has_others =
-        earlier.has_spares || earlier.current.as_ref().is_some_and(|last| last.nodes > 1);
-    for host in run
-        .hosts
-        .bad()
-        .filter(|host| has_others && earlier.hosts.bad().all(|known| known != *host))
-    {
+    let is_new = |host: &&str| earlier.hosts.bad().all(|known| known != *host);
+    for host in run.hosts.bad().filter(is_new) {
         lines.push(format!(
             "{host} counts as a bad host, and gets a seat only if the job cannot do without it"
         ));

@@ -20,6 +20,14 @@ pub fn shown(name: &str) -> String {
     escaped(&shortened(name, LONGEST_NAME))
 }
 
+/// What follows a complaint that too few nodes have come.
+pub(crate) fn mention_drained(hosts: &[String]) -> String {
+    match some_of(hosts.iter().map(|host| shown(host)), hosts.len()) {
+        _ if hosts.is_empty() => String::new(),
+        hosts => format!("; the job keeps off {hosts} until `rankstore undrain`"),
+    }
+}
+
 /// The rows, with their columns lined up.
 fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let widths: [_; N] = std::array::from_fn(|column| {
@@ -54,12 +62,13 @@ pub fn jobs_table(jobs: &[JobSummary]) -> String {
     table(&Vec::from_iter(rows))
 }
 
-impl Entry {
-    /// How the attempt ended, for people to read.
-    pub fn describe_end(&self) -> String {
-        match (&self.cause, self.ended) {
+impl History {
+    /// How one of its attempts ended, for people to read.
+    pub fn describe_end(&self, entry: &Entry) -> String {
+        match (&entry.cause, entry.ended) {
             (Some(cause), _) => format!("{}: {}", cause.kind.name(), escaped(&cause.to_string())),
             (None, Some(_)) => "succeeded".into(),
+            (None, None) if self.is_abandoned => "unknown: no agent was left to say".into(),
             (None, None) => "no end so far".into(),
         }
     }
@@ -74,7 +83,7 @@ impl fmt::Display for History {
                 entry.began.to_string(),
                 ended,
                 entry.nodes.to_string(),
-                entry.describe_end(),
+                self.describe_end(entry),
             ]
         });
         let titles = ["attempt", "began", "ended", "nodes", "cause"].map(str::to_owned);
@@ -225,8 +234,9 @@ impl JobReport {
         Some(match awaited.is_empty() {
             false => awaited.join(", and for "),
             true if come < min => format!(
-                "{}: {come} of at least {min} nodes have come",
-                counted(min - come, "more node")
+                "{}: {come} of at least {min} nodes have come{}",
+                counted(min - come, "more node"),
+                mention_drained(&self.drained)
             ),
             true if come < max && self.nodes.iter().all(|node| node.state != NodeState::Ready) => {
                 format!(

@@ -151,6 +151,7 @@ impl JobReport {
             .run
             .likely_entry()
             .filter(|_| !summary.state.is_alive());
+        history.is_abandoned = summary.state == JobState::Abandoned;
         history.merge(summary.run.entries().chain(likely));
         Self {
             min_nodes: snapshot.sizes.0,
@@ -178,10 +179,12 @@ impl JobReport {
 
     /// The host and the state of each node, and then of each agent that has no seat.
     pub fn agents(&self) -> impl Iterator<Item = (&str, NodeState)> {
-        let unseated = self.newcomers.iter().map(|host| match () {
+        // Only beside nodes that are there is a newcomer a spare.
+        let is_first = !self.nodes.iter().any(|node| node.is_alive);
+        let unseated = self.newcomers.iter().map(move |host| match () {
             () if self.drained.contains(host) => (&**host, NodeState::Drained),
             () if self.bad_hosts.contains(host) => (&**host, NodeState::Bad),
-            () if self.summary.attempt == 0 => (&**host, NodeState::Ready),
+            () if is_first => (&**host, NodeState::Ready),
             () => (&**host, NodeState::Spare),
         });
         self.nodes

@@ -321,6 +321,10 @@ impl Run {
             }
             None => self.restarts = self.restarts.saturating_add(1),
         }
+        // Where all agents have one name, there is no other host to go to.
+        if !tally.has_several_labels {
+            return None;
+        }
         let fault = |node, failure: &Failure| Fault::new(failure, node, tally.stage.size);
         let all = Vec::from_iter(
             all.iter()

@@ -259,9 +259,6 @@ impl Membership {
                 labels[..come.min(MOST_NAMED)].join(", ")
             );
         }
-        if let barred @ 1.. = agreement.waiting_barred {
-            text = format!("{text}; {barred} more must be kept out");
-        }
         text
     }
 

@@ -74,6 +74,8 @@ pub struct News {
     pub state: serde_json::Value,
     /// The latest generation that has ended, with what became of those whom it lost, if any.
     pub loss: Option<(u64, String)>,
+    /// The labels that are barred, while a member with one of them waits.
+    pub kept_out: Vec<String>,
     /// Whether this member is the watcher.
     pub is_watcher: bool,
     /// It changes when the store has lost writes.
@@ -162,6 +164,13 @@ impl Monitor {
         Some(News {
             state: record.state.clone(),
             loss: record.ending.as_ref().and_then(loss),
+            kept_out: Vec::from_iter(
+                record
+                    .barred
+                    .iter()
+                    .filter(|_| record.waiting_barred > 0)
+                    .cloned(),
+            ),
             is_watcher: record.watcher.as_deref() == self.id(),
             restored: record.restored,
         })

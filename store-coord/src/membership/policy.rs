@@ -66,6 +66,8 @@ pub struct Tally<'a> {
     pub are_losses_known: bool,
     /// Whether the living members who have not finished are too few for another generation.
     pub are_too_few: bool,
+    /// Whether the members, seated or not, have more than one label among them.
+    pub has_several_labels: bool,
     /// Whether the watcher itself is in the generation.
     pub is_watcher_seated: bool,
     /// Whether the generation is that of a run that died, none of whose members is left.

@@ -23,6 +23,7 @@ const HOSTS: [&str; 3] = ["a", "b", "c"];
 /// | `all` | All living nodes have answered. |
 /// | `late` | Whoever was dead at the attempt's end has been found silent. |
 /// | `silent=b`, `left=b` | The attempt has lost this node. |
+/// | `alone` | All agents have one name. |
 /// | `few`, `done=1`, `dead` | Too few are left; so many have finished; none of the attempt's is left. |
 /// | `spare=s`, `room`, `drained=b` | This host waits; the job has room; this one is seated and drained. |
 ///
@@ -87,6 +88,7 @@ fn decided(max_restarts: u32, passes: &str) -> (Run, String) {
             have_all_answered: has("all"),
             are_losses_known: has("late"),
             are_too_few: has("few"),
+            has_several_labels: !has("alone"),
             is_watcher_seated: !has("dead"),
             is_of_a_dead_run: has("dead"),
         };
@@ -226,6 +228,7 @@ fn without_restarts_a_lost_node_is_replaced_only_at_once() {
 fn a_bad_host_makes_no_job_grow() {
     check(9, &[
         ("b=7 all; next; silent=c; next; b=7 all",       "worker_failed b, 2 used, b is bad"),
+        ("b=7 all alone; next; b=7 all alone",           "worker_failed b, 2 used"),
         ("b=7 all; next; b=7 all; next spare=b room",    "no cause, 2 used, b is bad"),
         ("b=7 all; next; b=7 all; next spare=s room",    "grew s, 2 used, b is bad"),
     ]);

@@ -88,6 +88,9 @@ class Worker:
     def end(self) -> End | None:
         code = self.poll()
         code = self.told_code if code is None else code
+        if self.told_code not in (None, 1, code) and (code or 0) > 0:
+            # The probe saw a `sys.exit` that the script has caught.
+            self.exceptions = []
         end = End(self.rank, code, age=max(0.0, time.monotonic() - self.since))
         end.exceptions = [_as_utf8(text) for text in self.exceptions or self._recorded()]
         if code is None:

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use store_core::text::{ListStyle, counted, format_ranks};
-use store_job::{CauseKind, Entry, JobReport, JobSummary, NodeState, Time, format_span, shown};
+use store_job::{
+    CauseKind, Entry, History, JobReport, JobSummary, NodeState, Time, format_span, shown,
+};
 
 use super::overview::Overview;
 
@@ -88,7 +90,7 @@ fn job(report: &JobReport, now: Time) -> Markup {
         @if !report.history.attempts().is_empty() {
             h3 { "Attempts" }
             (timeline(report, now))
-            (attempts(report.history.attempts()))
+            (attempts(&report.history))
         }
     }
 }
@@ -162,24 +164,24 @@ fn timeline(report: &JobReport, now: Time) -> Markup {
             @for entry in shown {
                 @let (left, width) = (percent(first.began, entry.began), percent(entry.began, entry.ended.unwrap_or(end)));
                 b class=(class_of(entry)) style=(format!("left:{left:.2}%;width:{width:.2}%"))
-                    title={ "attempt " (entry.attempt) ", " (entry.describe_end()) } { (entry.attempt) }
+                    title={ "attempt " (entry.attempt) ", " (report.history.describe_end(entry)) } { (entry.attempt) }
             }
         }
         div.axis.faint { span { (first.began) } span { (end) } }
     }
 }
 
-fn attempts(entries: &[Entry]) -> Markup {
+fn attempts(history: &History) -> Markup {
     html! {
         table {
             tr { @for title in ["Attempt", "Began", "Ran for", "Size", "Cause"] { th { (title) } } }
-            @for entry in entries.iter().rev() {
+            @for entry in history.attempts().iter().rev() {
                 tr {
                     td { (entry.attempt) }
                     td { (entry.began) }
                     td { @if let Some(ended) = entry.ended { (format_span(ended.since(entry.began))) } }
                     td { (counted(entry.nodes.into(), "node")) }
-                    td.text { i class=(class_of(entry)) {} (entry.describe_end()) }
+                    td.text { i class=(class_of(entry)) {} (history.describe_end(entry)) }
                 }
             }
         }

@@ -214,6 +214,9 @@ impl Facts<'_> {
             true => self.now.saturating_duration_since(self.round_began),
             false => Duration::ZERO,
         };
+        let mut labels = (seats().map(|(_, seat)| &seat.label))
+            .chain(self.answers.joining().map(|(_, answer)| &answer.label));
+        let first_label = labels.next();
         let is_whole = next.finished == 0 && next.silence.is_none();
         Tally {
             stage: next.stage(),
@@ -226,6 +229,7 @@ impl Facts<'_> {
             are_losses_known: self.is_long_in_touch && waited >= 2 * self.settings.ttl,
             are_too_few: candidates.len() + awaited.survivors + awaited.others
                 < self.settings.min as usize,
+            has_several_labels: labels.any(|label| Some(label) != first_label),
             is_watcher_seated,
             is_of_a_dead_run: survivors.is_empty() && !is_watcher_seated,
         }
