@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 style, *faults = sys.argv[1:]
 fault, _, victim = faults[int(os.environ["TORCHELASTIC_RESTART_COUNT"])].partition("@")
+# It outlives the group. PyTorch can deadlock if gloo's thread is the last to hold a tensor.
+total = torch.zeros(8)
 
 
 def train():
@@ -20,7 +22,7 @@ def train():
             if fault == "raise":
                 raise ValueError(f"corrupt shard {victim}")
             exit(7)
-        dist.all_reduce(torch.ones(8))
+        dist.all_reduce(total)
 
 
 def main():
