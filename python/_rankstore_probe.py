@@ -24,6 +24,7 @@ VARIABLE = "RANKSTORE_PROBE"
 _MOST_EXCEPTIONS = 8
 # Of a longer text, the middle is left out.
 _LONGEST_TEXT = 2000
+_TIME_FOR_THE_THREAD = 5.0
 
 # A worker whose innermost frame is in one of these is taken to wait in a collective.
 _WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
@@ -84,6 +85,7 @@ class _Probe:
         self._main, self._pid = _thread.get_ident(), os.getpid()
         self._exit: _End = (None, [])
         self._logged: tuple[float, list[str]] = (0.0, [])
+        self._has_started, self._has_ended = threading.Event(), threading.Event()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(1)
         self._socket.connect(f"\0{address}")
@@ -103,6 +105,8 @@ class _Probe:
             _thread.start_new_thread(self._answer, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # Python can crash if a thread is still starting while the interpreter starts up or ends.
+        self._has_started.wait(_TIME_FOR_THE_THREAD)
 
     def _note_exit(self, code: object = None) -> None:
         if _thread.get_ident() == self._main:
@@ -157,13 +161,18 @@ class _Probe:
             self._socket.send(told.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _answer(self) -> None:
+        self._has_started.set()
         with contextlib.suppress(Exception):
             while self._is_connected() and self._socket.recv(1):
                 self._tell(is_exiting=not threading.main_thread().is_alive())
+        self._has_ended.set()
 
     def _at_exit(self) -> None:
         with contextlib.suppress(Exception):
-            if os.getpid() == self._pid:
+            if os.getpid() == self._pid and self._is_connected():
+                # A question must not wake the thread while the interpreter is taken down.
+                self._socket.shutdown(socket.SHUT_RD)
+                self._has_ended.wait(_TIME_FOR_THE_THREAD)
                 self._tell(is_exiting=True)
         self._close()
 
