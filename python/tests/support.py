@@ -60,6 +60,11 @@ class Child:
         self._watchdog = threading.Timer(seconds, self.kill)
         self._watchdog.start()
 
+    def freeze(self):
+        """One thread takes the signal, and the others go on working until it has had its turn."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
     def errors(self):
         self._errors.seek(0)
         return self._errors.read()

@@ -48,7 +48,7 @@ def server(spawn):
 def start_and_freeze(python, code, server):
     child = python(code, server.url)
     assert child.line() == "open"
-    server.process.send_signal(signal.SIGSTOP)
+    server.freeze()
     print(file=child.process.stdin, flush=True)
     return child
 

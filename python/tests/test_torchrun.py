@@ -24,7 +24,7 @@ def test_a_spare_takes_a_killed_nodes_ranks_and_then_the_job_shrinks(job, url_of
     assert places([first, spare, third]) == ["0/3", "1/3", "2/3"]
     for agent in (first, spare, third):
         agent.logged("node 1 (127.0.0.2) has been silent for 3s")
-    first.process.send_signal(signal.SIGSTOP)
+    first.freeze()
     assert places([spare, third]) == ["0/2", "1/2"]
     first.process.kill()
     status = json.loads(job.command("status", "--job", "job-7", "--json"))["job"]

@@ -8,8 +8,10 @@ use tokio::net::TcpSocket;
 
 use crate::{Process, Signal, eventually, reserve_port};
 
-/// Runs the server, and kills it when standard input closes, so it never outlives the test.
-const TETHER: &str = r#""$@" </dev/null >log 2>&1 & read -r _; kill -9 0"#;
+/// Kills the server when standard input closes, so it never outlives the test. The server takes the shell's
+/// place, since only a child can be waited for.
+const TETHER: &str =
+    r#"exec 3<&0; { read -r _ <&3; kill -9 0; } & exec "$@" </dev/null >log 2>&1 3<&-"#;
 
 /// A third party's server, with a folder and two loopback ports that it keeps across restarts.
 #[derive(Debug)]

@@ -4,7 +4,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process, kill_process_group};
+use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 
 use crate::PATIENCE;
 
@@ -36,14 +36,24 @@ impl Process {
         self.child.id()
     }
 
-    /// Sends a signal to it alone.
+    /// Sends a signal to it alone. After `STOP`, it has stopped when this returns.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self.send(kill_process, signal);
     }
 
-    /// Sends a signal to it and its children.
+    /// As [`signal`](Self::signal), but its children get the signal too.
     pub fn signal_all(&self, signal: Signal) {
-        kill_process_group(Pid::from_child(&self.child), signal).unwrap();
+        self.send(kill_process_group, signal);
+    }
+
+    fn send(&self, kill: fn(Pid, Signal) -> rustix::io::Result<()>, signal: Signal) {
+        let pid = Pid::from_child(&self.child);
+        kill(pid, signal).unwrap();
+        // One thread takes the signal, and the others go on working until it has had its turn.
+        if signal == Signal::STOP {
+            let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options)).unwrap();
+        }
     }
 
     /// Writes a line to its standard input.
