@@ -209,10 +209,53 @@ def test_all_nodes_spend_one_budget_which_is_the_greatest_that_any_gives(job, ur
     assert "another node's --max-restarts gives the job 3 restarts" in agents[0].errors()
 
 
-def test_an_agent_that_cannot_start_its_workers_says_why_to_all(job, url_of):
+def test_a_program_that_no_node_has_fails_the_job_after_its_budget(job, url_of):
     job.url = url_of("tcp")
-    job.agent("", "--no-python", "/no/such/program").finish(status=1)
-    assert "No such file or directory: '/no/such/program'" in job.command("history")
+    for agent in job.agents(2, "--nnodes 2 --max-restarts 1", "--no-python", "/no/such/program"):
+        agent.finish(status=1)
+        assert agent.errors().splitlines()[-1].endswith(
+            "failed: it could not start: [Errno 2] No such file or directory: '/no/such/program'; "
+            "the job has used up its 1 restart"
+        )
+    assert [cause.split()[0] for cause in job.causes()] == ["worker_failed"] * 2
+
+
+def test_a_host_that_cannot_start_workers_gives_its_seat_to_a_spare(job, url_of, tmp_path):
+    job.url, flags = url_of("tcp"), "--nnodes 2 --rdzv-id 7 --max-restarts 2"
+    worker = f"""
+        [ $RANKSTORE_ATTEMPT = 3 ] && exit; echo up; [ $RANK = 0 ] && exec sleep 600
+        {job.idles}; exit 9"""
+
+    def start(node):
+        (tmp_path / f"sh-{node}").symlink_to("/bin/sh")
+        return job.agent(flags, "--no-python", tmp_path / f"sh-{node}", "-c", worker, node=node)
+
+    agents = [start(1), start(2)]
+    assert places(agents) == ["up", "up"]
+    agents.append(start(3))
+    job.until_status("Spares")
+    (tmp_path / "sh-2").unlink()
+    job.finish(agents[::2])
+    assert job.causes() == ["worker_failed 127.0.0.2"] * 2 + [None]
+    assert "it could not start: [Errno 2]" in job.json("history")[1]["cause"]["message"]
+
+
+LEAVES_EARLY = """
+import torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+if dist.get_rank() != 1:
+    dist.barrier()
+"""
+
+
+@pytest.mark.parametrize(("nodes", "host"), [(1, "127.0.0.1"), (2, "127.0.0.2")])
+def test_a_worker_that_leaves_early_with_0_is_blamed(job, url_of, nodes, host):
+    job.url, flags = url_of("tcp"), f"--nnodes {nodes} --nproc-per-node {2 // nodes}"
+    for agent in job.agents(nodes, flags, *python(LEAVES_EARLY)):
+        agent.finish(status=1)
+    expected = cause(1, host, exit_code=0, message="it left while its peers needed it")
+    assert [attempt["cause"] for attempt in job.json("history")] == [expected]
 
 
 SAYS_WHAT_IT_HAS = """

@@ -30,7 +30,7 @@ def watched(code, interpreter=sys.executable, environment=os.environ):
 
 def ends_of(witness):
     def status(end):
-        return "stopped" if end.is_stopped else end.signal or end.exit_code or end.place
+        return "stopped" if end.is_stopped else end.signal or end.place or end.exit_code
 
     return [(status(end), *end.exceptions) for end in witness.look()]
 
@@ -38,8 +38,8 @@ def ends_of(witness):
 @pytest.mark.parametrize(
     ("code", "ends"),
     [
-        ("pass", []),
-        ("try: sys.exit(2)\nexcept SystemExit: pass", []),
+        ("pass", [(0,)]),
+        ("try: sys.exit(2)\nexcept SystemExit: pass", [(0,)]),
         ("os._exit(3)", [(3,)]),
         ("os.abort()", [("SIGABRT",)]),
         ("sys.exit('no data')", [(1, "SystemExit: no data")]),

@@ -183,6 +183,16 @@ def test_a_loss_while_ranks_are_assigned_starts_no_worker_and_costs_no_restart(
     assert sorted(ran.read_text().splitlines()) == ["2 0", "2 1"]
 
 
+def test_a_torch_that_hides_its_workers_still_runs_them(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(agent, "_poller", lambda context, _: context.renamed)
+    url = f"sqlite://{tmp_path}/store"
+    options = {"rdzv_backend": "rankstore", "rdzv_endpoint": url, "local_addr": "127.0.0.1"}
+    config = launcher.LaunchConfig(1, 1, 1, run_id="7", max_restarts=1, **options)
+    launcher.elastic_launch(config, "sh")("-c", '[ "$RANKSTORE_ATTEMPT" = 2 ]')
+    assert "a failure is not traced to its worker" in caplog.text
+    assert "a worker on 127.0.0.1 failed" in subprocess.getoutput(f"rankstore history {url}")
+
+
 def test_a_torch_that_lacks_a_private_method_gets_a_plain_rendezvous(monkeypatch, caplog, tmp_path):
     stock = next(
         kind for kind in launcher.LocalElasticAgent.mro() if "torch." in kind.__module__[:6]

@@ -39,7 +39,7 @@ const DEVICE_ERROR_WORDS: [&str; 4] = [
 /// What an agent knows of one worker as it is about to stop them all.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerEnd {
-    /// The worker's rank.
+    /// The worker's rank. With an exception and no rank, the workers could not be started.
     pub rank: Option<u32>,
     /// Its exit code, if it has exited or has begun to.
     pub exit_code: Option<i32>,
@@ -68,6 +68,8 @@ pub(crate) enum Evidence {
     Unwinding,
     /// The worker still ran, outside any collective.
     Absent,
+    /// It exited with 0, which fails the peers that still need it.
+    Early,
     /// It gave up waiting for its peers.
     TimedOut,
     /// It failed in a collective in another way, or in meeting its peers.
@@ -77,7 +79,10 @@ pub(crate) enum Evidence {
 impl Evidence {
     /// The others may be true of a healthy worker, and tell something only beside a failure.
     pub(crate) fn is_failure(self) -> bool {
-        !matches!(self, Self::Stopped | Self::Unwinding | Self::Absent)
+        !matches!(
+            self,
+            Self::Stopped | Self::Unwinding | Self::Absent | Self::Early
+        )
     }
 }
 
@@ -137,8 +142,17 @@ impl WorkerEnd {
                     Some("its process was stopped, as by SIGSTOP".into()),
                 ));
             }
-            (None, None, Some(_)) => return None,
+            (None | Some(0), None, Some(_)) => return None,
+            (Some(0), ..) => {
+                let after = exception.map(|exception| format!(", after {exception}"));
+                let message = format!(
+                    "it left while its peers needed it{}",
+                    after.unwrap_or_default()
+                );
+                return Some((Evidence::Early, Some(shortened(&message, LONGEST_MESSAGE))));
+            }
             (None, None, None) => match (&exception, &self.place) {
+                (Some(_), _) if self.rank.is_none() => Evidence::Own,
                 (Some(_), _) => Evidence::Unwinding,
                 (None, Some(place)) => {
                     let message =
@@ -248,6 +262,9 @@ mod tests {
             (&["SIGABRT", "stopped"],                        "rank 1 (h) failed: its process was stopped, as by SIGSTOP"),
             (&["7", "SIGKILL"],                              "rank 0 (h) exited with 7"),
             (&["1|DistError", "1|GLOO"],                     "rank 0 (h) exited with 1: DistError"),
+            (&["1|GLOO", "0|GLOO", "0"],                     "rank 2 (h) exited with 0: it left while its peers needed it"),
+            (&["1|GLOO", "0|KeyError: 1"],                   "rank 1 (h) exited with 0: it left while its peers needed it, after KeyError: 1"),
+            (&["0", "1"],                                    "rank 1 (h) exited with 1"),
             (&["runs|GLOO"],                                 ""),
         ] {
             let ends = Vec::from_iter((0..).zip(ends).map(|(rank, text)| end(rank, text)));

@@ -226,13 +226,16 @@ impl Run {
     /// Gives the failures in the current attempt, each with its node.
     fn take_statements(&mut self, tally: &Tally<'_>) -> Vec<(u32, Failure)> {
         // Nodes that replace all of a job's at once, and were not its spares, are a new launch.
-        if tally.is_of_a_dead_run && !self.has_spares {
+        let is_relaunch = tally.is_of_a_dead_run && !self.has_spares;
+        if is_relaunch {
             (self.restarts, self.max_restarts, self.hosts) = Default::default();
         }
         let mut failures = Vec::new();
         for told in &tally.statements {
             let statement = Statement::deserialize(told.says).unwrap_or_default();
-            self.max_restarts = self.max_restarts.max(statement.max_restarts);
+            if !is_relaunch || told.rank.is_none() {
+                self.max_restarts = self.max_restarts.max(statement.max_restarts);
+            }
             if statement.hosts_store {
                 self.store_host = Some(told.label.to_owned());
             }

@@ -21,7 +21,8 @@ pub(super) enum Message {
     Join(Answer),
     /// The member has ended its generation, with this statement, and will join once it has wound up its work.
     Stopping(Value),
-    Finished,
+    /// The member has done its work, with this statement.
+    Finished(Value),
     Withdrawn,
 }
 
@@ -43,14 +44,16 @@ impl Message {
     pub(super) fn answer(&self) -> Option<&Answer> {
         match self {
             Self::Join(answer) => Some(answer),
-            Self::Stopping(_) | Self::Finished | Self::Withdrawn => None,
+            Self::Stopping(_) | Self::Finished(_) | Self::Withdrawn => None,
         }
     }
 
     pub(super) fn statement(&self) -> Option<&Value> {
         match self {
-            Self::Join(Answer { statement, .. }) | Self::Stopping(statement) => Some(statement),
-            Self::Finished | Self::Withdrawn => None,
+            Self::Join(Answer { statement, .. })
+            | Self::Stopping(statement)
+            | Self::Finished(statement) => Some(statement),
+            Self::Withdrawn => None,
         }
     }
 }

@@ -215,7 +215,7 @@ impl Snapshot {
                     .unwrap_or_default(),
                 is_alive: alive.contains(member),
                 state: match answers.last_of(member) {
-                    Some(Message::Finished) => SeatState::Finished,
+                    Some(Message::Finished(_)) => SeatState::Finished,
                     Some(Message::Withdrawn) => SeatState::Withdrawn,
                     Some(Message::Join(_)) if alive.contains(member) => SeatState::Joining,
                     _ if agreement.has_lost(rank) => SeatState::Lost,

@@ -73,7 +73,7 @@ impl Supervised {
         (self.0.mailbox.wishes).send_modify(|wishes| wishes.note = Some((self.0.given, note)));
     }
 
-    /// Sets what this member tells the policy with each answer.
+    /// Sets what this member tells the policy with each answer, and when it finishes.
     pub fn set_statement(&self, statement: serde_json::Value) {
         (self.0.mailbox.wishes).send_modify(|wishes| wishes.statement = statement);
     }

@@ -170,6 +170,9 @@ fn an_attempt_has_one_cause_once_all_who_could_know_have_spoken() {
         ("a=peer c=away all",              "worker_failed a, 1 used"),
         ("a=timeout b=away; a=timeout b=away c=away all",
                                            "worker_failed a, 1 used"),
+        ("a=peer c=0@2 all",               "worker_failed c, 1 used"),
+        ("a=0 b=own@2 all",                "worker_failed b, 1 used"),
+        ("a=0 all",                        "node_left -, 0 used"),
         ("b=busy all",                     "node_left -, 0 used"),
     ]);
 }
@@ -208,6 +211,11 @@ fn all_hosts_spend_one_budget() {
         ("silent=a all few done=2 dead",
          "node_lost a, 0 used"),
     ]);
+}
+
+#[test]
+fn a_relaunch_does_not_inherit_the_budget_that_dead_nodes_gave() {
+    assert_eq!(decided(9, "a=7 all; next; a=0 dead").0.max_restarts, None);
 }
 
 #[test]

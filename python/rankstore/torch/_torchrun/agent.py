@@ -1,10 +1,11 @@
 """Our subclass of torch's agent. All that we use of torchrun's private parts is in this file."""
 
-import functools
 import signal
 import sys
 import traceback
 from argparse import Namespace
+from collections.abc import Callable
+from subprocess import Popen
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from .handler import Handler
 from .launch import Launch
 from .member import SucceededElsewhere
 from .settings import log
-from .witness import Witness, Worker
+from .witness import End, Witness, Worker
 
 _OVERRIDDEN = (
     "_exit_barrier",
@@ -50,13 +51,18 @@ def _command(spec: WorkerSpec) -> list[str]:
     return words[1:] if words[:1] == ["-u"] else [spec.entrypoint, *words]
 
 
-def _exit_code(context: Any, local_rank: int) -> int | None:
+def _poller(context: Any, local_rank: int) -> Callable[[], int | None]:
     if hasattr(context, "subprocess_handlers"):
-        return cast(int | None, context.subprocess_handlers[local_rank].proc.poll())
-    # Where workers are functions, torch terminates the others before it tells of a failure.
-    codes: list[int | None] = [process.exitcode for process in context._pc.processes]
-    code, has_other_failure = codes[local_rank], set(codes) - {None, 0, -signal.SIGTERM}
-    return None if code == -signal.SIGTERM and has_other_failure else code
+        return cast(Popen[bytes], context.subprocess_handlers[local_rank].proc).poll
+    workers = context._pc.processes
+
+    def poll() -> int | None:
+        # Where workers are functions, torch terminates the others before it tells of a failure.
+        codes: list[int | None] = [worker.exitcode for worker in workers]
+        code, has_other_failure = codes[local_rank], set(codes) - {None, 0, -signal.SIGTERM}
+        return None if code == -signal.SIGTERM and has_other_failure else code
+
+    return poll
 
 
 def _subclass(stock: Any) -> Any:
@@ -79,6 +85,7 @@ def _subclass(stock: Any) -> Any:
                 run_id, _command(spec), timeout, max(0, spec.max_restarts)
             )
             self._witness: Witness | None = None
+            self._has_workers = False
             # How this node's last workers failed, if they did, and why the job then has.
             self._failed: RunResult | None = None
             self._verdict = ""
@@ -135,25 +142,32 @@ def _subclass(stock: Any) -> Any:
             super()._setup_local_watchdog(envs=envs)
 
         def _start_workers(self, group: Any) -> Any:
-            earlier, self._failed = processes.children(), None
+            earlier, self._failed, self._has_workers = processes.children(), None, False
             try:
                 pids = super()._start_workers(group)
-            except (SignalException, KeyboardInterrupt):
+            except (SignalException, KeyboardInterrupt, OSError) as error:
                 # torchrun forgets the workers that it has started so far, and they would run on.
                 processes.send(processes.children() - earlier, signal.SIGKILL)
-                raise
+                if not isinstance(error, OSError):
+                    raise
+                # A missing program or a full disk may be this host's alone.
+                self._dismiss_witness()
+                self._handler.note_ends([End(exceptions=[f"it could not start: {error}"])])
+                self._handler.note_failed()
+                return {}
+            self._has_workers = True
             self._handler.note_started(pids.values())
-            self._watch(group, pids)
+            try:
+                self._watch(group, pids)
+            except AttributeError as error:
+                log.warning("with this PyTorch, a failure is not traced to its worker: %s", error)
             return pids
 
         def _watch(self, group: Any, pids: dict[int, int]) -> None:
             context, close = self._pcontext, self._pcontext.close
 
             def worker(local_rank: int) -> Worker:
-                rank, poll = (
-                    group.workers[local_rank].global_rank,
-                    functools.partial(_exit_code, context, local_rank),
-                )
+                rank, poll = group.workers[local_rank].global_rank, _poller(context, local_rank)
                 return Worker(rank, pids[local_rank], poll, context.error_files[local_rank])
 
             def look_and_close(*arguments: Any, **options: Any) -> None:
@@ -176,6 +190,8 @@ def _subclass(stock: Any) -> Any:
                 witness.close()
 
         def _monitor_workers(self, group: Any) -> Any:
+            if not self._has_workers:
+                return RunResult(state=WorkerState.HEALTHY)
             result = super()._monitor_workers(group)
             if result.is_failed():
                 self._failed = result
@@ -193,6 +209,7 @@ def _subclass(stock: Any) -> Any:
         def _exit_barrier(self) -> None:
             # torch's health check counts an agent in its barrier as alive.
             self._in_exit_barrier = True
+            self._hear_witness()
             self._handler.finish(self._exit_barrier_timeout)
 
     return Agent

@@ -96,7 +96,7 @@ class Worker:
         if code is None:
             end.is_stopped = processes.is_stopped(self.pid)
             end.place = self.place and _as_utf8(self.place)
-        if code == 0 or not (code or end.exceptions or end.is_stopped or end.place):
+        if code is None and not (end.exceptions or end.is_stopped or end.place):
             return None
         if code is not None and code < 0:
             names = {known.value: known.name for known in signal.Signals}

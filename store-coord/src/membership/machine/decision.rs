@@ -246,7 +246,7 @@ impl Facts<'_> {
             None if is_overdue => Condition::Silent,
             None => Condition::Alive,
             Some(seat) => match self.answers.last_of(&seat.member) {
-                Some(Message::Finished) => Condition::Finished,
+                Some(Message::Finished(_)) => Condition::Finished,
                 Some(Message::Withdrawn) => Condition::Withdrawn,
                 _ if (self.is_silent)(&seat.member) => Condition::Silent,
                 Some(Message::Join(_)) => Condition::Joining,
@@ -336,7 +336,7 @@ impl Facts<'_> {
         let earlier = earlier.map(String::as_str).filter(|member| {
             !matches!(
                 self.answers.last_of(member),
-                Some(Message::Finished | Message::Withdrawn)
+                Some(Message::Finished(_) | Message::Withdrawn)
             )
         });
         let all = candidates

@@ -567,7 +567,7 @@ impl Machine {
 
     fn answer(&mut self, now: Instant) {
         if self.wishes.has_finished {
-            return self.say(Message::Finished);
+            return self.say_finished();
         }
         if matches!(self.state, State::Seated) {
             return self.watch(now);
@@ -589,6 +589,10 @@ impl Machine {
             tag: self.settings.tag.clone(),
             statement,
         }));
+    }
+
+    fn say_finished(&mut self) {
+        self.say(Message::Finished(self.wishes.statement.clone()));
     }
 
     /// Puts a message in the log, unless it is there.
@@ -765,7 +769,7 @@ impl Machine {
             _ if next != *self.record => self.change(&self.record.clone(), next),
             _ if next.outcome.is_some() => self.begin_tidying(Ok(()), now),
             // The message comes last, or the watcher might end the generation with a vaguer cause.
-            Departure::Leave => self.say(Message::Finished),
+            Departure::Leave => self.say_finished(),
             Departure::Quit(_) | Departure::Fail(_) => self.say(Message::Withdrawn),
         }
     }

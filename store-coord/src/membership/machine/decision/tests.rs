@@ -68,7 +68,7 @@ fn decided(situation: &str) -> String {
     .chain(
         list("finished")
             .into_iter()
-            .map(|member| (member, Message::Finished)),
+            .map(|member| (member, Message::Finished(Default::default()))),
     )
     .chain(
         list("withdrawn")
