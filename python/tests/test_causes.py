@@ -213,7 +213,8 @@ def test_a_program_that_no_node_has_fails_the_job_after_its_budget(job, url_of):
     job.url = url_of("tcp")
     for agent in job.agents(2, "--nnodes 2 --max-restarts 1", "--no-python", "/no/such/program"):
         agent.finish(status=1)
-        assert agent.errors().splitlines()[-1].endswith(
+        last = agent.errors().splitlines()[-1]
+        assert last.endswith(
             "failed: it could not start: [Errno 2] No such file or directory: '/no/such/program'; "
             "the job has used up its 1 restart"
         )

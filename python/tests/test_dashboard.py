@@ -79,6 +79,7 @@ def test_the_page_shows_nodes_and_attempts_and_markup_stays_text(host):
     dom = browse(host, page)
     cause = f"worker_failed: rank 1 (127.0.0.2) exited with 1: ValueError: {MARKUP}"
     assert dom.text.strip().startswith("rankstore") and ID in dom.text and cause in dom.text
+    assert f"{url}, as of " in dom.text
     assert dom.titles("b") == [f"attempt 1, {cause}", "attempt 2, no end so far"]
     nodes = ["127.0.0.1, rank 0, running", "127.0.0.2, rank 1, running", "127.0.0.3, spare"]
     assert dom.titles("i") == nodes

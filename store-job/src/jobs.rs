@@ -1,5 +1,6 @@
 //! A store's jobs: listing, choosing and removing them.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -83,6 +84,11 @@ impl JobSummary {
             attempt: summary.generation,
             run: Run::from_state(&summary.state),
         }
+    }
+
+    /// Sorts the living jobs first, and among equals the latest.
+    pub fn relevance(&self) -> (bool, Reverse<Option<Time>>) {
+        (!self.state.is_alive(), Reverse(self.began()))
     }
 
     /// When its first agent came.
@@ -170,7 +176,7 @@ pub async fn only_job(store: &Arc<dyn Store>) -> Result<Option<String>> {
         ([only], _) => Ok(Some(only.id.clone())),
         (_, [] | [_]) => Ok(jobs.pop().map(|only| only.id)),
         _ => {
-            jobs.sort_by_key(|job| (!job.state.is_alive(), std::cmp::Reverse(job.began())));
+            jobs.sort_by_key(JobSummary::relevance);
             let message = format!(
                 "the store has {} jobs: {}; choose one with --job",
                 jobs.len(),

@@ -277,6 +277,11 @@ impl Agreement {
         self.barred.iter().any(|barred| barred == label)
     }
 
+    /// How many have answered this round, and could be seated.
+    pub(super) fn candidates(&self) -> u32 {
+        self.waiting.saturating_sub(self.waiting_barred)
+    }
+
     pub(super) fn begin_round(&mut self, fresh: &str) {
         (self.round, self.waiting, self.waiting_barred) = (fresh.into(), 0, 0);
     }

@@ -205,7 +205,7 @@ impl Membership {
             (None, None) => return "the store does not answer".into(),
             (None, Some(record)) => record,
         };
-        let waiting = agreement.waiting.saturating_sub(agreement.waiting_barred);
+        let waiting = agreement.candidates();
         if let Some(running) = agreement.running() {
             let (size, whole) = (running.size, self.settings.policy.nouns().whole);
             return match &agreement.silence {

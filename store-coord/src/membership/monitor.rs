@@ -125,7 +125,7 @@ impl Monitor {
             silence: (record.silence.clone()).map(|silence| (silence.members, silence.cause)),
             tag: view.tag.clone(),
             sizes: (self.settings.min, self.settings.max.max(record.terms.max)),
-            waiting: record.waiting.saturating_sub(record.waiting_barred),
+            waiting: record.candidates(),
             is_barred: record.is_barred(&self.settings.label),
             outsiders: record.outsiders.clone(),
             unlisted: record.waiting.saturating_sub(MOST_OUTSIDERS as u32) * u32::from(is_full),

@@ -12,13 +12,18 @@ class _Process(NamedTuple):
     pid: int
     parent: int
     session: int
+    state: bytes
+
+
+def _read(folder: Path) -> _Process | None:
+    with contextlib.suppress(OSError, ValueError):
+        state, parent, _, session = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:4]
+        return _Process(int(folder.name), int(parent), int(session), state)
+    return None
 
 
 def _all() -> Iterator[_Process]:
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, ValueError):
-            _, parent, _, session = stat.read_bytes().rpartition(b")")[2].split()[:4]
-            yield _Process(int(stat.parent.name), int(parent), int(session))
+    return filter(None, map(_read, Path("/proc").glob("[0-9]*")))
 
 
 def children() -> set[int]:
@@ -33,9 +38,8 @@ def is_dying(pid: int) -> bool:
 
 
 def is_stopped(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
-    return False
+    process = _read(Path(f"/proc/{pid}"))
+    return process is not None and process.state == b"T"
 
 
 def _families(workers: set[int]) -> set[int]:

@@ -49,7 +49,7 @@ pub async fn run(
     let address = (listener.local_addr()).map_err(|cause| Failure::io("cannot listen", cause))?;
     let first = existing::open(registry, url.clone()).await?;
     let board = Arc::new(Board {
-        latest: watch::Sender::new(Arc::new(Overview::read(&first, job).await?)),
+        latest: watch::Sender::new(Arc::new(Overview::read(&first, &url, job).await?)),
         is_wanted: Notify::new(),
         is_on_loopback: address.ip().is_loopback(),
     });
@@ -71,7 +71,7 @@ pub async fn run(
                 Some(store) => store,
                 None => existing::open(registry, url.clone()).await?,
             };
-            let overview = Overview::read(&store, job).await?;
+            let overview = Overview::read(&store, &url, job).await?;
             open = Some(store);
             Ok::<_, crate::Error>(overview)
         };

@@ -1,12 +1,11 @@
 //! What the dashboard has read of a store.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use store_job::{JobReport, JobSummary, Time, list_jobs};
 
-use crate::{Result, Store};
+use crate::{Result, Store, StoreUrl};
 
 /// Of the jobs that have ended, only the latest are shown with their attempts.
 const ENDED_REPORTS: usize = 10;
@@ -14,7 +13,7 @@ const READS_AT_ONCE: usize = 32;
 
 #[derive(Clone)]
 pub struct Overview {
-    /// The store's URL, without secrets.
+    /// The store's URL, without secrets, and without the timeout that the command gives it.
     pub store: String,
     pub read_at: Time,
     /// The living jobs first, and among equals the latest.
@@ -27,7 +26,7 @@ pub struct Overview {
 
 impl Overview {
     /// With an `id`, it has only that job, and needs no list of the store's keys.
-    pub async fn read(store: &Arc<dyn Store>, id: Option<&str>) -> Result<Self> {
+    pub async fn read(store: &Arc<dyn Store>, url: &StoreUrl, id: Option<&str>) -> Result<Self> {
         let (jobs, reports) = match id {
             Some(id) => {
                 let report = JobReport::read(store, id).await?;
@@ -35,7 +34,7 @@ impl Overview {
             }
             None => {
                 let mut jobs = list_jobs(store).await?;
-                jobs.sort_by_key(|job| (!job.state.is_alive(), Reverse(job.began())));
+                jobs.sort_by_key(JobSummary::relevance);
                 let living = jobs.partition_point(|job| job.state.is_alive());
                 let shown = stream::iter(jobs.iter().take(living + ENDED_REPORTS));
                 let reading = shown.map(|job| JobReport::try_read(store, &job.id));
@@ -50,7 +49,7 @@ impl Overview {
             }
         };
         Ok(Self {
-            store: store.info().url().to_string(),
+            store: url.clone().without_option("timeout").to_string(),
             read_at: Time::now(),
             jobs,
             reports,
