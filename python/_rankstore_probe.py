@@ -64,6 +64,12 @@ def _end_by_exit(code: object, handled: BaseException | None) -> _End:
     return 1, [_describe(SystemExit(code)), *_chain(handled)]
 
 
+def _has_left_group() -> bool:
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    # Only this outlasts a group, and so tells a worker that has had one from one that is starting.
+    return bool(getattr(c10d, "_default_pg_init_method", None)) and not c10d.is_initialized()
+
+
 class _Exit:
     """Stands for `sys.exit`. A function would not do, since that binds where a class has it."""
 
@@ -156,7 +162,9 @@ class _Probe:
         return False
 
     def _tell(self, is_exiting: bool) -> None:
-        told = json.dumps([time.monotonic(), is_exiting, *self._state(is_exiting)])
+        told = json.dumps(
+            [time.monotonic(), is_exiting, _has_left_group(), *self._state(is_exiting)]
+        )
         if self._is_connected():
             self._socket.send(told.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 

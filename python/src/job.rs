@@ -55,6 +55,7 @@ struct End {
     signal: Option<String>,
     exceptions: Vec<String>,
     is_stopped: bool,
+    has_left_group: bool,
     place: Option<String>,
     age: f64,
 }
@@ -182,6 +183,7 @@ impl Job {
             signal: end.signal,
             exceptions: end.exceptions,
             is_stopped: end.is_stopped,
+            has_left_group: end.has_left_group,
             place: end.place,
             age: Duration::try_from_secs_f64(end.age).unwrap_or_default(),
         });

@@ -242,21 +242,25 @@ def test_a_host_that_cannot_start_workers_gives_its_seat_to_a_spare(job, url_of,
 
 
 LEAVES_EARLY = """
-import torch.distributed as dist
+import signal, sys, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.barrier()
 if dist.get_rank() != 1:
     dist.barrier()
+dist.destroy_process_group()
+if sys.argv[1] == "lingers":
+    signal.pause()
 """
 
 
-@pytest.mark.parametrize(("nodes", "host"), [(1, "127.0.0.1"), (2, "127.0.0.2")])
-def test_a_worker_that_leaves_early_with_0_is_blamed(job, url_of, nodes, host):
+@pytest.mark.parametrize(("nodes", "way"), [(1, "exits"), (2, "exits"), (2, "lingers")])
+def test_a_worker_that_leaves_early_is_blamed(job, url_of, nodes, way):
     job.url, flags = url_of("tcp"), f"--nnodes {nodes} --nproc-per-node {2 // nodes}"
-    for agent in job.agents(nodes, flags, *python(LEAVES_EARLY)):
+    for agent in job.agents(nodes, flags, *python(LEAVES_EARLY), way):
         agent.finish(status=1)
-    expected = cause(1, host, exit_code=0, message="it left while its peers needed it")
-    assert [attempt["cause"] for attempt in job.json("history")] == [expected]
+    (attempt,) = job.json("history")
+    assert (attempt["cause"]["rank"], attempt["cause"]["host"]) == (1, f"127.0.0.{nodes}")
+    assert attempt["cause"]["message"].endswith("while its peers needed it")
 
 
 SAYS_WHAT_IT_HAS = """

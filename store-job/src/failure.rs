@@ -18,11 +18,9 @@ const PEER_ERROR_TYPES: [&str; 4] = [
     "DistError",
 ];
 /// gloo, and NCCL in places, raise a plain `RuntimeError`, with one of these in its text.
-const PEER_ERROR_WORDS: [&str; 8] = [
+const PEER_ERROR_WORDS: [&str; 6] = [
     "gloo/transport",
     "gloo connectfullmesh",
-    "closed by peer",
-    "reset by peer",
     "monitoredbarrier",
     "nccl error",
     "nccl communicator was aborted",
@@ -49,6 +47,8 @@ pub struct WorkerEnd {
     pub exceptions: Vec<String>,
     /// Whether its process is stopped, and not by its agent.
     pub is_stopped: bool,
+    /// Whether it runs on after it has destroyed its process group.
+    pub has_left_group: bool,
     /// Where it is, if it runs and waits in no collective.
     pub place: Option<String>,
     /// How long ago it ended.
@@ -68,7 +68,7 @@ pub(crate) enum Evidence {
     Unwinding,
     /// The worker still ran, outside any collective.
     Absent,
-    /// It exited with 0, which fails the peers that still need it.
+    /// It exited with 0 or destroyed its process group, which fails the peers that still need it.
     Early,
     /// It gave up waiting for its peers.
     TimedOut,
@@ -154,6 +154,10 @@ impl WorkerEnd {
             (None, None, None) => match (&exception, &self.place) {
                 (Some(_), _) if self.rank.is_none() => Evidence::Own,
                 (Some(_), _) => Evidence::Unwinding,
+                (None, _) if self.has_left_group => {
+                    let message = "it destroyed its process group while its peers needed it";
+                    return Some((Evidence::Early, Some(message.into())));
+                }
                 (None, Some(place)) => {
                     let message =
                         format!("its peers timed out in a collective, while it was in {place}");
@@ -218,7 +222,12 @@ impl Failure {
 
     /// The least is to blame.
     pub(crate) fn order(&self) -> (Evidence, u64, Option<u32>) {
-        (self.evidence, self.after_ms, self.cause.rank)
+        // Those who left earlier still were missed by nobody, as far as is known.
+        let time = match self.evidence {
+            Evidence::Early => u64::MAX - self.after_ms,
+            _ => self.after_ms,
+        };
+        (self.evidence, time, self.cause.rank)
     }
 }
 
@@ -228,7 +237,7 @@ mod tests {
 
     const GLOO: &str = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer";
 
-    /// A status is an exit code, a signal's name, `runs` or `stopped`. Exceptions follow it, each after a `|`.
+    /// A status is an exit code, a signal's name, `runs`, `left` or `stopped`. Exceptions follow it, each after a `|`.
     fn end(rank: u32, text: &str) -> WorkerEnd {
         let mut parts = text.split('|');
         let status = parts.next().unwrap();
@@ -238,6 +247,7 @@ mod tests {
             signal: status.starts_with("SIG").then(|| status.into()),
             exceptions: parts.map(|text| text.replace("GLOO", GLOO)).collect(),
             is_stopped: status == "stopped",
+            has_left_group: status == "left",
             place: None,
             // The lower rank ended first.
             age: Duration::from_secs((10 - rank).into()),
@@ -264,6 +274,9 @@ mod tests {
             (&["1|DistError", "1|GLOO"],                     "rank 0 (h) exited with 1: DistError"),
             (&["1|GLOO", "0|GLOO", "0"],                     "rank 2 (h) exited with 0: it left while its peers needed it"),
             (&["1|GLOO", "0|KeyError: 1"],                   "rank 1 (h) exited with 0: it left while its peers needed it, after KeyError: 1"),
+            (&["0", "1|GLOO", "0"],                          "rank 2 (h) exited with 0: it left while its peers needed it"),
+            (&["1|GLOO", "left|GLOO", "left"],               "rank 2 (h) failed: it destroyed its process group while its peers needed it"),
+            (&["0", "1|RuntimeError: reset by peer"],        "rank 1 (h) exited with 1: RuntimeError: reset by peer"),
             (&["0", "1"],                                    "rank 1 (h) exited with 1"),
             (&["runs|GLOO"],                                 ""),
         ] {

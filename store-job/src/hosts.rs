@@ -17,7 +17,7 @@ pub(crate) struct Fault {
     node: u32,
     /// The attempt's size.
     nodes: u32,
-    /// The gist of the exception, or else the exit status.
+    /// The gist of the exception, or else the exit status. Of a failure among peers, it is only the kind.
     symptom: String,
 }
 
@@ -37,6 +37,8 @@ impl Fault {
         let cause = &failure.cause;
         let host = cause.host.clone().unwrap_or_default();
         let symptom = match (&cause.message, &cause.signal) {
+            // The words for these differ by chance, from one attempt to the next.
+            _ if failure.evidence >= Evidence::Early => format!("{:?}", failure.evidence),
             (Some(message), _) => gist(message, &host),
             (None, Some(signal)) => signal.clone(),
             (None, None) => cause.exit_code.unwrap_or(1).to_string(),
@@ -171,6 +173,21 @@ mod tests {
         ] {
             assert_eq!(bad_after(restarts), bad, "{restarts}");
         }
+    }
+
+    #[test]
+    fn failures_in_a_collective_are_one_fault_whatever_their_words() {
+        let [closed, reset] = ["Connection closed by peer", "Read error"].map(|words| {
+            let end = crate::WorkerEnd {
+                exit_code: Some(1),
+                exceptions: vec![format!(
+                    "RuntimeError: [gloo/transport/tcp/pair.cc] {words}"
+                )],
+                ..Default::default()
+            };
+            Fault::new(&Failure::among(&[end], "a", Default::default())[0], 0, 2)
+        });
+        assert_eq!(closed, reset);
     }
 
     #[test]

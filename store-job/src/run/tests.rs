@@ -139,6 +139,7 @@ fn worker(rank: u32, text: &str) -> WorkerEnd {
         signal: end.starts_with("SIG").then(|| end.into()),
         exceptions: exception.into_iter().map(str::to_owned).collect(),
         is_stopped: end == "stopped",
+        has_left_group: false,
         place: (end == "away").then(|| "load".into()),
         age: ELAPSED - Duration::from_secs(after.parse().unwrap()),
     }

@@ -40,6 +40,7 @@ class End:
     signal: str | None = None
     exceptions: list[str] = field(default_factory=list)
     is_stopped: bool = False
+    has_left_group: bool = False
     place: str | None = None
     age: float = 0
 
@@ -54,6 +55,7 @@ class Worker:
     error_file: str
     # What its probe has told, and since when by the monotonic clock.
     is_exiting: bool = False
+    has_left_group: bool = False
     told_code: int | None = None
     exceptions: list[str] = field(default_factory=list)
     place: str | None = None
@@ -64,9 +66,8 @@ class Worker:
         probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         with contextlib.suppress(OSError, ValueError):
             while told := probe.recv(_LONGEST_ANSWER, socket.MSG_DONTWAIT):
-                moment, self.is_exiting, self.told_code, self.exceptions, self.place = json.loads(
-                    told
-                )
+                moment, self.is_exiting, self.has_left_group, *state = json.loads(told)
+                self.told_code, self.exceptions, self.place = state
                 if self.is_exiting or self.exceptions:
                     self.since = min(self.since, moment)
 
@@ -96,9 +97,10 @@ class Worker:
         if code is None:
             end.is_stopped = processes.is_stopped(self.pid)
             end.place = self.place and _as_utf8(self.place)
-        if code is None and not (end.exceptions or end.is_stopped or end.place):
-            return None
-        if code is not None and code < 0:
+            end.has_left_group = self.has_left_group
+            if not (end.exceptions or end.is_stopped or end.place or end.has_left_group):
+                return None
+        elif code < 0:
             names = {known.value: known.name for known in signal.Signals}
             end.exit_code, end.signal = None, names.get(-code, f"signal {-code}")
         return end
