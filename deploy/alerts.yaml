@@ -27,6 +27,13 @@ groups:
         annotations:
           summary: "Job {{ $labels.job_id }} has run no attempt for 5 minutes. `rankstore status` says whom it waits for."
 
+      - alert: TrainingJobStalled
+        # Set this above the job's longest healthy pause, such as a checkpoint.
+        expr: rankstore_job_stalled_seconds > 300
+        labels: { severity: critical }
+        annotations:
+          summary: "Job {{ $labels.job_id }} has made no progress for 5 minutes. `rankstore status` says whom it waits for."
+
       - alert: TrainingJobRestartsOften
         expr: sum without (cause) (increase(rankstore_job_attempts_total{cause!~"grew|drained"}[1h])) > 3
         labels: { severity: warning }

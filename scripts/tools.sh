@@ -108,7 +108,7 @@ install_other_versions() {
 # Leaves empty the variable of each peer that only the full run installs, unless the caller has set it.
 do_without_other_versions() {
   local name
-  for name in RANKSTORE_TEST_{OLD_PYTHON,OLD_TORCHRUN,TLS_PYTHON,REDIS_6,ETCD_3_5,SLURM}; do
+  for name in RANKSTORE_TEST_{OLD_PYTHON,OLD_TORCHRUN,OLD_RECORDER,TLS_PYTHON,REDIS_6,ETCD_3_5,SLURM}; do
     export "$name=${!name:-}"
   done
 }
@@ -226,6 +226,18 @@ install_oldest_torchrun() {
       once pytorch-2.6 from_pypi 'torch==2.6.*' numpy
     fi
     export RANKSTORE_TEST_OLD_TORCHRUN=$cache/pytorch-2.6/bin/python
+  fi
+}
+
+# The oldest with a flight recorder for gloo.
+install_oldest_recorder() {
+  if [[ -z ${RANKSTORE_TEST_OLD_RECORDER:-} ]]; then
+    if has micromamba; then
+      once pytorch-2.8 from_conda python=3.13 pytorch-cpu=2.8 numpy
+    else
+      once pytorch-2.8 from_pypi 'torch==2.8.*' numpy
+    fi
+    export RANKSTORE_TEST_OLD_RECORDER=$cache/pytorch-2.8/bin/python
   fi
 }
 

@@ -19,6 +19,7 @@ __all__ = [
     "Leases",
     "Ledger",
     "Membership",
+    "Probes",
     "Relay",
     "RoundResult",
     "Store",
@@ -344,6 +345,8 @@ class Job:
         memory: _Timeout,
         max_restarts: int | None,
         hosts_store: bool,
+        stall_warning: _Timeout,
+        stall_restart: _Timeout,
     ) -> Job: ...
     def join(self, timeout: _Timeout) -> Generation | None: ...
     def begin(
@@ -356,9 +359,16 @@ class Job:
     def report(self, ends: list[Any]) -> str | None: ...
     def store(self, prefix: str) -> Store: ...
     def set_ranks(self, first: int, last: int) -> None: ...
+    def watch(
+        self, probes: Probes | None, pids: dict[int, int], port: int, world_size: int
+    ) -> None: ...
     def give_notice(self, reason: str) -> None: ...
     def finish(self, timeout: _Timeout) -> bool: ...
     def leave(self, reason: str, fails_job: bool) -> None: ...
+
+@final
+class Probes:
+    def __new__(cls, address: str) -> Probes: ...
 
 @final
 class Relay:

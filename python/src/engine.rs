@@ -65,7 +65,7 @@ impl Engine {
         if let Some(engine) = current.filter(|engine| !engine.is_inherited()) {
             return Ok(engine);
         }
-        rankstore::log_to_stderr("warn");
+        rankstore::log_to_stderr("warn,py_spy=off,remoteprocess=off");
         let engine: &Self = Box::leak(Box::new(Self {
             process: this_process(),
             runtime: tokio::runtime::Builder::new_current_thread()

@@ -1,5 +1,6 @@
 //! What the torchrun handler needs beyond the public classes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,12 +9,13 @@ use rankstore::backend::Deadline;
 use rankstore::{PrefixStore, Result};
 use store_coord::supervised::Outcome;
 use store_core::text::escaped;
-use store_job::{JobSettings, Offer, WorkerEnd, dial_tcp};
+use store_job::{JobSettings, Offer, StallLimits, WorkerEnd, dial_tcp};
 
 use crate::arguments::Timeout;
 use crate::attempt::Attempt;
 use crate::errors::{OrRaise, invalid};
 use crate::membership::{Generation, Membership, SharedMembership};
+use crate::probes::{LocalWorkers, Probes};
 use crate::session::Session;
 use crate::store::Store;
 
@@ -60,6 +62,10 @@ struct End {
     age: f64,
 }
 
+fn finite(Timeout(timeout): Timeout) -> Option<Duration> {
+    (timeout != Duration::MAX).then_some(timeout)
+}
+
 /// Gives `None` after `timeout`.
 async fn within<T>(
     Timeout(timeout): Timeout,
@@ -71,7 +77,7 @@ async fn within<T>(
 #[pymethods]
 impl Job {
     #[new]
-    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory, max_restarts, hosts_store))]
+    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory, max_restarts, hosts_store, stall_warning, stall_restart))]
     #[allow(clippy::too_many_arguments)] // The arguments are Python's keywords.
     fn new(
         py: Python<'_>,
@@ -84,6 +90,8 @@ impl Job {
         memory: Timeout,
         max_restarts: Option<u32>,
         hosts_store: bool,
+        stall_warning: Timeout,
+        stall_restart: Timeout,
     ) -> PyResult<Self> {
         let url = store.connector.visitor_url().or_raise(py)?;
         let inner = membership.member.membership.claim()?.take();
@@ -100,6 +108,10 @@ impl Job {
             memory: memory.0,
             max_restarts,
             hosts_store,
+            stall_limits: StallLimits {
+                warning: finite(stall_warning),
+                restart: finite(stall_restart),
+            },
         };
         let job = store_job::Job::new(inner, settings, Arc::new(reopen), dial_tcp());
         Ok(Self {
@@ -130,6 +142,7 @@ impl Job {
             port,
             line,
             id,
+            ..Offer::default()
         });
         let attempt = engine.run(py, self.job.begin(&generation.generation, offer))?;
         Ok(Attempt { attempt, engine })
@@ -198,6 +211,20 @@ impl Job {
 
     fn set_ranks(&mut self, first: u32, last: u32) {
         self.job.set_ranks(first, last);
+    }
+
+    fn watch(
+        &mut self,
+        py: Python<'_>,
+        probes: Option<Py<Probes>>,
+        pids: BTreeMap<u32, i32>,
+        port: u16,
+        world_size: u32,
+    ) -> PyResult<()> {
+        let _context = self.session.runner.engine.enter(py)?;
+        self.job
+            .watch(Arc::new(LocalWorkers { probes, pids, port }), world_size);
+        Ok(())
     }
 
     fn give_notice(&self, reason: &str) {

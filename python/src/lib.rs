@@ -12,10 +12,13 @@ mod exit;
 mod fan_in;
 mod forks;
 mod group;
+mod inspect;
 mod job;
 mod lease;
 mod ledger;
 mod membership;
+mod probes;
+mod recorder;
 mod relay;
 mod session;
 mod store;
@@ -55,6 +58,7 @@ mod _native {
         lease::{Lease, Leases},
         ledger::Ledger,
         membership::{Generation, Membership},
+        probes::Probes,
         relay::Relay,
         run_command, schemes,
         store::{Store, open, open_async, unpickle_store},

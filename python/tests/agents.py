@@ -25,11 +25,12 @@ def places(agents):
 class Job:
     def __init__(self, spawn, folder):
         self.spawn, self.stop, self.url = spawn, folder / "stop", None
+        self.python = sys.executable
         # For a worker that is a shell.
         self.idles = f"until [ -e {self.stop} ]; do sleep 0.1; done"
 
     def agent(self, flags, *script, node=1, conf="ttl=3", **environment):
-        command = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend", "rankstore"]
+        command = [self.python, "-m", "torch.distributed.run", "--rdzv-backend", "rankstore"]
         command += ["--rdzv-endpoint", self.url, "--local-addr", f"127.0.0.{node}"]
         command += ["--rdzv-conf", conf, *flags.split()]
         return self.spawn(*command, *script or [HERE / "idle_worker.py", self.stop], **environment)

@@ -35,6 +35,16 @@ SLOW = {
     "test_environment.py": [
         "test_an_init_method_takes_its_rank_from_slurm_or_mpi_and_rank_0_hosts",
     ],
+    "test_hangs.py": [
+        "test_each_hang_is_traced_to_its_rank_and_its_line",
+        "test_healthy_training_reports_nothing_and_a_slow_rank_is_named",
+        "test_stall_restart_spends_the_budget_and_moves_the_job_off_the_host",
+        "test_without_ptrace_the_probe_gives_the_stack",
+        "test_a_probe_that_fails_says_so_once_and_the_job_goes_on",
+        "test_with_a_pre_shared_key_the_agents_use_the_jobs_store",
+        "test_a_frozen_node_is_named_and_the_stall_shows_on_the_dashboard",
+        "test_unequal_sizes_are_a_failure_and_no_stall",
+    ],
     "test_history.py": ["test_the_history_outlasts_a_store_that_comes_back_empty"],
     "test_hosts.py": ALL,
     "test_init_method.py": ["test_ranks_that_are_out_of_step_use_one_port_again_and_again"],

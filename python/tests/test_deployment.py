@@ -91,6 +91,8 @@ def test_the_alerts_fire_when_they_should(spawn, tmp_path):
         (None, {state("abandoned"): "1x10"}),
         ("TrainingJobNotRunning", {state("forming"): "1x10"}),
         (None, {state("forming"): "0x7 1x2"}),
+        ("TrainingJobStalled", {"rankstore_job_stalled_seconds": "0+60x10"}),
+        (None, {"rankstore_job_stalled_seconds": "0x7 60 120 180"}),
         ("TrainingJobRestartsOften", {f'{attempts}{{cause="node_lost"}}': "0+1x10"}),
         (None, {f'{attempts}{{cause="grew"}}': "0+1x10"}),
         ("TrainingNodeNeedsALook", {'rankstore_job_nodes{state="bad"}': "1x10"}),

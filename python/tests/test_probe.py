@@ -107,8 +107,8 @@ def test_a_worker_that_is_stopped_need_not_answer():
 def test_it_starts_where_the_wheel_is_installed_and_only_with_the_variable(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": tmp_path}))
-    for file in Path(rankstore.__file__).parents[1].glob("_rankstore_probe.p*"):
-        (site / file.name).write_bytes(file.read_bytes())
+    for name in ("_rankstore_probe.pth", "_rankstore_probe", "rankstore"):
+        (site / name).symlink_to(Path(rankstore.__file__).parents[1] / name)
     python, code = tmp_path / "bin" / "python", "raise KeyError('_rankstore_probe' in sys.modules)"
     with watched(code, python, {}) as (witness, worker):
         worker.wait()

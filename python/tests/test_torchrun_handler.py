@@ -1,6 +1,7 @@
 """The handler in this process, for what needs no agent, or a fault at an exact step."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -134,6 +135,21 @@ def test_the_ttl(conf, ttl):
 
 
 @pytest.mark.parametrize(
+    ("conf", "limits"),
+    [
+        ({}, (60, math.inf)),
+        ({"stall_restart": "none", "stall_warning": "2m"}, (120, math.inf)),
+        ({"stall_restart": "30"}, (30, 30)),
+        ({"stall_restart": "10m", "stall_warning": "None"}, (math.inf, 600)),
+        ({"probe": "0"}, (math.inf, math.inf)),
+    ],
+)
+def test_the_stall_limits(conf, limits):
+    settings = Settings.read(parameters("", **conf), Flags())
+    assert (settings.stall_warning, settings.stall_restart) == limits
+
+
+@pytest.mark.parametrize(
     ("endpoint", "conf", "complaint"),
     [
         ("hash://", {}, "processes can share"),
@@ -145,6 +161,9 @@ def test_the_ttl(conf, ttl):
         ("", {"store_type": "file"}, "a path that all nodes share"),
         ("localhost:0", {}, "give all nodes --rdzv-endpoint HOST:29400"),
         ("", {"rank": "-1"}, "--node-rank -1"),
+        ("", {"stall_restart": "0"}, "write none for never"),
+        ("", {"stall_restart": "5m", "stall_warning": "10m"}, "less than stall_warning"),
+        ("", {"stall_restart": "5m", "probe": "0"}, "needs the probe"),
     ],
 )
 def test_mistakes_are_named(endpoint, conf, complaint):

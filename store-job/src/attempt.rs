@@ -22,11 +22,12 @@ const TIME_TO_TELL: Duration = Duration::from_secs(1);
 pub struct Attempt {
     meeting: Meeting,
     number: u64,
-    size: u32,
+    pub(crate) node: u32,
+    pub(crate) size: u32,
     began: Instant,
     monitor: Monitor,
     standing: Mutex<Standing>,
-    line: Option<Line>,
+    pub(crate) line: Option<Line>,
     /// What this node has said on the line, by [`Count`].
     has_said: [AtomicBool; 3],
 }
@@ -43,6 +44,7 @@ impl Attempt {
         Self {
             meeting,
             number: generation.number(),
+            node: generation.rank(),
             size,
             began: Instant::now(),
             monitor,

@@ -13,12 +13,14 @@ pub(crate) const LONGEST_MESSAGE: usize = 500;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CauseKind {
-    /// A worker ended badly. Only this kind costs a restart.
+    /// A worker ended badly. This costs a restart.
     WorkerFailed,
     /// A node fell silent.
     NodeLost,
     /// A node's agent was stopped, or gave the attempt up.
     NodeLeft,
+    /// The workers waited for each other for `stall_restart`. This costs a restart too.
+    Stalled,
     /// A host of the attempt was drained.
     Drained,
     /// A node came, and the job had room for it.
@@ -27,10 +29,11 @@ pub enum CauseKind {
 
 impl CauseKind {
     /// Every kind.
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::WorkerFailed,
         Self::NodeLost,
         Self::NodeLeft,
+        Self::Stalled,
         Self::Drained,
         Self::Grew,
     ];
@@ -41,6 +44,7 @@ impl CauseKind {
             Self::WorkerFailed => "worker_failed",
             Self::NodeLost => "node_lost",
             Self::NodeLeft => "node_left",
+            Self::Stalled => "stalled",
             Self::Drained => "drained",
             Self::Grew => "grew",
         }
@@ -52,7 +56,7 @@ impl CauseKind {
 pub struct Cause {
     /// What happened.
     pub kind: CauseKind,
-    /// The rank of the worker that failed.
+    /// The rank of the worker that failed, or was waited for.
     pub rank: Option<u32>,
     /// The name of the node to which it happened.
     pub host: Option<String>,

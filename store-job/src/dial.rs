@@ -14,6 +14,8 @@ use store_core::{Endpoint, Error, ErrorKind, Registry, Result, Store};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::hang::StallLimits;
+
 /// The first host is tried alone for this long, since it usually works.
 const HEAD_START: Duration = Duration::from_secs(1);
 /// Once one host has answered, those before it get this long.
@@ -32,6 +34,8 @@ pub struct Offer {
     pub line: Option<u16>,
     /// A random text, which that server has as a key.
     pub id: String,
+    /// Node 0's count for all.
+    pub stall_limits: StallLimits,
 }
 
 /// A connection to the agents' server.

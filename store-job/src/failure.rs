@@ -58,6 +58,8 @@ pub struct WorkerEnd {
 /// How surely a failure is the worker's own, the surest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Evidence {
+    /// The others waited for it, and the attempt was ended for that.
+    Stalled,
     /// An exception, a signal or an exit code that no peer's end gives.
     Own,
     /// The worker's process was stopped.
@@ -178,6 +180,17 @@ impl WorkerEnd {
 }
 
 impl Failure {
+    pub(crate) fn of_stall(rank: Option<u32>, host: Option<&str>, verdict: &str) -> Self {
+        Self {
+            cause: Cause {
+                rank,
+                ..Cause::new(CauseKind::Stalled, host, verdict)
+            },
+            evidence: Evidence::Stalled,
+            after_ms: 0,
+        }
+    }
+
     /// Of the workers of `host`, whose attempt has run for `elapsed`, the first with each kind of evidence, in order.
     pub(crate) fn among(ends: &[WorkerEnd], host: &str, elapsed: Duration) -> Vec<Self> {
         let failures = ends.iter().filter_map(|end| {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use store_core::{Error, ErrorKind, Result, Store};
 
 use crate::cause::Cause;
+use crate::hang::LastStall;
 use crate::time::Time;
 
 const VERSION: u64 = 1;
@@ -25,6 +26,9 @@ pub struct Entry {
     pub nodes: u32,
     /// `None` if it has not ended, or has succeeded.
     pub cause: Option<Cause>,
+    /// Its latest stall, if it has had one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stall: Option<LastStall>,
 }
 
 impl Entry {
@@ -59,10 +63,19 @@ impl History {
         let key = |entry: &Entry| (entry.launched, entry.attempt);
         for entry in entries {
             match self.attempts.binary_search_by_key(&key(&entry), key) {
-                Ok(at) if entry.completeness() > self.attempts[at].completeness() => {
-                    self.attempts[at] = entry
+                Ok(at) => {
+                    let known = &mut self.attempts[at];
+                    // Only node 0 knows of stalls.
+                    let stall = known.stall.take().max(entry.stall.clone());
+                    if entry.completeness() > known.completeness() {
+                        *known = entry;
+                    }
+                    let has_succeeded = known.ended.is_some() && known.cause.is_none();
+                    known.stall = stall.map(|stall| LastStall {
+                        has_cleared: stall.has_cleared || has_succeeded,
+                        ..stall
+                    });
                 }
-                Ok(_) => {}
                 Err(at) => self.attempts.insert(at, entry),
             }
         }
@@ -84,13 +97,22 @@ impl History {
     /// As `rankstore history --json` shows it.
     pub fn to_json(&self) -> Value {
         let entries = self.attempts.iter().map(|entry| {
-            json!({
+            let mut shown = json!({
                 "attempt": entry.attempt,
                 "began": entry.began.to_string(),
                 "ended": entry.ended.map(|ended| ended.to_string()),
                 "nodes": entry.nodes,
                 "cause": entry.cause,
-            })
+            });
+            if let Some(stall) = &entry.stall {
+                shown["stall"] = json!({
+                    "began": stall.began.to_string(),
+                    "seconds": stall.seen.since(stall.began).as_secs_f64(),
+                    "has_cleared": stall.has_cleared,
+                    "verdict": stall.verdict,
+                });
+            }
+            shown
         });
         entries.collect()
     }
@@ -152,6 +174,7 @@ mod tests {
             ended: ended.map(Time),
             nodes: 1,
             cause: None,
+            stall: None,
         }
     }
 
@@ -175,6 +198,28 @@ mod tests {
                 entry(9, 1, None)
             ]
         );
+    }
+
+    #[test]
+    fn the_latest_stall_stays_whoever_tells_of_the_end() {
+        let stalled = |began, seen| Entry {
+            stall: Some(LastStall {
+                began: Time(began),
+                seen: Time(seen),
+                has_cleared: false,
+                verdict: "v".into(),
+            }),
+            ..entry(5, 1, None)
+        };
+        let mut history = History::default();
+        history.merge([
+            stalled(1000, 9000),
+            stalled(20_000, 22_000),
+            entry(5, 1, Some(30_000)),
+            stalled(20_000, 21_000),
+        ]);
+        let shown = json!({"began": "1970-01-01T00:00:20Z", "seconds": 2.0, "has_cleared": true, "verdict": "v"});
+        assert_eq!(history.to_json()[0]["stall"], shown);
     }
 
     #[test]

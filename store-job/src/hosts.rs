@@ -38,7 +38,9 @@ impl Fault {
         let host = cause.host.clone().unwrap_or_default();
         let symptom = match (&cause.message, &cause.signal) {
             // The words for these differ by chance, from one attempt to the next.
-            _ if failure.evidence >= Evidence::Early => format!("{:?}", failure.evidence),
+            _ if !(Evidence::Own..Evidence::Early).contains(&failure.evidence) => {
+                format!("{:?}", failure.evidence)
+            }
             (Some(message), _) => gist(message, &host),
             (None, Some(signal)) => signal.clone(),
             (None, None) => cause.exit_code.unwrap_or(1).to_string(),

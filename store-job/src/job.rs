@@ -14,6 +14,10 @@ use crate::attempt::Attempt;
 use crate::cause::Cause;
 use crate::dial::{Dial, Offer};
 use crate::failure::{Failure, WorkerEnd};
+use crate::hang::exchange::Exchange;
+use crate::hang::judge::Judge;
+use crate::hang::watch::Watch;
+use crate::hang::{StallLimits, Workers};
 use crate::journal::Journal;
 use crate::line::{Count, Line, Promise};
 use crate::meeting::meet;
@@ -21,6 +25,7 @@ use crate::policy::{JobPolicy, NAMESPACE};
 use crate::render::mention_drained;
 use crate::report::Note;
 use crate::run::{Run, Statement};
+use crate::voice::Voice;
 
 /// What an agent's command line says, beyond its membership.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +44,8 @@ pub struct JobSettings {
     pub max_restarts: Option<u32>,
     /// Whether this agent hosts the job's store.
     pub hosts_store: bool,
+    /// They count if this agent is node 0.
+    pub stall_limits: StallLimits,
 }
 
 /// What all agents of a job have decided so far.
@@ -62,10 +69,14 @@ pub struct Job {
     grace: Duration,
     promise: Promise,
     attempt: Option<Arc<Attempt>>,
-    note: Note,
+    voice: Voice,
+    stall_limits: StallLimits,
+    /// What looks for hangs among the last attempt's workers.
+    watching: JoinSet<()>,
     /// What makes this agent's promises: on its last attempt's line, and while it waits, on the running one's.
     promising: JoinSet<()>,
     is_waiting: bool,
+    /// What this agent says in each attempt, before anything has happened in it.
     statement: Statement,
     journal: Journal,
     /// What keeps the journal, from the first join on.
@@ -100,12 +111,13 @@ impl Job {
             hosts_store: settings.hosts_store,
             ..Statement::default()
         };
-        member.set_statement(serde_json::json!(statement));
         let monitor = member.monitor();
-        let id = monitor.name().strip_prefix(NAMESPACE).unwrap_or_default();
         Ok(Self {
+            voice: Voice::new(member.speaker(), statement.clone()),
             statement,
-            journal: Journal::new(id, monitor.clone()),
+            stall_limits: settings.stall_limits,
+            watching: JoinSet::new(),
+            journal: Journal::new(id_of(&monitor), monitor.clone()),
             keeping: JoinSet::new(),
             monitor,
             member,
@@ -113,7 +125,6 @@ impl Job {
             grace,
             promise: Promise::default(),
             attempt: None,
-            note: Note::default(),
             promising: JoinSet::new(),
             is_waiting: false,
         })
@@ -127,6 +138,7 @@ impl Job {
             self.keeping.spawn(self.journal.clone().keep());
         }
         if !std::mem::replace(&mut self.is_waiting, true) {
+            self.watching.abort_all();
             if let Some(attempt) = self.attempt.clone() {
                 tokio::spawn(attempt.say(&[Count::Stopped]));
             }
@@ -150,16 +162,24 @@ impl Job {
     ) -> Result<Arc<Attempt>> {
         self.promising.shutdown().await;
         (self.is_waiting, self.attempt) = (false, None);
-        self.note = Note {
-            offer: offer.clone(),
-            ..Note::default()
-        };
+        self.watching.shutdown().await;
+        self.voice = Voice::new(self.member.speaker(), self.statement.clone());
+        let stall_limits = self.stall_limits;
+        let offer = offer.map(|offer| Offer {
+            stall_limits,
+            ..offer
+        });
         // The others wait for this node, so its promise holds them all back.
         self.promise.kept().await;
-        let (meeting, store) = meet(generation, offer, &self.dial).await?;
+        let (meeting, store) = meet(generation, offer.clone(), &self.dial).await?;
         if generation.rank() == 0 {
-            self.note.server = Some(Endpoint::new(&*meeting.host, meeting.port).to_string());
-            self.member.set_note(serde_json::json!(self.note));
+            let server = Endpoint::new(&*meeting.host, meeting.port).to_string();
+            (self.voice).note(|note| (note.server, note.offer) = (Some(server), offer));
+        }
+        if meeting.stall_limits != stall_limits {
+            tracing::warn!(
+                "node 0 has another stall_warning, stall_restart or probe, and its limits count"
+            );
         }
         let line = store.map(|store| Line {
             store,
@@ -203,23 +223,22 @@ impl Job {
 
     /// Ends the attempt for a `reason` that is no worker's failure. Join again afterwards.
     pub fn abort(&self, reason: &str) {
-        self.member.abort(reason);
+        self.member.speaker().abort(reason);
     }
 
     /// Tells the others how this node's workers were, just before it stopped them. If one had failed, this ends the
     /// attempt, and gives the first that had.
     pub fn report(&mut self, ends: &[WorkerEnd]) -> Option<Cause> {
         let attempt = self.attempt.as_ref()?;
-        self.statement.attempt = attempt.number();
-        self.statement.failures = Failure::among(ends, self.monitor.label(), attempt.elapsed());
-        self.member.set_statement(serde_json::json!(self.statement));
-        let failure = self
-            .statement
-            .failures
+        let failures = Failure::among(ends, self.monitor.label(), attempt.elapsed());
+        let first = failures
             .iter()
-            .find(|failure| failure.evidence.is_failure())?;
-        self.member.abort(&failure.cause.to_string());
-        Some(failure.cause.clone())
+            .find(|failure| failure.evidence.is_failure());
+        let cause = first.map(|failure| failure.cause.clone());
+        (self.voice).state(|statement| {
+            (statement.attempt, statement.failures) = (attempt.number(), failures)
+        });
+        cause.inspect(|cause| self.voice.abort(&cause.to_string()))
     }
 
     /// The handle that this agent uses now.
@@ -229,8 +248,41 @@ impl Job {
 
     /// Says which ranks this node's workers have, for the report.
     pub fn set_ranks(&mut self, first: u32, last: u32) {
-        self.note.ranks = Some((first, last));
-        self.member.set_note(serde_json::json!(self.note));
+        self.voice.note(|note| note.ranks = Some((first, last)));
+    }
+
+    /// Looks for hangs among the attempt's `workers` on this node, and answers questions about them, until the next
+    /// join. Call it within the runtime.
+    pub fn watch(&mut self, workers: Arc<dyn Workers>, world_size: u32) {
+        let Some(attempt) = self.attempt.clone() else {
+            return;
+        };
+        let exchange = match &attempt.line {
+            Some(line) => Exchange::on_line(Arc::clone(&line.store)),
+            None => Exchange::in_store(self.store(), id_of(&self.monitor), &attempt.meeting().id),
+        };
+        if attempt.node == 0 {
+            let judge = Judge {
+                exchange: exchange.clone(),
+                limits: attempt.meeting().stall_limits,
+                attempt: attempt.number(),
+                nodes: attempt.size,
+                world_size,
+                monitor: self.monitor.clone(),
+                voice: self.voice.clone(),
+                journal: self.journal.clone(),
+            };
+            self.watching.spawn(judge.run());
+        }
+        if let Some(watch) = Watch::new(
+            exchange,
+            attempt.node,
+            self.monitor.label(),
+            world_size,
+            workers,
+        ) {
+            self.watching.spawn(watch.run(attempt));
+        }
     }
 
     /// Ends the attempt for a `reason` that follows the node's name, while this node's workers still run. The other
@@ -255,6 +307,7 @@ impl Job {
     /// [`finish`](Self::finish), a node that does not fail the job just leaves. Its workers must have ended.
     pub async fn leave(&mut self, reason: &str, fails_job: bool) -> Result<()> {
         self.promising.shutdown().await;
+        self.watching.shutdown().await;
         let telling = async {
             if let Some(attempt) = self.attempt.clone() {
                 attempt.say(&[Count::Stopped, Count::Gone]).await;
@@ -265,6 +318,10 @@ impl Job {
         self.journal.close().await;
         left
     }
+}
+
+fn id_of(monitor: &Monitor) -> &str {
+    monitor.name().strip_prefix(NAMESPACE).unwrap_or_default()
 }
 
 /// A spare makes promises too, if there are enough like it to replace the whole attempt.

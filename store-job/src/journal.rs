@@ -13,6 +13,7 @@ use store_core::text::{counted, escaped};
 use store_core::{Error, ErrorKind, Result};
 
 use crate::cause::{Cause, CauseKind};
+use crate::hang::LastStall;
 use crate::history::{Entry, History};
 use crate::run::Run;
 
@@ -24,6 +25,7 @@ pub(crate) struct Journal {
     id: String,
     monitor: Monitor,
     seen: Arc<Mutex<Seen>>,
+    is_due: Arc<tokio::sync::Notify>,
 }
 
 #[derive(Default)]
@@ -44,7 +46,7 @@ fn changes(before: &News, news: &News) -> Vec<String> {
     for Entry { attempt, cause, .. } in run.entries().filter(is_new) {
         let Some(cause) = cause else { continue };
         lines.push(format!("attempt {attempt} of the job has ended: {cause}"));
-        if let (CauseKind::WorkerFailed, Some(most), None) =
+        if let (CauseKind::WorkerFailed | CauseKind::Stalled, Some(most), None) =
             (cause.kind, run.max_restarts, run.ended)
         {
             lines.push(format!(
@@ -77,6 +79,7 @@ impl Journal {
             id: id.to_owned(),
             monitor,
             seen: Arc::default(),
+            is_due: Arc::default(),
         }
     }
 
@@ -93,6 +96,17 @@ impl Journal {
         Some(news)
     }
 
+    pub(crate) fn note_stall(&self, attempt: u64, stall: LastStall) {
+        let run = Run::from_state(&self.catch_up().unwrap_or_default().state);
+        let entry = run
+            .entries()
+            .last()
+            .filter(|entry| entry.attempt == attempt);
+        let stall = Some(stall);
+        (self.seen.lock().history).merge(entry.map(|entry| Entry { stall, ..entry }));
+        self.is_due.notify_one();
+    }
+
     async fn save(&self) -> Result<()> {
         let mut history = self.seen.lock().history.clone();
         history.save(&*self.monitor.store(), &self.id).await?;
@@ -102,7 +116,7 @@ impl Journal {
 
     /// Follows the record for ever.
     pub(crate) async fn keep(self) {
-        let is_due = tokio::sync::Notify::new();
+        let is_due = &self.is_due;
         let following = async {
             loop {
                 let news = self.catch_up();
@@ -141,7 +155,11 @@ impl Journal {
         }
         let launched = Run::from_state(&news.state).launched.unwrap_or_default();
         let history = self.seen.lock().history.of_launch(launched);
-        if history.attempts().iter().any(|entry| entry.cause.is_some()) {
+        if history
+            .attempts()
+            .iter()
+            .any(|entry| entry.cause.is_some() || entry.stall.is_some())
+        {
             tracing::warn!("the job's attempts:\n{history}");
         }
     }

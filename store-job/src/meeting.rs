@@ -14,6 +14,7 @@ use store_core::text::escaped;
 use store_core::{Error, ErrorKind, Result, Store, StoreExt};
 
 use crate::dial::{Dial, Offer};
+use crate::hang::StallLimits;
 
 /// For how long each round goes on trying. A first one may fail in a short outage of the network, and a new pod's
 /// name takes a while to appear.
@@ -30,6 +31,8 @@ pub struct Meeting {
     pub id: String,
     /// An address at which another machine reaches node 0, if the attempt has several.
     pub outer_address: Option<IpAddr>,
+    /// As node 0 was given them.
+    pub stall_limits: StallLimits,
 }
 
 /// What one node has found, or all together.
@@ -139,6 +142,7 @@ pub(crate) async fn meet(
                     host: host.cloned().unwrap_or_default(),
                     port: offer.port,
                     id: offer.id,
+                    stall_limits: offer.stall_limits,
                     outer_address,
                 };
                 return Ok((meeting, line.map(|line| line.store)));

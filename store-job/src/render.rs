@@ -4,14 +4,18 @@ use std::fmt;
 
 use store_core::text::{ListStyle, counted, escaped, format_ranks, runs, section, shortened};
 
+use crate::cause::CauseKind;
 use crate::diagnosis::Diagnosis;
+use crate::hang::exchange::Roster;
 use crate::history::{Entry, History};
 use crate::jobs::{JobState, JobSummary};
 use crate::report::{JobReport, NodeReport, NodeState};
+use crate::time::{Time, format_span};
 
 const NODES_SHOWN: usize = 8;
 const HOSTS_NAMED: usize = 8;
 const ENDINGS_SHOWN: usize = 4;
+const SLOW_RANKS_SHOWN: usize = 3;
 const WAITS_SHOWN: usize = 2;
 const LONGEST_NAME: usize = 256;
 
@@ -65,11 +69,16 @@ pub fn jobs_table(jobs: &[JobSummary]) -> String {
 impl History {
     /// How one of its attempts ended, for people to read.
     pub fn describe_end(&self, entry: &Entry) -> String {
-        match (&entry.cause, entry.ended) {
+        let end = match (&entry.cause, entry.ended) {
             (Some(cause), _) => format!("{}: {}", cause.kind.name(), escaped(&cause.to_string())),
             (None, Some(_)) => "succeeded".into(),
             (None, None) if self.is_abandoned => "unknown: no agent was left to say".into(),
             (None, None) => "no end so far".into(),
+        };
+        let is_told = (entry.cause.as_ref()).is_some_and(|cause| cause.kind == CauseKind::Stalled);
+        match entry.stall.as_ref().filter(|_| !is_told) {
+            Some(stall) => format!("{end}; {stall}"),
+            None => end,
         }
     }
 }
@@ -100,9 +109,26 @@ impl fmt::Display for Diagnosis {
 fn job(job: &Diagnosis) -> String {
     let report = &job.report;
     let mut text = format!("job {}: {}", shown(&report.summary.id), report.headline());
-    if !job.awaited.is_empty() {
+    if let Some(stall) = &report.stall {
+        text += &format!("\n\n{stall}");
+    } else if !job.awaited.is_empty() {
         text += &format!("\n\nwaiting for {}", awaited_ranks(job));
     }
+    let roster = Roster::of(report);
+    let slow = job.slow.iter().take(SLOW_RANKS_SHOWN).map(|slow| {
+        format!(
+            "rank {} ({}): {:.1} ms after its peers in each collective, which is {:.0}% of the time",
+            slow.rank,
+            shown(roster.host_of(slow.rank)),
+            1e3 * slow.seconds_per_call,
+            1e2 * slow.share
+        )
+    });
+    text += &section(
+        "Slow ranks, which steadily come last",
+        slow,
+        job.slow.len() as u64,
+    );
     // The nodes that need a look come first.
     let mut nodes = Vec::from_iter(&report.nodes);
     nodes.sort_by_key(|node| (node.state, !is_awaited(job, node)));
@@ -179,7 +205,10 @@ impl JobReport {
     /// The job's state in one line, which can steer no terminal.
     pub fn headline(&self) -> String {
         let JobSummary { state, attempt, .. } = self.summary;
-        let name = state.name();
+        let name = match &self.stall {
+            Some(stall) => format!("stalled for {}", format_span(stall.length(Time::now()))),
+            None => state.name(),
+        };
         let restarts = match self.summary.restarts() {
             (used @ 1.., Some(most)) => {
                 format!(", with {used} of {} used", counted(most.into(), "restart"))
@@ -249,8 +278,10 @@ impl JobReport {
 }
 
 fn is_awaited(job: &Diagnosis, node: &NodeReport) -> bool {
+    let mut culprits = job.report.stall.iter().flat_map(|stall| &stall.culprits);
     node.ranks.is_some_and(|(first, last)| {
-        first <= last && job.awaited.range(first..=last).next().is_some()
+        culprits.any(|culprit| (first..=last).contains(&culprit.rank))
+            || (first <= last && job.awaited.range(first..=last).next().is_some())
     })
 }
 
@@ -327,6 +358,8 @@ mod tests {
             min_nodes: 2,
             max_nodes: 12_500,
             server: None,
+            offer: None,
+            stall: None,
             waiting: ready
                 .map(|node| node.host.clone())
                 .chain(newcomers.clone())
@@ -369,6 +402,7 @@ mod tests {
         let text = job(&Diagnosis {
             report,
             awaited: (801..50_000).step_by(2).collect(),
+            slow: Vec::new(),
             workers: None,
         });
         assert!(text.lines().count() < 25 && text.len() < 1500, "{text}");

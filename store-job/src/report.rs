@@ -10,9 +10,11 @@ use store_coord::supervised::{SeatSnapshot, SeatState, Snapshot};
 use store_core::{Result, Store};
 
 use crate::dial::Offer;
+use crate::hang::Stall;
 use crate::history::History;
 use crate::jobs::{JobState, JobSummary, no_such_job};
 use crate::policy::membership_name;
+use crate::time::Time;
 
 const ENDINGS_LISTED: usize = 8;
 
@@ -23,6 +25,8 @@ pub struct JobReport {
     pub max_nodes: u32,
     /// Where the attempt's workers meet.
     pub server: Option<String>,
+    pub(crate) offer: Option<Offer>,
+    pub stall: Option<Stall>,
     /// Those of the latest attempt.
     pub nodes: Vec<NodeReport>,
     /// The hosts that have asked for the next attempt. Beside a running one, they are its spares.
@@ -100,13 +104,16 @@ impl NodeState {
 }
 
 /// What an agent adds to its seat.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Note {
     pub(crate) server: Option<String>,
     pub(crate) ranks: Option<(u32, u32)>,
     /// Spares find the attempt's line by node 0's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) offer: Option<Offer>,
+    /// Node 0's verdict, while it stands.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) stall: Option<Stall>,
 }
 
 /// What the keys of a job's workers start with, where they use the job's own store.
@@ -133,10 +140,19 @@ impl JobReport {
     }
 
     fn of(id: &str, snapshot: Snapshot, mut history: History) -> Self {
-        let (summary, mut server) = (JobSummary::new(id.to_owned(), snapshot.summary), None);
+        let summary = JobSummary::new(id.to_owned(), snapshot.summary);
+        let first = snapshot
+            .seats
+            .first()
+            .and_then(|seat| Note::deserialize(&seat.note).ok());
+        let Note {
+            server,
+            offer,
+            stall,
+            ..
+        } = first.unwrap_or_default();
         let nodes = (0..).zip(snapshot.seats).map(|(node, seat)| {
             let note = Note::deserialize(&seat.note).unwrap_or_default();
-            server = server.take().or(note.server);
             NodeReport {
                 node,
                 state: NodeState::of(&seat, summary.state),
@@ -158,6 +174,8 @@ impl JobReport {
             max_nodes: snapshot.sizes.1,
             nodes: nodes.collect(),
             server,
+            offer,
+            stall: stall.filter(|_| summary.state == JobState::Running),
             waiting: snapshot.waiting,
             newcomers: snapshot.newcomers,
             drained: snapshot.barred,
@@ -222,6 +240,7 @@ impl JobReport {
             "min_nodes": self.min_nodes,
             "max_nodes": self.max_nodes,
             "server": self.server,
+            "stall": self.stall.as_ref().map(|stall| stall.to_json(Time::now())),
             "nodes": self.nodes,
             "waiting": self.waiting,
             "waiting_for": self.waiting_for(),

@@ -27,6 +27,9 @@ pub(crate) struct Statement {
     /// The attempt that the `failures` of this node's workers were in.
     pub(crate) attempt: u64,
     pub(crate) failures: Vec<Failure>,
+    /// The stall for which node 0 has ended that attempt, with the culprit's node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) stall: Option<(u32, Failure)>,
 }
 
 /// One run of a job, from its launch to its end.
@@ -136,7 +139,7 @@ impl Run {
             return;
         };
         self.silent_since = stage.silence.map(|silence| {
-            let since = Time(now.0.saturating_sub(silence.as_millis() as u64));
+            let since = now.before(silence);
             self.silent_since.unwrap_or(since.max(current.began))
         });
         if stage.ending.is_some() || stage.outcome.is_some() {
@@ -146,7 +149,7 @@ impl Run {
         // Nobody stops an agent unnoticed, so an exception that was told before that came first.
         let has_raised_first = stage.loss.is_some_and(|loss| !loss.is_silent)
             && (self.suspect.iter()).any(|(_, failure)| {
-                failure.evidence == Evidence::Own && failure.cause.message.is_some()
+                failure.evidence <= Evidence::Own && failure.cause.message.is_some()
             });
         match (&mut current.cause, loss, stage.outcome) {
             (Some(cause), Some(loss), _) if cause.is_loss() => cause.message = loss.message,
@@ -176,6 +179,7 @@ impl Run {
             ended: None,
             nodes: stage.size,
             cause: None,
+            stall: None,
         });
         (self.suspect, self.silent_since, self.has_spares) = (None, None, false);
     }
@@ -247,7 +251,8 @@ impl Run {
                     statement
                         .failures
                         .into_iter()
-                        .map(|failure| (node, failure)),
+                        .map(|failure| (node, failure))
+                        .chain(statement.stall),
                 );
             }
         }
@@ -270,7 +275,7 @@ impl Run {
                 .chain(failures.iter().cloned());
             self.suspect = suspects.min_by_key(|(_, failure)| failure.order());
             let is_sure =
-                (self.suspect.iter()).any(|(_, failure)| failure.evidence == Evidence::Own);
+                (self.suspect.iter()).any(|(_, failure)| failure.evidence <= Evidence::Own);
             if !(tally.have_all_answered || (is_sure && tally.are_losses_known)) {
                 return None;
             }
@@ -325,7 +330,7 @@ impl Run {
             None => self.restarts = self.restarts.saturating_add(1),
         }
         // Where all agents have one name, there is no other host to go to.
-        if !tally.has_several_labels {
+        if !tally.has_several_labels || cause.host.is_none() {
             return None;
         }
         let fault = |node, failure: &Failure| Fault::new(failure, node, tally.stage.size);

@@ -23,6 +23,10 @@ impl Time {
         )
     }
 
+    pub(crate) fn before(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_millis() as u64))
+    }
+
     /// Zero if `earlier` is later, as it can be by another machine's clock.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

@@ -60,6 +60,14 @@ pub enum Command {
     },
     /// Show a torchrun job's attempts, each with its times and the cause of its end
     History(JobArgs),
+    /// Show where a torchrun job's workers are now, with equal stacks grouped
+    Stacks {
+        #[command(flatten)]
+        job: JobArgs,
+        /// Show only this rank
+        #[arg(long, value_name = "N")]
+        rank: Option<u32>,
+    },
     /// Move a torchrun job off a host, and keep it off
     Drain(HostArgs),
     /// Let a torchrun job use a host again that was drained, or counts as bad

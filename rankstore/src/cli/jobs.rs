@@ -1,11 +1,12 @@
-//! Lists and removes a store's torchrun jobs, shows their history, and drains their hosts.
+//! Lists and removes a store's torchrun jobs, shows their history and stacks, and drains their hosts.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 use store_job::{
-    Drain, History, JobSummary, jobs_table, list_jobs, no_such_job, only_job, remove_job, shown,
+    Drain, History, JobSummary, Stacks, jobs_table, list_jobs, no_such_job, only_job, remove_job,
+    shown,
 };
 
 use super::args::{HostArgs, JobArgs};
@@ -66,6 +67,21 @@ pub async fn history(
     match History::read(&store, &id).await? {
         history if args.json => output::json(&history.to_json())?,
         history => output::line(history)?,
+    }
+    store.close().await?;
+    Ok(Answer::Yes)
+}
+
+pub async fn stacks(
+    registry: &Registry,
+    args: JobArgs,
+    rank: Option<u32>,
+    timeout: Option<Duration>,
+) -> Result<Answer, Failure> {
+    let (store, id) = open(registry, &args, timeout).await?;
+    match Stacks::read(&store, &id, rank).await? {
+        stacks if args.json => output::json(&stacks.to_json())?,
+        stacks => output::line(stacks)?,
     }
     store.close().await?;
     Ok(Answer::Yes)

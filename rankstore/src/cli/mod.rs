@@ -68,6 +68,7 @@ fn run(registry: &Registry, args: Args) -> Result<Answer, Failure> {
                 }
             }
             Command::History(job) => jobs::history(registry, job, args.timeout).await,
+            Command::Stacks { job, rank } => jobs::stacks(registry, job, rank, args.timeout).await,
             Command::Drain(host) => jobs::drain(registry, host, args.timeout).await,
             Command::Undrain(host) => jobs::undrain(registry, host, args.timeout).await,
             Command::Dashboard { store, listen, job } => {

@@ -12,7 +12,7 @@ use super::generation::Generation;
 use super::handle::Membership;
 use super::machine::Departure;
 use super::machine::timers::record_interval;
-use super::mailbox::{View, shortened};
+use super::mailbox::{Mailbox, View, shortened};
 pub use super::monitor::{MemberStatus, Monitor, News};
 pub use super::outsider::{amend, remove};
 pub use super::policy::{Nouns, Policy, Review, Stage, Statement, Tally};
@@ -30,6 +30,37 @@ pub struct Profile {
     pub order: u32,
     /// The record keeps the tag of the latest generation's rank 0, also once it is closed.
     pub tag: String,
+}
+
+/// What a member says of one generation. Any task may use it, also during a join.
+#[derive(Clone)]
+pub struct Speaker {
+    mailbox: Arc<Mailbox>,
+    generation: u64,
+}
+
+impl std::fmt::Debug for Speaker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Speaker({})", self.generation)
+    }
+}
+
+impl Speaker {
+    /// Adds to the member's seat, for a [`Snapshot`].
+    pub fn set_note(&self, note: serde_json::Value) {
+        (self.mailbox.wishes).send_modify(|wishes| wishes.note = Some((self.generation, note)));
+    }
+
+    /// Sets what the member tells the policy with each answer, and when it finishes.
+    pub fn set_statement(&self, statement: serde_json::Value) {
+        (self.mailbox.wishes).send_modify(|wishes| wishes.statement = statement);
+    }
+
+    /// As [`Generation::abort`], without waiting. The policy gets the statement at once.
+    pub fn abort(&self, reason: &str) {
+        (self.mailbox.wishes)
+            .send_modify(|wishes| wishes.abort = Some((self.generation, shortened(reason))));
+    }
 }
 
 impl Supervised {
@@ -68,21 +99,12 @@ impl Supervised {
         Monitor::new(&self.0)
     }
 
-    /// Adds to this member's seat in the generation that it was last given, for a [`Snapshot`].
-    pub fn set_note(&self, note: serde_json::Value) {
-        (self.0.mailbox.wishes).send_modify(|wishes| wishes.note = Some((self.0.given, note)));
-    }
-
-    /// Sets what this member tells the policy with each answer, and when it finishes.
-    pub fn set_statement(&self, statement: serde_json::Value) {
-        (self.0.mailbox.wishes).send_modify(|wishes| wishes.statement = statement);
-    }
-
-    /// As [`Generation::abort`] of the generation that it was last given, without waiting. The policy gets the
-    /// statement at once.
-    pub fn abort(&self, reason: &str) {
-        (self.0.mailbox.wishes)
-            .send_modify(|wishes| wishes.abort = Some((self.0.given, shortened(reason))));
+    /// A handle for the generation that this member was last given.
+    pub fn speaker(&self) -> Speaker {
+        Speaker {
+            mailbox: Arc::clone(&self.0.mailbox),
+            generation: self.0.given,
+        }
     }
 
     /// Ends this member's generation for a `reason` that follows its name, as an orderly ending. The next

@@ -20,6 +20,7 @@ const HOSTS: [&str; 3] = ["a", "b", "c"];
 /// | `a=7@2` | A worker there ended with this exit code or signal, 2 s into the attempt. |
 /// | `a=own`, `a=peer`, `a=busy` | It raised an exception of its own; failed in a collective; or runs on, and is handling one. |
 /// | `a=timeout`, `a=away`, `a=stopped` | It timed out in a collective; runs outside one; or is stopped. `+` joins several workers. |
+/// | `stall=b`, `stall` | Node 0 has ended it for a stall, with the culprits on this host or on several. |
 /// | `all` | All living nodes have answered. |
 /// | `late` | Whoever was dead at the attempt's end has been found silent. |
 /// | `silent=b`, `left=b` | The attempt has lost this node. |
@@ -55,6 +56,14 @@ fn decided(max_restarts: u32, passes: &str) -> (Run, String) {
                 hosts_store: false,
                 attempt: generation,
                 failures: Failure::among(&ends, host, ELAPSED),
+                stall: word("stall").filter(|_| rank == 0).map(|host| {
+                    let node = HOSTS.iter().position(|known| *known == host);
+                    let (rank, host) = (node.map(|node| node as u32), node.map(|_| host));
+                    (
+                        rank.unwrap_or(0),
+                        Failure::of_stall(rank, host, &format!("all wait in call {second}")),
+                    )
+                }),
             })
         });
         let says = Vec::from_iter(says);
@@ -212,6 +221,19 @@ fn all_hosts_spend_one_budget() {
         ("silent=a all few done=2 dead",
          "node_lost a, 0 used"),
     ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_stall_costs_a_restart_and_counts_against_the_culprits_host() {
+    check(9, &[
+        ("stall=b a=peer c=own late",        "stalled b, 1 used"),
+        ("stall=b all; next; stall=b all",   "stalled b, 2 used, b is bad"),
+        ("stall=b all; next; b=7 all",       "worker_failed b, 2 used, b is bad"),
+        ("stall all; next; stall all",       "stalled -, 2 used"),
+        ("stall=b silent=b all",             "node_lost b, 0 used"),
+    ]);
+    check(0, &[("stall=b all", "stalled b, 0 used, failed: all wait in call 1; --max-restarts is 0")]);
 }
 
 #[test]

@@ -169,6 +169,7 @@ impl Fleet {
             port: 1,
             line: Some(lines.len() as u16 - 1),
             id: "id".into(),
+            ..Offer::default()
         }
     }
 

@@ -4,6 +4,7 @@
 
 mod contenders;
 mod growth;
+mod hangs;
 mod load;
 mod members;
 mod recovery;
@@ -100,6 +101,9 @@ fn main() {
     }
     if "growth".contains(&benchmark.word) {
         growth::report(RUNS, NonZeroUsize::MIN);
+    }
+    if "hangs".contains(&benchmark.word) {
+        hangs::report(RUNS);
     }
     if "recovery of members".contains(&benchmark.word) {
         recovery::report_members();

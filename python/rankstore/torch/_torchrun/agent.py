@@ -1,5 +1,6 @@
 """Our subclass of torch's agent. All that we use of torchrun's private parts is in this file."""
 
+import os
 import signal
 import sys
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from subprocess import Popen
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.multiprocessing import SignalException
@@ -49,6 +51,14 @@ def _command(spec: WorkerSpec) -> list[str]:
     if not isinstance(spec.entrypoint, str):
         return [spec.get_entrypoint_name(), *words]
     return words[1:] if words[:1] == ["-u"] else [spec.entrypoint, *words]
+
+
+def _recorder_variables() -> dict[str, str]:
+    """What turns the flight recorder on, unless the user has chosen. Later versions have it on."""
+    new, old = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    if new in os.environ or old in os.environ or torch.__version__ >= "2.13":
+        return {}
+    return {new if torch.__version__ >= "2.8" else old: "2000"}
 
 
 def _poller(context: Any, local_rank: int) -> Callable[[], int | None]:
@@ -136,9 +146,11 @@ def _subclass(stock: Any) -> Any:
 
         def _setup_local_watchdog(self, envs: dict[int, dict[str, str]]) -> None:
             # No other method sees each worker's variables before it starts.
-            self._witness = Witness()
+            self._witness = Witness(self._handler.has_probe)
             for variables in envs.values():
                 variables.update(self._handler.variables | self._witness.variables)
+                if self._witness.variables:
+                    variables.update(_recorder_variables())
             super()._setup_local_watchdog(envs=envs)
 
         def _start_workers(self, group: Any) -> Any:
@@ -156,7 +168,11 @@ def _subclass(stock: Any) -> Any:
                 self._handler.note_failed()
                 return {}
             self._has_workers = True
-            self._handler.note_started(pids.values())
+            ranked = {
+                group.workers[local_rank].global_rank: pid for local_rank, pid in pids.items()
+            }
+            probes = self._witness.probes if self._witness else None
+            self._handler.note_started(ranked, group.workers[0].world_size, probes)
             try:
                 self._watch(group, pids)
             except AttributeError as error:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-from collections.abc import Iterable
 from typing import Any
 
 from torch.distributed.elastic import rendezvous
@@ -118,8 +117,18 @@ class Handler(rendezvous.RendezvousHandler):
     def note_ranks(self, first: int, last: int) -> None:
         self._member.job.set_ranks(first, last)
 
-    def note_started(self, workers: Iterable[int]) -> None:
-        self._pauser = self._attempt and Pauser(self._attempt, workers)
+    @property
+    def has_probe(self) -> bool:
+        return self._settings.has_probe
+
+    def note_started(
+        self, pids: dict[int, int], world_size: int, probes: _native.Probes | None
+    ) -> None:
+        """`pids` are by rank."""
+        if self._attempt is not None:
+            self._pauser = Pauser(self._attempt, pids.values())
+            port = (self._relay.port if self._relay else None) or self._attempt.port
+            self._member.job.watch(probes, pids, port, world_size)
 
     def note_signal(self) -> None:
         self._was_signalled = True

@@ -55,6 +55,8 @@ class Member:
             memory=settings.join_timeout,
             max_restarts=launch.max_restarts,
             hosts_store=self._store.is_host,
+            stall_warning=settings.stall_warning,
+            stall_restart=settings.stall_restart,
         )
 
     def join(self, culprit: str | None) -> rankstore.Generation:

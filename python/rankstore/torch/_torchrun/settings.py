@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import logging
+import math
 import os
 import socket
 import tempfile
@@ -82,6 +83,20 @@ def _ttl(conf: _Conf) -> float:
     return _either(ttl, _either(interval, 5) * _either(attempts, 3))
 
 
+def _stall_limits(conf: _Conf, has_probe: bool) -> tuple[float, float]:
+    """`stall_warning` and `stall_restart`. `none` is infinite."""
+    given = {key: conf.seconds(key) for key in ("stall_warning", "stall_restart")}
+    for key, seconds in given.items():
+        if seconds == 0:
+            raise ValueError(f"--rdzv-conf {key}=0: give a time, or write none for never")
+        if not has_probe and seconds not in (None, math.inf):
+            raise ValueError(f"--rdzv-conf {key} needs the probe, which probe=0 turns off")
+    warning, restart = given["stall_warning"], _either(given["stall_restart"], math.inf)
+    if warning is not None and restart < warning < math.inf:
+        raise ValueError("--rdzv-conf stall_restart is less than stall_warning, which never comes")
+    return _either(warning, min(60, restart) if has_probe else math.inf), restart
+
+
 def _node_rank(conf: _Conf, flags: Flags) -> int:
     """`rank` is the static backend's key, by which a `LaunchConfig` can give it."""
     text = conf.unread.pop("rank", str(flags.node_rank))
@@ -151,6 +166,9 @@ class Settings:
     read_timeout: float | None
     rejoin: float | None
     has_relay: bool
+    has_probe: bool
+    stall_warning: float
+    stall_restart: float
 
     @classmethod
     def read(cls, parameters: RendezvousParameters, flags: Flags) -> "Settings":
@@ -167,6 +185,8 @@ class Settings:
             url = url.with_options(serve="true")
         # Only the static backend reads `timeout`, which torchrun always gives.
         timeout = conf.seconds("timeout") if is_static and is_bare else None
+        has_probe = conf.switch("probe") is not False
+        stall_warning, stall_restart = _stall_limits(conf, has_probe)
         settings = cls(
             run_id=parameters.run_id,
             min_nodes=parameters.min_nodes,
@@ -184,6 +204,9 @@ class Settings:
             read_timeout=conf.seconds("read_timeout") or timeout,
             rejoin=conf.seconds("rejoin"),
             has_relay=bool(conf.switch("relay")),
+            has_probe=has_probe,
+            stall_warning=stall_warning,
+            stall_restart=stall_restart,
         )
         conf.finish()
         if settings.has_relay and not is_hosted_by_agent():

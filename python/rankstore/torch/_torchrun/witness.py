@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from _rankstore_probe import VARIABLE
+from rankstore import _native
 
 from . import processes
 from .settings import log
@@ -121,14 +122,19 @@ def _ask(probes: Iterable[socket.socket]) -> None:
 class Witness:
     """For one attempt. Probes' connections wait in the socket's queue until they are needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_probes: bool = True) -> None:
         address = f"rankstore-{uuid.uuid4().hex}"
         # What makes a worker start its probe.
         self.variables: dict[str, str] = {}
+        # Where the probes are asked about collectives.
+        self.probes: _native.Probes | None = None
         self._workers: dict[int, Worker] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.setblocking(False)
+        if not has_probes:
+            return
         try:
+            self.probes = _native.Probes(address)
             self._listener.bind(f"\0{address}")
             self._listener.listen(socket.SOMAXCONN)
             self.variables[VARIABLE] = f"{os.getpid()}:{address}"

@@ -103,6 +103,14 @@ pub fn of(overview: &Overview, now: Time) -> Metrics {
             );
         }
     }
+    metrics.family(
+        "job_stalled_seconds",
+        "For how long ranks have waited without progress, or 0",
+    );
+    for (id, report) in &living {
+        let length = report.stall.as_ref().map(|stall| stall.length(now));
+        metrics.sample(&[("job_id", id)], length.unwrap_or_default().as_secs_f64());
+    }
     metrics.family("job_spares", "Agents without a seat that would take one");
     for (id, report) in &living {
         metrics.sample(&[("job_id", id)], count(report, NodeState::Spare));

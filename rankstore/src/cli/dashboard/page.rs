@@ -63,7 +63,9 @@ fn jobs(overview: &Overview, now: Time) -> Markup {
                 @for job in overview.jobs.iter().take(JOBS_LISTED) {
                     tr {
                         td.text { a href=[report_of(job).map(|index| format!("#job-{index}"))] { (shown(&job.id)) } }
-                        td { i class=(job.state.name()) {} (job.state.name()) }
+                        @let is_stalled = report_of(job).is_some_and(|index| overview.reports[index].stall.is_some());
+                        @let state = if is_stalled { "stalled".into() } else { job.state.name() };
+                        td { i class=(state) {} (state) }
                         td { (job.attempt) }
                         td { (job.restarts().0) @if let Some(most) = job.restarts().1 { " of " (most) } }
                         td { (format_span(job.time_lost(now))) }
@@ -83,6 +85,9 @@ fn job(report: &JobReport, now: Time) -> Markup {
     html! {
         h2.text { (shown(&report.summary.id)) }
         p.text { (report.headline()) }
+        @if let Some(stall) = &report.stall {
+            pre.verdict { (stall) }
+        }
         @if report.summary.state.is_alive() {
             h3 { "Nodes" }
             (nodes(report))

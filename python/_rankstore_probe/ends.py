@@ -1,16 +1,10 @@
-"""Tells rankstore's agent how its worker ends. It starts before the worker's script does.
-
-It is outside the package, so that a worker loads nothing else of rankstore. The agent's end is
-`rankstore.torch._torchrun.witness`.
-"""
+"""Tells how the worker ends. The agent's end is `rankstore.torch._torchrun.witness`."""
 
 import _thread
-import atexit
 import contextlib
 import functools
 import json
 import os
-import signal
 import socket
 import sys
 import threading
@@ -19,16 +13,14 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-VARIABLE = "RANKSTORE_PROBE"
+from .c10d import has_left_group, is_waiting_module
+from .channel import Channel
 
 _MOST_EXCEPTIONS = 8
 # Of a longer text, the middle is left out.
 _LONGEST_TEXT = 2000
-_TIME_FOR_THE_THREAD = 5.0
 
-# A worker whose innermost frame is in one of these is taken to wait in a collective.
-_WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
-# It may be cleaning up after an exception in these, though.
+# A worker that waits in one of these may be cleaning up after an exception.
 _CLEANING_UP = ("barrier", "destroy_process_group")
 # An exception that was logged longer ago than this is taken to have nothing to do with an exit.
 _LONGEST_CLEAN_UP = 30.0
@@ -64,12 +56,6 @@ def _end_by_exit(code: object, handled: BaseException | None) -> _End:
     return 1, [_describe(SystemExit(code)), *_chain(handled)]
 
 
-def _has_left_group() -> bool:
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    # Only this outlasts a group, and so tells a worker that has had one from one that is starting.
-    return bool(getattr(c10d, "_default_pg_init_method", None)) and not c10d.is_initialized()
-
-
 class _Exit:
     """Stands for `sys.exit`. A function would not do, since that binds where a class has it."""
 
@@ -86,33 +72,18 @@ class _Exit:
         return "exit"
 
 
-class _Probe:
+class Ends:
     def __init__(self, address: str) -> None:
-        self._main, self._pid = _thread.get_ident(), os.getpid()
+        self._channel = Channel(address, socket.SOCK_SEQPACKET)
+        self._main = self._channel.main_thread
         self._exit: _End = (None, [])
         self._logged: tuple[float, list[str]] = (0.0, [])
-        self._has_started, self._has_ended = threading.Event(), threading.Event()
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._socket.settimeout(1)
-        self._socket.connect(f"\0{address}")
-        self._socket.settimeout(None)
-        self._inode = os.fstat(self._socket.fileno()).st_ino
 
     def start(self) -> None:
-        os.register_at_fork(after_in_child=self._close)
-        atexit.register(self._at_exit)
         # Scripts often print an exception and then exit, and Python has forgotten it by the end.
         sys.exit = _Exit(self._note_exit)  # type: ignore[assignment]
         self._watch_tracebacks()
-        # The thread inherits this mask, so the script's signals never go to it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            # A script that joins all of `threading`'s threads must not find this one.
-            _thread.start_new_thread(self._answer, ())
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        # Python can crash if a thread is still starting while the interpreter starts up or ends.
-        self._has_started.wait(_TIME_FOR_THE_THREAD)
+        self._channel.serve(self._answer, self._at_exit)
 
     def _note_exit(self, code: object = None) -> None:
         if _thread.get_ident() == self._main:
@@ -146,56 +117,26 @@ class _Probe:
             uncaught = getattr(sys, "last_value", None)
             code, exceptions = self._exit if uncaught is None else (1, _chain(uncaught))
             return code, exceptions or logged, None
-        frame, handled = sys._current_frames()[self._main], self._handled()
+        frame, handled = self._channel.main_frame(), self._handled()
         if isinstance(handled, SystemExit):
             code, exceptions = _end_by_exit(handled.code, handled.__context__)
             return code, exceptions or logged, None
         name, file = frame.f_code.co_name, os.path.basename(frame.f_code.co_filename)
-        if not str(frame.f_globals.get("__name__")).startswith(_WAITING):
+        if not is_waiting_module(frame):
             return None, _chain(handled) or logged, f"{name} at {file}:{frame.f_lineno}"
         return None, (_chain(handled) or logged) if name in _CLEANING_UP else [], None
 
-    def _is_connected(self) -> bool:
-        """A script may close all descriptors, and this one's number is then another's."""
-        with contextlib.suppress(OSError):
-            return os.fstat(self._socket.fileno()).st_ino == self._inode
-        return False
-
     def _tell(self, is_exiting: bool) -> None:
         told = json.dumps(
-            [time.monotonic(), is_exiting, _has_left_group(), *self._state(is_exiting)]
+            [time.monotonic(), is_exiting, has_left_group(), *self._state(is_exiting)]
         )
-        if self._is_connected():
-            self._socket.send(told.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        if self._channel.is_connected():
+            self._channel.socket.send(told.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _answer(self) -> None:
-        self._has_started.set()
-        with contextlib.suppress(Exception):
-            while self._is_connected() and self._socket.recv(1):
-                self._tell(is_exiting=not threading.main_thread().is_alive())
-        self._has_ended.set()
+        while self._channel.is_connected() and self._channel.socket.recv(1):
+            self._tell(is_exiting=not threading.main_thread().is_alive())
 
     def _at_exit(self) -> None:
-        with contextlib.suppress(Exception):
-            if os.getpid() == self._pid and self._is_connected():
-                # A question must not wake the thread while the interpreter is taken down.
-                self._socket.shutdown(socket.SHUT_RD)
-                self._has_ended.wait(_TIME_FOR_THE_THREAD)
-                self._tell(is_exiting=True)
-        self._close()
-
-    def _close(self) -> None:
-        if self._is_connected():
-            self._socket.close()
-        else:
-            self._socket.detach()
-
-
-def start() -> None:
-    """Does nothing in a process that the agent has not started itself."""
-    agent, _, address = os.environ.pop(VARIABLE, "").partition(":")
-    if agent == str(os.getppid()):
-        try:
-            _Probe(address).start()
-        except Exception as error:
-            print(f"rankstore: this worker runs without its probe: {error}", file=sys.stderr)
+        self._channel.stop(socket.SHUT_RD)
+        self._tell(is_exiting=True)

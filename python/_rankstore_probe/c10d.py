@@ -1,0 +1,150 @@
+"""All that the probe reads of PyTorch's private parts. It imports none of them itself."""
+
+import dis
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+_C10D = "torch.distributed.distributed_c10d"
+# A worker whose innermost frame is in one of these is taken to wait in a collective.
+_WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+_MOST_FRAMES = 48
+# The recorder of the NCCL backend that is the only one before 2.16.
+_LEGACY = "nccl-legacy"
+# From 2.16, each backend has a recorder under its own name. Before, gloo's has no name.
+_NAMED = ["gloo", "nccl2", "nccl-lazy"]
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+
+
+def _as_utf8(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _frame(file: str, line: int | None, function: str) -> dict[str, object]:
+    return {"file": _as_utf8(file), "line": line or 0, "function": _as_utf8(function)}
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_waiting_module(frame: FrameType) -> bool:
+    return _module_of(frame).startswith(_WAITING)
+
+
+def has_left_group() -> bool:
+    c10d: Any = sys.modules.get(_C10D)
+    # Only this outlasts a group, and so tells a worker that has had one from one that is starting.
+    return bool(getattr(c10d, "_default_pg_init_method", None)) and not c10d.is_initialized()
+
+
+def _world() -> Any:
+    return getattr(sys.modules.get(_C10D), "_world", None)
+
+
+def _groups() -> dict[str, tuple[Any, dict[int, int]]]:
+    """By name: each group of this worker's, and its ranks."""
+    if (world := _world()) is None:
+        return {}
+    names, ranks = world.pg_names.copy(), world.pg_group_ranks.copy()
+    return {name: (group, ranks[group]) for group, name in names.items() if group in ranks}
+
+
+def _count(group: Any) -> int | None:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        # Only some backends count.
+        return None
+
+
+def counts() -> dict[str, object]:
+    entered = {name: _count(group) for name, (group, _) in _groups().items()}
+    return {"made": _world().group_count if _world() else 0, "entered": entered}
+
+
+def _dump(recorder: str, form: str) -> tuple[Any, list[str]]:
+    """The function that dumps a recorder, if this PyTorch has it, and its last arguments."""
+    bindings = sys.modules.get("torch._C._distributed_c10d")
+    if recorder == _LEGACY:
+        # With a blocking wait, NCCL's entries never end, and point to events that may be gone.
+        is_blocking = any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT)
+        return None if is_blocking else getattr(bindings, f"_dump_nccl_trace{form}", None), []
+    dump = getattr(bindings, f"_dump_fr_trace{form}", None)
+    if "backend" in str(dump.__doc__):
+        return dump, [recorder]
+    return dump if recorder == "gloo" else None, []
+
+
+def groups() -> dict[str, object]:
+    ranks = {name: sorted(ranks, key=ranks.__getitem__) for name, (_, ranks) in _groups().items()}
+    recorders = [name for name in [*_NAMED, _LEGACY] if _dump(name, "_json")[0]]
+    return {"ranks": ranks, "recorders": recorders}
+
+
+def records(recorder: str) -> bytes:
+    dump, name = _dump(recorder, "_json")
+    return bytes(dump(True, False, *name)) if dump else b"{}"
+
+
+def sites(recorder: str, group: str) -> dict[str, object]:
+    """Where the group's recorded collectives were called. Each stack is given once."""
+    dump, name = _dump(recorder, "")
+    entries = sys.modules["pickle"].loads(dump(True, True, False, *name)).get("entries", [])
+    stacks: dict[tuple[Any, ...], int] = {}
+    calls = {}
+    for entry in entries:
+        if entry["process_group"][0] == group and not entry["is_p2p"]:
+            frames = entry["frames"][:_MOST_FRAMES]
+            stack = tuple((frame["filename"], frame["line"], frame["name"]) for frame in frames)
+            calls[entry["collective_seq_id"]] = stacks.setdefault(stack, len(stacks))
+    return {"stacks": [[_frame(*frame) for frame in stack] for stack in stacks], "calls": calls}
+
+
+def _calls_wait(frame: FrameType) -> bool:
+    """`work.wait()` has no frame of its own."""
+    lines = frame.f_code.co_lines()
+    spans = [range(start, end) for start, end, line in lines if line == frame.f_lineno]
+    return any(
+        instruction.argval == "wait" and any(instruction.offset in span for span in spans)
+        for instruction in dis.get_instructions(frame.f_code)
+    )
+
+
+def _making(frames: list[FrameType]) -> dict[str, object] | None:
+    by_name = {frame.f_code.co_name: frame for frame in frames if _module_of(frame) == _C10D}
+    name = "init_process_group" if "init_process_group" in by_name else "new_group"
+    if helper := by_name.get("_new_process_group_helper"):
+        known = helper.f_locals
+        ranks = [int(rank) for rank in known["global_ranks_in_group"]] or None
+        return {"name": name, "group": known["group_name"], "is_making": True, "ranks": ranks}
+    return {"name": name, "group": "0", "is_making": True} if name in by_name else None
+
+
+def _call(frame: FrameType) -> dict[str, object] | None:
+    """The call of `torch.distributed` that blocks in this frame. A recorder may not have it."""
+    name = frame.f_code.co_name
+    if _module_of(frame) != _C10D or name.startswith(("_", "get_", "destroy_")):
+        return None
+    if "group" not in (known := frame.f_locals):
+        return None
+    given = known["group"] or _world().default_pg
+    for group, (found, ranks) in _groups().items():
+        if found is given:
+            end = "dst" if name.endswith("send") else "src"
+            peers = [rank for rank, own in ranks.items() if own == known.get(f"group_{end}")]
+            peer = next((int(peer) for peer in [*peers, known.get(end)] if peer is not None), None)
+            return {"name": name, "group": group, "peer": peer}
+    return None
+
+
+def position(innermost: FrameType) -> dict[str, object]:
+    stack = list(traceback.walk_stack(innermost))
+    shown = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack]
+    return {
+        "stack": [_frame(*frame) for frame in shown[:_MOST_FRAMES]],
+        "call": _making([frame for frame, _ in stack]) or _call(innermost),
+        "may_wait": is_waiting_module(innermost) or _calls_wait(innermost),
+    }

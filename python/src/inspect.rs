@@ -1,0 +1,212 @@
+//! Reads a worker from outside: from `/proc`, and its stacks from its memory. It is never stopped or signalled.
+
+use std::collections::HashSet;
+
+use procfs::ProcError;
+use procfs::process::{FDTarget, Process};
+use py_spy::config::LockingStrategy;
+use py_spy::{Config, PythonSpy};
+use store_job::{Frame, Place, ProcessState};
+
+/// Memory that changes as it is read may give nonsense.
+const TRIES: usize = 4;
+const MOST_DESCENDANTS: usize = 256;
+const LOADER: &str = "/torch/utils/data/dataloader.py";
+const LOADER_LOOP: &str = "_worker_loop";
+
+fn state(pid: i32) -> ProcessState {
+    match Process::new(pid)
+        .and_then(|process| process.stat())
+        .map(|stat| stat.state)
+    {
+        Ok('R') => ProcessState::Running,
+        Ok('D') => ProcessState::Blocked,
+        Ok('T' | 't') => ProcessState::Stopped,
+        Ok('Z' | 'X') | Err(_) => ProcessState::Exited,
+        Ok(_) => ProcessState::Sleeping,
+    }
+}
+
+/// The id of a worker that has been reaped may be a stranger's by now.
+pub(crate) fn state_of_worker(pid: i32) -> ProcessState {
+    let parent = Process::new(pid)
+        .and_then(|process| process.stat())
+        .map(|stat| stat.ppid);
+    let is_ours = parent.is_ok_and(|parent| {
+        parent as u32 == std::process::id() || is_below(parent, std::process::id())
+    });
+    if is_ours {
+        state(pid)
+    } else {
+        ProcessState::Exited
+    }
+}
+
+/// A fork server stands between an agent and workers that are functions.
+fn is_below(pid: i32, parent: u32) -> bool {
+    Process::new(pid)
+        .and_then(|process| process.stat())
+        .is_ok_and(|stat| stat.ppid as u32 == parent)
+}
+
+/// The nearest first.
+fn descendants(pid: i32) -> Vec<i32> {
+    let all = procfs::process::all_processes().into_iter().flatten();
+    let all = Vec::from_iter(all.filter_map(|process| process.ok()?.stat().ok()));
+    let (mut found, mut at) = (vec![pid], 0);
+    while let Some(parent) = found
+        .get(at)
+        .copied()
+        .filter(|_| found.len() <= MOST_DESCENDANTS)
+    {
+        found.extend(
+            all.iter()
+                .filter(|stat| stat.ppid == parent)
+                .map(|stat| stat.pid),
+        );
+        at += 1;
+    }
+    found.split_off(1)
+}
+
+/// The main thread's frames, the innermost first. A failure is in words.
+fn frames(pid: i32, with_variables: bool) -> Result<Vec<py_spy::Frame>, String> {
+    let config = Config {
+        blocking: LockingStrategy::NonBlocking,
+        collect_thread_names: false,
+        dump_locals: with_variables.into(),
+        ..Config::default()
+    };
+    let read = || PythonSpy::new(pid, &config)?.get_stack_traces();
+    let traces = (1..TRIES).fold(read(), |traces, _| traces.or_else(|_| read()));
+    // The threads are listed from the youngest.
+    let mut traces = traces.map_err(|error| match is_refused(pid) {
+        true => "ptrace is refused".to_owned(),
+        false => format!("py-spy cannot read it: {error}"),
+    })?;
+    Ok(traces.pop().map(|trace| trace.frames).unwrap_or_default())
+}
+
+/// py-spy's own errors hide a refusal.
+fn is_refused(pid: i32) -> bool {
+    let memory = Process::new(pid).and_then(|process| process.mem());
+    matches!(memory, Err(ProcError::PermissionDenied(_)))
+}
+
+fn place_of(pid: i32, frames: Vec<py_spy::Frame>) -> Place {
+    let frame = |frame: py_spy::Frame| Frame {
+        file: frame.filename,
+        line: frame.line.max(0) as u32,
+        function: frame.name,
+    };
+    Place {
+        state: state(pid),
+        stack: frames.into_iter().map(frame).collect(),
+        ..Place::default()
+    }
+}
+
+/// Where a worker of a `DataLoader` is, unless it only waits for work.
+fn busy_loader_worker(pid: i32) -> Option<Place> {
+    let mut stack = frames(pid, false).ok()?;
+    let start = stack.iter().position(|frame| frame.name == LOADER_LOOP)?;
+    // A forked worker has its parent's frames below its own.
+    stack.truncate(start + 1);
+    let is_idle = start > 0
+        && stack[start - 1]
+            .filename
+            .ends_with("/multiprocessing/queues.py");
+    if is_idle && state(pid) != ProcessState::Stopped {
+        return None;
+    }
+    let number = || {
+        let variables = frames(pid, true)
+            .ok()?
+            .into_iter()
+            .find(|frame| frame.name == LOADER_LOOP)?
+            .locals?;
+        variables
+            .into_iter()
+            .find(|variable| variable.name == "worker_id")?
+            .repr?
+            .parse()
+            .ok()
+    };
+    Some(Place {
+        loader_worker: number(),
+        ..place_of(pid, stack)
+    })
+}
+
+pub(crate) fn place(worker: i32) -> Place {
+    let state = state_of_worker(worker);
+    if state == ProcessState::Exited {
+        return Place {
+            state,
+            ..Place::default()
+        };
+    }
+    // A worker that is a shell script has its Python below it.
+    let read = |pid| frames(pid, false).map(|frames| (pid, frames));
+    let found = read(worker).or_else(|why| {
+        let is_python = |pid: &i32| {
+            Process::new(*pid)
+                .and_then(|process| process.exe())
+                .is_ok_and(|exe| exe.to_string_lossy().contains("python"))
+        };
+        let below = if is_python(&worker) {
+            Vec::new()
+        } else {
+            descendants(worker)
+        };
+        below.into_iter().find(is_python).map_or(Err(why), read)
+    });
+    match found {
+        Ok((pid, frames)) => {
+            let is_loading = (frames.iter())
+                .any(|frame| frame.filename.ends_with(LOADER) && frame.name.ends_with("_get_data"));
+            let busy =
+                is_loading.then(|| descendants(pid).into_iter().find_map(busy_loader_worker));
+            busy.flatten().unwrap_or_else(|| place_of(pid, frames))
+        }
+        Err(why) => Place {
+            state,
+            missing: Some(why),
+            ..Place::default()
+        },
+    }
+}
+
+/// Whether the worker, or a process that it has started, has a TCP connection to this `port`.
+pub(crate) fn has_connected(worker: i32, port: u16) -> Option<bool> {
+    if state_of_worker(worker) == ProcessState::Exited {
+        return None;
+    }
+    let process = Process::new(worker).ok()?;
+    let connections = process
+        .tcp()
+        .ok()?
+        .into_iter()
+        .chain(process.tcp6().unwrap_or_default());
+    let sockets = HashSet::<u64>::from_iter(
+        connections
+            .filter(|entry| entry.remote_address.port() == port)
+            .map(|entry| entry.inode),
+    );
+    let has_one =
+        |pid| {
+            let mut files = Process::new(pid)
+                .and_then(|process| process.fd())
+                .ok()?
+                .flatten();
+            Some(files.any(
+                |file| matches!(file.target, FDTarget::Socket(inode) if sockets.contains(&inode)),
+            ))
+        };
+    Some(
+        has_one(worker)?
+            || descendants(worker)
+                .into_iter()
+                .any(|pid| has_one(pid) == Some(true)),
+    )
+}
