@@ -79,7 +79,11 @@ def _dump(recorder: str, form: str) -> tuple[Any, list[str]]:
 
 
 def groups() -> dict[str, object]:
-    ranks = {name: sorted(ranks, key=ranks.__getitem__) for name, (_, ranks) in _groups().items()}
+    # A script may give its ranks as NumPy's numbers.
+    ranks = {
+        name: [int(rank) for rank in sorted(ranks, key=ranks.__getitem__)]
+        for name, (_, ranks) in _groups().items()
+    }
     recorders = [name for name in [*_NAMED, _LEGACY] if _dump(name, "_json")[0]]
     return {"ranks": ranks, "recorders": recorders}
 
@@ -130,17 +134,24 @@ def _call(frame: FrameType) -> dict[str, object] | None:
         return None
     if "group" not in (known := frame.f_locals):
         return None
-    given = known["group"] or _world().default_pg
+    given = _world().default_pg if known["group"] is None else known["group"]
     for group, (found, ranks) in _groups().items():
         if found is given:
-            end = "dst" if name.endswith("send") else "src"
-            peers = [rank for rank, own in ranks.items() if own == known.get(f"group_{end}")]
-            peer = next((int(peer) for peer in [*peers, known.get(end)] if peer is not None), None)
-            return {"name": name, "group": group, "peer": peer}
+            return {"name": name, "group": group, "peer": _peer(name, known, ranks)}
     return None
 
 
-def position(innermost: FrameType) -> dict[str, object]:
+def _peer(name: str, arguments: dict[str, Any], ranks: dict[int, int]) -> int | None:
+    """Only plain numbers are read, since reading a tensor would wait for its GPU."""
+    end = "dst" if name.endswith("send") else "src"
+    if isinstance(in_group := arguments.get(f"group_{end}"), int):
+        return next((int(rank) for rank, own in ranks.items() if own == in_group), None)
+    return peer if isinstance(peer := arguments.get(end), int) else None
+
+
+def position(innermost: FrameType | None) -> dict[str, object]:
+    if innermost is None:
+        return {"stack": [], "may_wait": False}
     stack = list(traceback.walk_stack(innermost))
     shown = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack]
     return {

@@ -48,12 +48,13 @@ class Channel:
             return os.fstat(self.socket.fileno()).st_ino == self._inode
         return False
 
-    def main_frame(self) -> FrameType:
+    def main_frame(self) -> FrameType | None:
+        """There is none just before the script begins, and just after it has ended."""
         # Python 3.11 can deadlock if it collects garbage while it lists the threads.
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames()[self.main_thread]
+            return sys._current_frames().get(self.main_thread)
         finally:
             if was_enabled:
                 gc.enable()

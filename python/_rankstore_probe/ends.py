@@ -121,6 +121,8 @@ class Ends:
         if isinstance(handled, SystemExit):
             code, exceptions = _end_by_exit(handled.code, handled.__context__)
             return code, exceptions or logged, None
+        if frame is None:
+            return None, logged, None
         name, file = frame.f_code.co_name, os.path.basename(frame.f_code.co_filename)
         if not is_waiting_module(frame):
             return None, _chain(handled) or logged, f"{name} at {file}:{frame.f_lineno}"

@@ -4,6 +4,7 @@
 //! the job's store if there is no line.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -190,9 +191,11 @@ impl Exchange {
             .map(Roster)
     }
 
-    /// Gives the message's number. An equal one that is sent at the same moment may have it too.
+    /// Gives the message's number.
     pub(crate) async fn send(&self, message: &Message) -> Result<u64> {
-        let bytes = serde_json::to_vec(message).unwrap_or_default();
+        // Otherwise an equal message from before would pass for this one, and its old answers too.
+        let nonce = RandomState::new().hash_one(());
+        let bytes = serde_json::to_vec(&(nonce, message)).unwrap_or_default();
         let mut number = parse::<u64>(&self.0.try_get(LATEST).await?).unwrap_or(0);
         loop {
             number = number.saturating_add(1);
@@ -222,7 +225,7 @@ impl Exchange {
             _ if latest.saturating_sub(*last) > MOST_BEHIND => *last = latest - 1,
             Some(message @ Some(_)) => {
                 *last += 1;
-                return Ok(parse(message));
+                return Ok(parse::<(u64, _)>(message).map(|(_, message)| message));
             }
             _ => {}
         }
@@ -272,5 +275,42 @@ impl Exchange {
             self.delete(ALARM).await?;
         }
         Ok(is_raised)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use test_support::World;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_question_is_asked_anew_though_a_slow_sender_has_set_the_latest_number_back() {
+        let exchange = Exchange(World::new(1, false).connect().0);
+        assert_eq!(exchange.send(&Message::Paces).await.unwrap(), 1);
+        exchange.answer(1, 0, &["old"]).await.unwrap();
+        exchange.write(LATEST, &0).await.unwrap();
+        let answers = exchange.ask::<String>(&Message::Paces, &[0], Duration::from_secs(1));
+        assert!(
+            answers
+                .await
+                .is_ok_and(|answers| answers.items.is_empty() && !answers.are_all)
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_agent_that_was_frozen_goes_on_with_the_latest_message() {
+        let (exchange, mut last) = (Exchange(World::new(1, false).connect().0), 0);
+        for number in 1..=100 {
+            exchange
+                .send(&Message::News(number.to_string()))
+                .await
+                .unwrap();
+        }
+        assert_eq!(exchange.receive(&mut last).await.unwrap(), None);
+        assert_eq!(
+            exchange.receive(&mut last).await.unwrap(),
+            Some(Message::News("100".into()))
+        );
     }
 }

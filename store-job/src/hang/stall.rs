@@ -245,16 +245,12 @@ fn sentences(finding: &Finding<'_>, culprits: &[Culprit], details: &Details<'_>)
         (StallKind::Mismatch, ..) => {
             sentences.extend(details.split());
             let blamed = details.with_hosts(&finding.culprits);
-            let is_minority = finding
-                .parties()
-                .is_none_or(|(_, [first, _])| !finding.culprits.contains(&first));
-            sentences.insert(
-                0,
-                match (is_minority, finding.culprits.len()) {
-                    (true, 1) => format!("{blamed} is out of step"),
-                    _ => format!("{blamed} are out of step"),
-                },
-            );
+            let verb = if finding.culprits.len() == 1 {
+                "is"
+            } else {
+                "are"
+            };
+            sentences.insert(0, format!("{blamed} {verb} out of step"));
         }
         (kind, ..) => {
             if kind == StallKind::Cycle {
