@@ -1,5 +1,6 @@
 """All that the probe reads of PyTorch's private parts. It imports none of them itself."""
 
+import contextlib
 import dis
 import os
 import sys
@@ -31,7 +32,8 @@ def _module_of(frame: FrameType) -> str:
 
 
 def is_waiting_module(frame: FrameType) -> bool:
-    return _module_of(frame).startswith(_WAITING)
+    module = _module_of(frame)
+    return module.startswith(_WAITING) and not module.startswith("torch.distributed.checkpoint")
 
 
 def has_left_group() -> bool:
@@ -52,12 +54,21 @@ def _groups() -> dict[str, tuple[Any, dict[int, int]]]:
     return {name: (group, ranks[group]) for group, name in names.items() if group in ranks}
 
 
+def _devices(group: Any) -> dict[str, str]:
+    """A device for each of the group's backends."""
+    config = str(_world().pg_backend_config.get(group, ""))
+    pairs = (pair.partition(":") for pair in config.split(",") if pair)
+    return {backend: device for device, _, backend in pairs}
+
+
 def _count(group: Any) -> int | None:
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:
-        # Only some backends count.
-        return None
+    """The group's own count is only that of its default backend, and it may have none."""
+    devices = map(sys.modules["torch"].device, _devices(group).values())
+    # Only some backends count.
+    with contextlib.suppress(RuntimeError):
+        counts = [group._get_backend(device)._get_sequence_number_for_group() for device in devices]
+        return sum(counts) if counts else None
+    return None
 
 
 def counts() -> dict[str, object]:
@@ -137,7 +148,11 @@ def _call(frame: FrameType) -> dict[str, object] | None:
     given = _world().default_pg if known["group"] is None else known["group"]
     for group, (found, ranks) in _groups().items():
         if found is given:
-            return {"name": name, "group": group, "peer": _peer(name, known, ranks)}
+            peer, has_nccl = (
+                _peer(name, known, ranks),
+                any("nccl" in one for one in _devices(found)),
+            )
+            return {"name": name, "group": group, "peer": peer, "has_nccl": has_nccl}
     return None
 
 
@@ -149,13 +164,27 @@ def _peer(name: str, arguments: dict[str, Any], ranks: dict[int, int]) -> int | 
     return peer if isinstance(peer := arguments.get(end), int) else None
 
 
+def _loader_worker(frames: list[FrameType]) -> tuple[int, int] | None:
+    """The number and the process of the `DataLoader` worker whose batch is next."""
+    frame = next((frame for frame in frames if frame.f_code.co_name == "_next_data"), None)
+    # A loader without workers has none of these, and nor may another package's.
+    with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+        batches: Any = frame and frame.f_locals["self"]
+        _, (number,) = min(task for task in batches._task_info.copy().items() if len(task[1]) == 1)
+        return int(number), int(batches._workers[number].pid)
+    return None
+
+
 def position(innermost: FrameType | None) -> dict[str, object]:
     if innermost is None:
-        return {"stack": [], "may_wait": False}
+        return {}
     stack = list(traceback.walk_stack(innermost))
     shown = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in stack]
+    frames, calls_wait = [frame for frame, _ in stack], _calls_wait(innermost)
     return {
         "stack": [_frame(*frame) for frame in shown[:_MOST_FRAMES]],
-        "call": _making([frame for frame, _ in stack]) or _call(innermost),
-        "may_wait": is_waiting_module(innermost) or _calls_wait(innermost),
+        "call": _making(frames) or _call(innermost),
+        "may_wait": calls_wait or is_waiting_module(innermost),
+        "calls_wait": calls_wait,
+        "loader_worker": _loader_worker(frames),
     }

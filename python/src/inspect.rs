@@ -11,7 +11,6 @@ use store_job::{Frame, Place, ProcessState};
 /// Memory that changes as it is read may give nonsense.
 const TRIES: usize = 4;
 const MOST_DESCENDANTS: usize = 256;
-const LOADER: &str = "/torch/utils/data/dataloader.py";
 const LOADER_LOOP: &str = "_worker_loop";
 
 fn state(pid: i32) -> ProcessState {
@@ -70,11 +69,10 @@ fn descendants(pid: i32) -> Vec<i32> {
 }
 
 /// The main thread's frames, the innermost first. A failure is in words.
-fn frames(pid: i32, with_variables: bool) -> Result<Vec<py_spy::Frame>, String> {
+fn frames(pid: i32) -> Result<Vec<py_spy::Frame>, String> {
     let config = Config {
         blocking: LockingStrategy::NonBlocking,
         collect_thread_names: false,
-        dump_locals: with_variables.into(),
         ..Config::default()
     };
     let read = || PythonSpy::new(pid, &config)?.get_stack_traces();
@@ -107,8 +105,8 @@ fn place_of(pid: i32, frames: Vec<py_spy::Frame>) -> Place {
 }
 
 /// Where a worker of a `DataLoader` is, unless it only waits for work.
-fn busy_loader_worker(pid: i32) -> Option<Place> {
-    let mut stack = frames(pid, false).ok()?;
+pub(crate) fn busy_loader_worker(pid: i32) -> Option<Place> {
+    let mut stack = frames(pid).ok()?;
     let start = stack.iter().position(|frame| frame.name == LOADER_LOOP)?;
     // A forked worker has its parent's frames below its own.
     stack.truncate(start + 1);
@@ -116,26 +114,7 @@ fn busy_loader_worker(pid: i32) -> Option<Place> {
         && stack[start - 1]
             .filename
             .ends_with("/multiprocessing/queues.py");
-    if is_idle && state(pid) != ProcessState::Stopped {
-        return None;
-    }
-    let number = || {
-        let variables = frames(pid, true)
-            .ok()?
-            .into_iter()
-            .find(|frame| frame.name == LOADER_LOOP)?
-            .locals?;
-        variables
-            .into_iter()
-            .find(|variable| variable.name == "worker_id")?
-            .repr?
-            .parse()
-            .ok()
-    };
-    Some(Place {
-        loader_worker: number(),
-        ..place_of(pid, stack)
-    })
+    Some(place_of(pid, stack)).filter(|place| !is_idle || place.state == ProcessState::Stopped)
 }
 
 pub(crate) fn place(worker: i32) -> Place {
@@ -147,7 +126,7 @@ pub(crate) fn place(worker: i32) -> Place {
         };
     }
     // A worker that is a shell script has its Python below it.
-    let read = |pid| frames(pid, false).map(|frames| (pid, frames));
+    let read = |pid| frames(pid).map(|frames| (pid, frames));
     let found = read(worker).or_else(|why| {
         let is_python = |pid: &i32| {
             Process::new(*pid)
@@ -162,13 +141,7 @@ pub(crate) fn place(worker: i32) -> Place {
         below.into_iter().find(is_python).map_or(Err(why), read)
     });
     match found {
-        Ok((pid, frames)) => {
-            let is_loading = (frames.iter())
-                .any(|frame| frame.filename.ends_with(LOADER) && frame.name.ends_with("_get_data"));
-            let busy =
-                is_loading.then(|| descendants(pid).into_iter().find_map(busy_loader_worker));
-            busy.flatten().unwrap_or_else(|| place_of(pid, frames))
-        }
+        Ok((pid, frames)) => place_of(pid, frames),
         Err(why) => Place {
             state,
             missing: Some(why),

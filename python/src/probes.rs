@@ -170,6 +170,12 @@ impl Workers for LocalWorkers {
         })
     }
 
+    async fn inspect_loader_worker(&self, pid: i32) -> Option<Place> {
+        tokio::task::spawn_blocking(move || inspect::busy_loader_worker(pid))
+            .await
+            .ok()?
+    }
+
     async fn has_connected(&self, rank: u32) -> Option<bool> {
         let port = self.port;
         self.in_background(rank, move |pid| inspect::has_connected(pid, port))

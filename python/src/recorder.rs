@@ -121,10 +121,9 @@ impl Socket<'_> {
     fn receive(&self, length: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length];
         let receive = || {
-            Ok(self
-                .checked()
+            self.checked()
                 .map(|socket| rustix::net::recv(socket, &mut bytes[..], RecvFlags::WAITALL))
-                .transpose()?)
+                .transpose()
         };
         let (received, _) = rustix::io::retry_on_intr(receive).ok()??;
         (received == length).then_some(bytes)

@@ -36,6 +36,7 @@ SLOW = {
         "test_an_init_method_takes_its_rank_from_slurm_or_mpi_and_rank_0_hosts",
     ],
     "test_hangs.py": [
+        "test_a_job_that_names_no_backend_is_seen_to_make_progress",
         "test_each_hang_is_traced_to_its_rank_and_its_line",
         "test_healthy_training_reports_nothing_and_a_slow_rank_is_named",
         "test_stall_restart_spends_the_budget_and_moves_the_job_off_the_host",

@@ -3,6 +3,7 @@
 A fault that can pass does so when a file with its name appears in the folder.
 """
 
+import contextlib
 import ctypes
 import os
 import random
@@ -10,6 +11,7 @@ import re
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -57,8 +59,11 @@ def checkpoint():
 
 
 def loader():
+    # Its worker is stuck too, but nobody waits for that.
+    other = iter(DataLoader([0], num_workers=1, worker_init_fn=lambda _: pause("loader")))
     for batch in DataLoader(Samples("loader"), num_workers=2):
         dist.all_reduce(batch)
+    next(other)
 
 
 def ddp():
@@ -89,6 +94,15 @@ def late_for_a_subgroup():
     if RANK == 2:
         pause("late_for_a_subgroup")
     dist.new_group([0, 2])
+
+
+def second_init():
+    if RANK == 1:
+        pause("second_init")
+    dist.destroy_process_group()
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(FOLDER / "store"), 3), rank=RANK, world_size=3
+    )
 
 
 def subgroups():
@@ -144,7 +158,12 @@ def unequal_sizes():
 
 
 def idle():
-    """All pause together, and one has a send that it has not waited for."""
+    """All pause together, after a call that has failed, and a send that was not waited for."""
+    side = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), side)
+    if RANK == 0:
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(ones, group=side)
     if RANK == 1:
         sent = dist.isend(ones, 0)
     if RANK == 0:
@@ -185,7 +204,7 @@ def slow():
 faults = sys.argv[1 + int(os.environ["RANKSTORE_ATTEMPT"])].split(",")
 for fault in faults:
     if fault != "before_init" and not dist.is_initialized():
-        dist.init_process_group("gloo")
+        dist.init_process_group(os.environ.get("BACKEND", "gloo") or None)
     (FOLDER / f"{fault}.{RANK}").write_text(str(os.getpid()))
     globals()[fault]()
     if not dist.is_initialized():

@@ -26,7 +26,7 @@ VERDICTS = {
     "before_init": ("absent", [1], rf"ranks 0, 2 wait in init_process_group for rank 1 .*{PAUSED}"),
     "checkpoint": ("absent", [1], FOR_1 + PAUSED),
     "loader": ("absent", [1], rf"{FOR_1}{PAUSED}.* \(its DataLoader worker 1\)$"),
-    "ddp": ("absent", [1], FOR_1 + PAUSED),
+    "ddp": ("absent", [1], f"{FOR_1}{PAUSED}.* in pause$"),
     "stopped": ("absent", [1], FOR_1 + "stopped at `signal.raise_signal"),
     "all_hold_the_gil": ("absent", [1], FOR_1 + "sleeping at `ctypes.PyDLL"),
     "late_for_a_subgroup": ("absent", [2], r"rank 0 waits in new_group of ranks 0, 2 for rank 2 "),
@@ -42,6 +42,7 @@ VERDICTS = {
         "rank 2 waits in recv for rank 1 .*; rank 0 waits in recv for rank 2",
     ),
     "waits_for_a_receive": ("absent", [1], "rank 0 waits in recv for rank 1 "),
+    "second_init": ("absent", [1], "ranks 0, 2 wait in init_process_group for rank 1 .* in pause"),
     "regex": ("absent", [1], FOR_1 + "running at `re.match"),
     "skip": (
         "mismatch",
@@ -96,17 +97,23 @@ class Hanging:
         return self.job.json("status", "--job", "hangs")["job"]
 
     def verdict(self, fault, pattern=None):
-        """Other verdicts may come first, while a rank is slow to start."""
+        """Other verdicts may come first: the last fault's, or one while a rank is slow to start."""
         source = SCRIPT.read_text().splitlines()
 
         def has_it():
-            if stall := self.status()["stall"]:
-                stall["verdict"] = re.sub(
-                    r"hanging_train.py:(\d+)",
-                    lambda line: f"`{source[int(line[1]) - 1].strip()}`",
-                    stall["verdict"],
-                )
-            return stall and re.search(pattern or VERDICTS[fault][2], stall["verdict"]) and stall
+            stall = self.status()["stall"] or {"verdict": "", "culprits": []}
+            stall["verdict"] = re.sub(
+                r"hanging_train.py:(\d+)",
+                lambda line: f"`{source[int(line[1]) - 1].strip()}`",
+                stall["verdict"],
+            )
+            frames = [frame for culprit in stall["culprits"] for frame in culprit["stack"]]
+            is_stale = any(frame["function"] in VERDICTS.keys() - {fault} for frame in frames)
+            return (
+                not is_stale
+                and re.search(pattern or VERDICTS[fault][2], stall["verdict"])
+                and stall
+            )
 
         for rank in range(3):
             self.pid(fault, rank)
@@ -117,18 +124,7 @@ class Hanging:
         if fault == "stopped":
             os.kill(self.pid(fault, 1), signal.SIGCONT)
         if fault == "all_hold_the_gil":
-            with open(self.folder / f"{fault}.fifo", "r+b", buffering=0):
-                self.until_cleared()
-        self.until_cleared()
-
-    def until_cleared(self):
-        began = self.job.json("history")[-1]["stall"]["began"]
-
-        def has_cleared():
-            stall = self.job.json("history")[-1]["stall"]
-            return stall["has_cleared"] or stall["began"] != began
-
-        eventually(has_cleared, self.status)
+            os.close(os.open(self.folder / f"{fault}.fifo", os.O_RDWR))
 
 
 @pytest.fixture
@@ -183,7 +179,7 @@ def test_a_healthy_pause_is_reported_then_cleared_and_restarts_nothing(hanging):
     for agent in agents:
         agent.logged("the stall has cleared")
         assert "for rank 1 (127.0.0.2), which is" in agent.errors()
-    assert hanging.status()["stall"] is None
+    eventually(lambda: hanging.status()["stall"] is None)
     (hanging.folder / "equal").touch()
     job.finish(agents)
     assert job.causes() == [None]
@@ -210,6 +206,18 @@ def test_healthy_training_reports_nothing_and_a_slow_rank_is_named(hanging):
     hanging.job.finish(agents)
     assert hanging.job.causes() == [None]
     assert not any("no progress" in agent.errors() for agent in agents)
+
+
+def test_a_job_that_names_no_backend_is_seen_to_make_progress(hanging):
+    (agent,) = hanging.start("2.6", ["equal,checkpoint"], sizes=(3,), BACKEND="")
+    hanging.pid("equal", 0)
+    # The length of the training is what is tested.
+    time.sleep(4)
+    (hanging.folder / "equal").touch()
+    hanging.verdict("checkpoint", rf"for rank 1 .*{PAUSED}")
+    assert (
+        "wait in all_reduce" not in agent.errors() and "waits in all_reduce" not in agent.errors()
+    )
 
 
 def test_stall_restart_spends_the_budget_and_moves_the_job_off_the_host(hanging):
@@ -273,7 +281,7 @@ def test_without_ptrace_the_probe_gives_the_stack(hanging, monkeypatch, tmp_path
     hanging.start("confined", ["forbid_ptrace,checkpoint,loader,regex"], sizes=(1, 2))
     hanging.verdict("checkpoint", rf"{FOR_1}{PAUSED}.*` in pause$")
     hanging.release("checkpoint")
-    missing = r"\(no stacks of its DataLoader's workers: ptrace is refused\)"
+    missing = r"\(no stack of its DataLoader worker 1: ptrace is refused\)"
     hanging.verdict("loader", f"{FOR_1}sleeping at `for batch in DataLoader.* {missing}")
     hanging.release("loader")
     hanging.verdict("regex", FOR_1 + r"running \(no stack: ptrace is refused, and its probe does")

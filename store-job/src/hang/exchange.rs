@@ -280,7 +280,7 @@ impl Exchange {
 
 #[cfg(test)]
 mod tests {
-    use test_support::World;
+    use test_support::world::World;
 
     use super::*;
 

@@ -18,7 +18,7 @@ use super::snapshot::{Reading, Snapshot};
 use super::split::Sites;
 
 /// A worker that does not answer in this time holds the GIL, or is stopped.
-const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
+const TIME_TO_ANSWER: Duration = Duration::from_millis(750);
 const TIME_TO_DUMP: Duration = Duration::from_secs(2);
 const TIME_TO_INSPECT: Duration = Duration::from_secs(3);
 /// PyTorch imports much before it gives its first stacks.
@@ -178,14 +178,12 @@ impl Observer {
                 None => is_whole &= position.is_none(),
             }
         }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        (records.iter_mut()).for_each(|records| records.close_abandoned(position.as_ref(), now));
         // Some sends, and the ends of calls, show only in the records.
         if let Some(latest) = records.iter().filter_map(Records::latest).max() {
-            let age = SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .saturating_sub(latest);
             let seen = &mut *self.seen.lock();
-            seen.still = seen.still.min(age);
+            seen.still = seen.still.min(now.saturating_sub(latest));
         }
         let blank = self.blank();
         let snapshot = self.read(position.as_ref(), &records, |reading| blank.with(reading));
@@ -239,25 +237,42 @@ impl Observer {
             missing: Some("reading its memory takes too long".into()),
             ..Place::default()
         });
-        if let Some(why) = place.missing.take_if(|_| place.stack.is_empty()) {
-            let (position, has_probe) = (self.position().await, self.workers.has_probe(self.rank));
-            let is_loading = |position: &Position| {
-                position
-                    .stack
-                    .iter()
-                    .any(|frame| frame.file.ends_with("/dataloader.py"))
-            };
-            place.missing = match &position {
-                Some(position) if is_loading(position) => {
-                    Some(format!("no stacks of its DataLoader's workers: {why}"))
+        let unread = place.missing.take_if(|_| place.stack.is_empty());
+        let is_loading = (place.stack.iter()).any(|frame| frame.function.ends_with("_next_data"));
+        let position = if unread.is_some() || is_loading {
+            self.position().await
+        } else {
+            None
+        };
+        match (unread, position) {
+            (None, position) => {
+                if let Some((number, pid)) = position.and_then(|position| position.loader_worker) {
+                    let busy = Deadline::after(TIME_TO_INSPECT)
+                        .run(self.workers.inspect_loader_worker(pid))
+                        .await;
+                    place = busy.flatten().map_or(place, |busy| Place {
+                        loader_worker: Some(number),
+                        ..busy
+                    });
                 }
-                Some(_) => None,
-                None if has_probe => {
-                    Some(format!("no stack: {why}, and its probe does not answer"))
-                }
-                None => Some(format!("no stack: {why}")),
-            };
-            place.stack = position.unwrap_or_default().stack;
+            }
+            (
+                Some(why),
+                Some(Position {
+                    stack,
+                    loader_worker,
+                    ..
+                }),
+            ) => {
+                place.stack = stack;
+                place.missing = loader_worker.map(|(number, _)| {
+                    format!("no stack of its DataLoader worker {number}: {why}")
+                });
+            }
+            (Some(why), None) if self.workers.has_probe(self.rank) => {
+                place.missing = Some(format!("no stack: {why}, and its probe does not answer"));
+            }
+            (Some(why), None) => place.missing = Some(format!("no stack: {why}")),
         }
         place.bounded()
     }

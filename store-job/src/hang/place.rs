@@ -26,7 +26,12 @@ impl Frame {
             Some((_, package)) => {
                 package.starts_with("torch/") || package.starts_with("rankstore/")
             }
-            None => self.file.starts_with("<frozen ") || self.file.contains("/python3."),
+            None => {
+                self.file.starts_with("<frozen ")
+                    || ["/lib/python3.", "/lib64/python3."]
+                        .iter()
+                        .any(|folder| self.file.contains(folder))
+            }
         }
     }
 

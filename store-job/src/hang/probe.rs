@@ -29,6 +29,9 @@ pub trait Workers: Send + Sync {
     /// Reads where it is from outside.
     async fn inspect(&self, rank: u32) -> Place;
 
+    /// The same for a worker of a `DataLoader`, unless that only waits for work.
+    async fn inspect_loader_worker(&self, pid: i32) -> Option<Place>;
+
     /// Whether it has a connection to the server where the workers meet, if that can be told.
     async fn has_connected(&self, rank: u32) -> Option<bool>;
 }
@@ -59,11 +62,16 @@ pub(crate) struct Groups {
 
 /// What the stack of the worker's main thread shows.
 #[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
 pub(crate) struct Position {
     pub(crate) stack: Vec<Frame>,
     pub(crate) call: Option<BlockingCall>,
     /// Whether it is where it could be waiting for a collective, as in `backward` or `wait`.
     pub(crate) may_wait: bool,
+    /// Whether its line calls a `wait`.
+    pub(crate) calls_wait: bool,
+    /// The number and the process of the `DataLoader` worker whose batch it waits for.
+    pub(crate) loader_worker: Option<(u32, i32)>,
 }
 
 /// A call of `torch.distributed` that has not returned.
@@ -77,4 +85,12 @@ pub(crate) struct BlockingCall {
     pub(crate) ranks: Option<Vec<u32>>,
     /// The other end of a send or a receive.
     pub(crate) peer: Option<u32>,
+    /// NCCL does not count sends and receives.
+    pub(crate) has_nccl: bool,
+}
+
+impl BlockingCall {
+    pub(crate) fn is_transfer(&self) -> bool {
+        matches!(&*self.name, "send" | "recv" | "isend" | "irecv")
+    }
 }

@@ -7,10 +7,12 @@
 //! | NCCL before 2.16, and `nccl-legacy` | A batch's calls never end. The `coalesced` entry after them does. |
 //! | `nccl2` and `nccl-lazy`, 2.16 | Like gloo's of 2.16, but sends end by themselves, and calls return before they run. |
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use serde::Deserialize;
+
+use super::probe::Position;
 
 /// gloo's threads may finish a group's calls out of order, but one that so many have passed has failed.
 const MOST_OVERTAKERS: u64 = 16;
@@ -44,6 +46,7 @@ struct Entry {
     time_created_ns: u64,
     time_discovered_completed_ns: Option<u64>,
     duration_ms: Option<f64>,
+    timeout_ms: Option<u64>,
 }
 
 /// One call that a worker has made.
@@ -56,6 +59,7 @@ pub(crate) struct Record {
     /// Since 1970, by the worker's clock.
     pub(crate) began: Duration,
     pub(crate) ended: Option<Duration>,
+    pub(crate) timeout: Duration,
     /// How long it ran on the GPU, if that was timed.
     pub(crate) ran_for: Option<Duration>,
 }
@@ -127,6 +131,7 @@ impl Entry {
             is_over,
             began: Duration::from_nanos(self.time_created_ns),
             ended: ended.map(Duration::from_nanos),
+            timeout: self.timeout_ms.map_or(Duration::MAX, Duration::from_millis),
             ran_for: (self.duration_ms).and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok()),
         }
     }
@@ -195,6 +200,29 @@ impl Records {
     /// Whether a call keeps its caller until it is over, or has been waited for.
     pub(crate) fn is_on_the_cpu(&self) -> bool {
         self.recorder == "gloo"
+    }
+
+    /// A gloo collective that has failed stays open. So those are closed that the worker has left behind: it has
+    /// finished another group's call since, or their timeout has passed by `now`, and it is not waiting for them.
+    pub(crate) fn close_abandoned(&mut self, position: Option<&Position>, now: Duration) {
+        let Some(position) = position.filter(|_| self.is_on_the_cpu()) else {
+            return;
+        };
+        let is_in_the_latest = self.calls.last().is_some_and(|call| !call.is_over);
+        let is_in_another =
+            (position.call.as_ref()).is_some_and(|call| call.is_making || call.is_transfer());
+        let mut overtakers = BTreeSet::new();
+        for call in self.calls.iter_mut().rev() {
+            if call.is_over {
+                overtakers.insert(&call.group);
+            } else if matches!(call.kind, RecordKind::Collective { .. }) {
+                let is_overtaken = overtakers.iter().any(|group| **group != call.group);
+                let is_elsewhere = !position.may_wait || is_in_another;
+                let has_timed_out = now.saturating_sub(call.began) > call.timeout;
+                call.is_over = (is_overtaken && is_in_the_latest)
+                    || (is_elsewhere && (is_overtaken || has_timed_out));
+            }
+        }
     }
 
     /// When a call last began or ended.

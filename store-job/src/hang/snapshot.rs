@@ -100,10 +100,11 @@ impl Snapshot {
         let is_recorded = !self.groups.is_empty();
         let position = reading.position.filter(|_| !self.is_waiting());
         let call = position.and_then(|position| position.call.as_ref());
+        let call = call.filter(|call| reading.would_show_progress(call));
         let may_wait = position.is_some_and(|position| position.may_wait) && !is_recorded;
         match call {
             Some(call) if call.is_making => self.groups.push(reading.making(call)),
-            Some(call) if is_transfer(&call.name) => self.transfers.extend(reading.transfer(call)),
+            Some(call) if call.is_transfer() => self.transfers.extend(reading.transfer(call)),
             _ => {}
         }
         for (name, entered) in &reading.counts.entered {
@@ -113,7 +114,7 @@ impl Snapshot {
             };
             let (call_name, state) = match call {
                 Some(call) if call.group == *name && call.is_making => continue,
-                Some(call) if call.group == *name && !is_transfer(&call.name) => {
+                Some(call) if call.group == *name && !call.is_transfer() => {
                     (&*call.name, CallState::Open)
                 }
                 None if may_wait && entered > 0 => ("call", CallState::Unsure),
@@ -143,15 +144,24 @@ fn counted(name: &str, members: Members) -> Group {
     }
 }
 
-fn is_transfer(name: &str) -> bool {
-    matches!(name, "send" | "recv" | "isend" | "irecv")
-}
-
 impl<'a> Reading<'a> {
     /// A worker that has held the GIL since it made a group has not told of it.
     pub(crate) fn ranks_of(&self, records: &'a Records, group: &str) -> Option<&'a [u32]> {
         let untold = records.ranks.get(group).filter(|_| self.position.is_none());
         self.groups.ranks.get(group).or(untold).map(Vec::as_slice)
+    }
+
+    /// One look at a stack says nothing, unless a series of such calls would have shown as progress.
+    fn would_show_progress(&self, call: &BlockingCall) -> bool {
+        let is_counted = self
+            .counts
+            .entered
+            .get(&call.group)
+            .is_some_and(Option::is_some);
+        let is_gpu_recorded = (self.records.iter())
+            .any(|records| !records.is_on_the_cpu() && !records.calls.is_empty());
+        call.is_making
+            || (is_counted && (is_gpu_recorded || !(call.has_nccl && call.is_transfer())))
     }
 
     fn everyone(&self) -> Members {
@@ -261,7 +271,7 @@ impl<'a> Reading<'a> {
         if is_in_collective
             || !self
                 .position
-                .is_some_and(|position| position.may_wait && position.call.is_none())
+                .is_some_and(|position| position.calls_wait && position.call.is_none())
         {
             return Vec::new();
         }

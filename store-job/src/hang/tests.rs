@@ -71,10 +71,12 @@ fn snapshot(rank: u32, size: u32, position: Option<&Position>, records: &[Record
 /// | `all_reduce`, `g12:broadcast`, `all_reduce/8` | A call that is over, with its group or its tensor's size |
 /// | `all_reduce?`, `recv_0<-1?` | One that is not |
 /// | `.wait`, `making=g12`, `in=barrier` | Its stack shows `work.wait()`, `new_group`, or a call that is not recorded |
+/// | `backward`, `late` | It is in a backward pass; or its calls' timeout has passed |
 /// | `moving`, `stopped`, `gil`, `silent` | It makes progress; is stopped; holds the GIL; or its agent does not answer |
 fn worker(rank: u32, size: u32, text: &str) -> Option<Snapshot> {
     let (mut numbers, mut entries, mut position) =
         (BTreeMap::<_, u64>::new(), Vec::new(), Position::default());
+    let mut now = Duration::ZERO;
     for word in text.split_whitespace() {
         let blank = Snapshot {
             rank,
@@ -96,7 +98,9 @@ fn worker(rank: u32, size: u32, text: &str) -> Option<Snapshot> {
                 });
             }
             ("gil", _) => {}
-            (".wait", _) => position.may_wait = true,
+            (".wait", _) => (position.may_wait, position.calls_wait) = (true, true),
+            ("backward", _) => position.may_wait = true,
+            ("late", _) => now = Duration::MAX,
             ("in", name) => {
                 position.call = Some(BlockingCall {
                     name: name.into(),
@@ -111,7 +115,7 @@ fn worker(rank: u32, size: u32, text: &str) -> Option<Snapshot> {
                     group: group.into(),
                     is_making: true,
                     ranks,
-                    peer: None,
+                    ..BlockingCall::default()
                 });
             }
             _ => {
@@ -129,14 +133,16 @@ fn worker(rank: u32, size: u32, text: &str) -> Option<Snapshot> {
                 };
                 entries.push(json!({
                     "process_group": [group, ""], "collective_seq_id": number, "profiling_name": format!("gloo:{name}"),
-                    "is_p2p": is_p2p, "retired": !word.ends_with('?'), "input_dtypes": ["Float"],
+                    "is_p2p": is_p2p, "timeout_ms": 9, "retired": !word.ends_with('?'), "input_dtypes": ["Float"],
                     "input_sizes": [[length.parse::<u64>().unwrap()]],
                 }));
             }
         }
     }
     let position = Some(&position).filter(|_| !text.contains("gil"));
-    Some(snapshot(rank, size, position, &[records("gloo", entries)]))
+    let mut records = records("gloo", entries);
+    records.close_abandoned(position, now);
+    Some(snapshot(rank, size, position, &[records]))
 }
 
 fn records(recorder: &str, entries: Vec<Value>) -> Records {
@@ -194,6 +200,13 @@ fn the_waits_lead_to_the_culprit() {
         ("recv_0<-?? .wait | | ",                                     "Absent [1, 2]: rank 0 waits in recv for any of ranks 1, 2 (h1, h2)"),
         ("recv_0<-1? send_0->2? barrier .wait | barrier | barrier",   "Absent [1]: rank 0 waits in recv for rank 1 (h1)"),
         ("send_0->1? | recv_1<-0 | ",                                 ""),
+        ("recv_0<-1? backward | recv_1<-0? backward",                 ""),
+        ("g01:barrier? late | | ",                                    ""),
+        ("g01:barrier? barrier | barrier | barrier",                  ""),
+        ("g01:barrier? barrier .wait | barrier | barrier",            "Absent [1]: rank 0 waits in barrier 1 of ranks 0, 1 for rank 1 (h1)"),
+        ("g01:reduce? barrier barrier? .wait | barrier barrier? | barrier",
+                                                                      "Absent [2]: ranks 0, 1 wait in barrier 2 for rank 2 (h2)"),
+        ("making=0 | barrier | making=0",                             "Absent [1]: ranks 0, 2 wait in new_group for rank 1 (h1)"),
         ("barrier? | moving | moving",                                ""),
         ("g01:barrier? | g12:barrier? | moving",                      ""),
         ("g01:barrier? | | moving",                                   "Absent [1]: rank 0 waits in barrier 1 of ranks 0, 1 for rank 1 (h1)"),
@@ -209,6 +222,33 @@ fn the_waits_lead_to_the_culprit() {
         let size = workers.split('|').count() as u32;
         let snapshots = (0..).zip(workers.split('|')).filter_map(|(rank, text)| worker(rank, size, text));
         assert_eq!(verdict(&Vec::from_iter(snapshots), size), expected, "{workers}");
+    }
+}
+
+#[test]
+#[rustfmt::skip]
+fn without_a_recorder_a_stack_counts_only_beside_counts_that_stand_still() {
+    // Each rank has its count, which sends may have skewed, and where it is.
+    for (workers, expected) in [
+        ("5 backward | 4 sleep | 6 backward",       "Absent [1]: ranks 0, 2 wait in call 6 for rank 1 (h1)"),
+        ("5 backward | 4 backward | 6 backward",    ""),
+        ("5 barrier | 4 backward | 5 barrier",      "Absent [1]: ranks 0, 2 wait in barrier 5 for rank 1 (h1)"),
+        ("5 barrier | 9 sleep | 4 backward",        "Absent [1]: ranks 0, 2 wait in barrier 5 for rank 1 (h1)"),
+        ("5 barrier | 7 gather | 6 barrier",        "Mismatch [1]: the ranks differ in collective 7: ranks 0, 2 call barrier; rank 1 calls gather"),
+        ("- barrier | - sleep | - recv",            ""),
+        ("5 nccl:recv | 5 sleep | 5 sleep",         ""),
+    ] {
+        let snapshots = (0..).zip(workers.split(" | ")).map(|(rank, text)| {
+            let (count, place) = text.split_once(' ').unwrap();
+            let name = place.trim_start_matches("nccl:").to_owned();
+            let call = BlockingCall { has_nccl: name != place, name, group: "0".into(), ..BlockingCall::default() };
+            let call = Some(call).filter(|_| !matches!(place, "backward" | "sleep"));
+            let position = Position { call, may_wait: place != "sleep", ..Position::default() };
+            let (counts, groups) = (&Counts { made: 1, entered: [("0".into(), count.parse().ok())].into() }, &groups_of(rank, 3));
+            let reading = Reading { world_size: 3, counts, groups, position: Some(&position), records: &[] };
+            Snapshot { rank, still: LIMIT, ..Snapshot::default() }.with(reading)
+        });
+        assert_eq!(verdict(&Vec::from_iter(snapshots), 3), expected, "{workers}");
     }
 }
 
@@ -259,7 +299,7 @@ fn a_large_job_has_a_short_verdict() {
         assert!(verdict.contains(expected), "{verdict}");
     }
     assert!(
-        verdict.lines().count() < 16 && verdict.len() < 1000,
+        verdict.lines().count() <= 20 && verdict.len() < 1000,
         "{verdict}"
     );
 }

@@ -182,24 +182,35 @@ impl<'a> Ranks<'a> {
         let sure = || open().filter(|(_, call)| call.state == CallState::Open);
         let making = sure().find(|(_, call)| call.number == 0);
         let furthest =
-            || open().max_by_key(|(_, call)| (call.number, call.state == CallState::Open));
+            || open().max_by_key(|(_, call)| (call.state == CallState::Open, call.number));
         let (_, call) = making.or_else(furthest)?;
-        let is_waiting =
-            |(_, own): &(u32, &Call)| own.state == CallState::Open || own.number == call.number;
-        let waiters = Vec::from_iter(open().filter(is_waiting).map(|(rank, _)| rank));
-        let is_out = |rank: u32| self.get(rank).is_some_and(|seen| seen.state.is_out());
-        let reached = (entries.iter())
-            .filter(|(rank, progress)| progress.entered >= call.number && !is_out(*rank));
-        let mut present = HashSet::<u32>::from_iter(waiters.iter().copied());
-        let others = self.absent(group.members.iter().filter(|rank| !present.contains(rank)));
-        present.extend(reached.map(|(rank, _)| *rank));
-        let reason = match self.absent(group.members.iter().filter(|rank| !present.contains(rank)))
-        {
+        let has_reached = |(rank, progress): &&(u32, &Progress)| {
+            self.get(*rank).is_some_and(|seen| match making {
+                _ if seen.state.is_out() => false,
+                // A group in which it has worked on its own is an earlier one of that name.
+                Some(_) => progress.entered == 0 || seen.is_waiting(),
+                None => progress.entered >= call.number,
+            })
+        };
+        let reached =
+            HashSet::<u32>::from_iter(entries.iter().filter(has_reached).map(|(rank, _)| *rank));
+        let waiting = HashSet::<u32>::from_iter(open().map(|(rank, _)| rank));
+        let elsewhere = || group.members.iter().filter(|rank| !waiting.contains(rank));
+        let unsure =
+            open().filter(|(rank, own)| own.state == CallState::Unsure && !reached.contains(rank));
+        let reason = match self.absent(elsewhere().filter(|rank| !reached.contains(rank))) {
             Some(behind) => behind,
             None if call.state == CallState::Unsure => return None,
             None if making.is_some() => Reason::Unfinished,
-            None => others.unwrap_or_else(|| compare(sure())),
+            None => (self.absent(elsewhere()))
+                .or_else(|| self.absent(unsure.map(|(rank, _)| rank)))
+                .unwrap_or_else(|| compare(sure())),
         };
+        let is_absent = |rank: &u32| matches!(&reason, Reason::Absent(ranks) if ranks.binary_search(rank).is_ok());
+        let waiters = open()
+            .map(|(rank, _)| rank)
+            .filter(|rank| !is_absent(rank))
+            .collect();
         Some(Wait {
             waiters,
             subject: Subject::Collective(group, call),
