@@ -76,7 +76,7 @@ def main() -> None:
     # PyTorch's client makes a reverse DNS query for each connection.
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
     print(
-        "\n| A small all-reduce | Unwatched | Watched | Slowdown | Standard error | The probe's CPU |"
+        "\n| A small all-reduce | Unwatched | Watched | Slowdown | Standard error | Probe's CPU |"
     )
     print("|---|--:|--:|--:|--:|--:|")
     for size, name in [(1, "One worker"), (2, "Two workers")]:

@@ -53,6 +53,10 @@ def forbid_ptrace():
     ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE
 
 
+def gate():
+    pause("gate")
+
+
 def checkpoint():
     if RANK == 1:
         pause("checkpoint")
@@ -201,7 +205,12 @@ def slow():
     steps("slow", lambda: 0.04 if RANK == 1 else 0.03)
 
 
-faults = sys.argv[1 + int(os.environ["RANKSTORE_ATTEMPT"])].split(",")
+attempt = int(os.environ["RANKSTORE_ATTEMPT"])
+faults = sys.argv[1 + attempt].split(",")
+# A rank that is slow to import would be a stall.
+(FOLDER / f"imported.{attempt}.{RANK}").touch()
+for rank in range(3):
+    pause(f"imported.{attempt}.{rank}")
 for fault in faults:
     if fault != "before_init" and not dist.is_initialized():
         dist.init_process_group(os.environ.get("BACKEND", "gloo") or None)

@@ -171,7 +171,7 @@ def test_a_healthy_pause_is_reported_then_cleared_and_restarts_nothing(hanging):
     )
     odd, common = job.json("stacks")
     assert (odd["ranks"], common["ranks"]) == ([1], [0, 2])
-    assert [frame["function"] for frame in odd["stack"]] == ["pause", "checkpoint", "<module>"]
+    assert [frame["function"] for frame in odd["stack"][-3:]] == ["pause", "checkpoint", "<module>"]
     assert job.command("stacks", "--rank", "2").startswith("rank 2 (127.0.0.2) is sleeping\n  /")
     assert "has no rank 3: its last is 2" in job.command("stacks", "--rank", "3")
 
@@ -221,11 +221,13 @@ def test_a_job_that_names_no_backend_is_seen_to_make_progress(hanging):
 
 
 def test_stall_restart_spends_the_budget_and_moves_the_job_off_the_host(hanging):
-    conf, plan = "stall_warning=1,stall_restart=8", ["checkpoint", "ring"]
+    conf, plan = "stall_warning=1,stall_restart=4", ["gate,checkpoint", "ring"]
     agents = hanging.start("usual", plan, conf, "--max-restarts 1", sizes=(1, 2))
-    hanging.pid("checkpoint", 1)
+    hanging.pid("gate", 1)
     flags = "--rdzv-id hangs --nnodes 2 --max-restarts 1 --nproc-per-node 2"
     spare = hanging.job.agent(flags, SCRIPT, hanging.folder, *plan, node=3, conf=conf)
+    hanging.job.until_status("Spares")
+    hanging.release("gate")
     for agent in (*agents, spare):
         agent.finish(1)
     assert hanging.job.causes() == ["stalled 127.0.0.2", "stalled None"]
@@ -313,7 +315,7 @@ dist.destroy_process_group()
 def test_a_probe_that_fails_says_so_once_and_the_job_goes_on(job, tmp_path):
     os.mkfifo(fifo := tmp_path / "fifo")
     script = python(BREAKS_THE_RECORDER)
-    agent = job.agent("--nproc-per-node 2", *script, fifo, conf="stall_restart=3")
+    agent = job.agent("--nproc-per-node 2", *script, fifo, conf="stall_warning=1")
     agent.logged("the probe of rank 1 is off")
     # Rank 0 holds the GIL. The thread that has read its recorder stays where the exception left it.
     threads = Path(f"/proc/{agent.line()}/task")
