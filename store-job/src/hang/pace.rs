@@ -49,7 +49,7 @@ pub struct SlowRank {
     pub seconds_per_call: f32,
 }
 
-/// When a call began, and the time that it adds to the waiting of those before it.
+/// When a call ended, and the time that it adds to the waiting of those before it.
 type Step = (Duration, Duration);
 
 fn span(steps: &[Step]) -> Option<Span> {
@@ -62,7 +62,8 @@ fn span(steps: &[Step]) -> Option<Span> {
     let whole = steps.last()?.0.saturating_sub(steps[0].0);
     let waiting = std::array::from_fn(|window| {
         let (start, end) = (window * length, (window + 1) * length);
-        let waited: Duration = steps[start..end].iter().map(|(_, waited)| *waited).sum();
+        // A window runs from one call's end to another's, so the first call's wait lies before it.
+        let waited: Duration = steps[start + 1..=end].iter().map(|step| step.1).sum();
         let elapsed = steps[end].0.saturating_sub(steps[start].0);
         waited.div_duration_f32(elapsed.max(waited).max(Duration::from_nanos(1)))
     });
@@ -98,13 +99,6 @@ impl Pace {
             });
         let mut steps = Vec::from_iter(steps);
         steps.sort_unstable();
-        // A window runs from one end to another, so each wait belongs to the gap before it.
-        let steps = Vec::from_iter((0..steps.len()).map(|at| {
-            (
-                steps[at].0,
-                steps.get(at + 1).map_or(Duration::ZERO, |next| next.1),
-            )
-        }));
         let used = uses.into_iter().filter(|(_, calls)| *calls >= WINDOWS);
         let groups = used.filter_map(|(group, _)| reading.ranks_of(records, group));
         let recent = &steps[steps.len().saturating_sub(RECENT_CALLS + 1)..];
