@@ -1,7 +1,7 @@
 """Times a loop of small all-reduces, while the agent asks the probes and while it is stopped.
 
 Two launches differ by several percent by chance, so the same workers run in both cases. A probe
-that is not asked does nothing.
+that is not asked does nothing. A launch with `probe=0` tells what the rest of the agent costs.
 """
 
 import os
@@ -13,11 +13,16 @@ import tempfile
 import time
 from pathlib import Path
 
-PAIRS = 150
-# The agent counts once a second, and so once in each of its turns: twice as often as it would.
-TURN = 0.5
+PAIRS = 120
+# The agent counts once a second, and at once when it is woken. A shorter turn would ask too often.
+TURN = 1.0
+CASES = [("One worker", 1, 1), ("Two workers", 2, 1), ("Two workers, `probe=0`", 2, 0)]
 WORKER = """
 import mmap, os, sys
+# Otherwise gloo's threads preempt each other, and any wake-up moves a call's time by some percent.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+cores = sorted(os.sched_getaffinity(0))
+os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 with open(sys.argv[1], "r+b") as file:
@@ -48,11 +53,11 @@ def seconds_in_the_probe(worker: int) -> float:
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads[1:4]) / 1e9
 
 
-def measure(size: int, counter: Path) -> tuple[list[tuple[float, float]], float]:
+def measure(size: int, probe: int, counter: Path) -> tuple[list[tuple[float, float]], float]:
     """Pairs of the seconds for a call without the agent and with it, and the probe's CPU share."""
     counter.write_bytes(bytes(16))
     flags = "--rdzv-backend rankstore --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 "
-    flags += f"--nproc-per-node {size} --no-python"
+    flags += f"--rdzv-conf probe={probe} --nproc-per-node {size} --no-python"
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
     command += [sys.executable, "-c", WORKER, str(counter)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as agent:
@@ -75,18 +80,16 @@ def measure(size: int, counter: Path) -> tuple[list[tuple[float, float]], float]
 def main() -> None:
     # PyTorch's client makes a reverse DNS query for each connection.
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", RES_OPTIONS="attempts:0")
-    print(
-        "\n| A small all-reduce | Unwatched | Watched | Slowdown | Standard error | Probe's CPU |"
-    )
+    print("\n| An all-reduce | Agent stopped | Running | Slowdown | Standard error | Probe's CPU |")
     print("|---|--:|--:|--:|--:|--:|")
-    for size, name in [(1, "One worker"), (2, "Two workers")]:
+    for name, size, probe in CASES:
         with tempfile.TemporaryDirectory() as folder:
-            times, share = measure(size, Path(folder, "calls"))
+            times, share = measure(size, probe, Path(folder, "calls"))
         plain, watched = (1e6 * statistics.mean(side) for side in zip(*times, strict=True))
         error = 1e8 * statistics.stdev(one - other for one, other in times) / PAIRS**0.5 / plain
         slowdown = 100 * (watched / plain - 1)
-        cells = f"{plain:.1f} µs | {watched:.1f} µs | {slowdown:+.1f}% | {error:.1f}% | {share:.2%}"
-        print(f"| {name} | {cells} |")
+        cells = f"{plain:.1f} µs | {watched:.1f} µs | {slowdown:+.1f}% | {error:.1f}%"
+        print(f"| {name} | {cells} | {f'{share:.2%}' if probe else ''} |")
 
 
 if __name__ == "__main__":
