@@ -275,7 +275,7 @@ subprocess.run([sys.executable, "-c", says])
 def test_the_probe_runs_only_in_the_worker_itself(job, url_of):
     job.url = url_of("tcp")
     direct = job.agent("--rdzv-id 1", *python(SAYS_WHAT_IT_HAS), PYTHONUNBUFFERED=1)
-    assert direct.finish() == ["2 threads", "False False 1", "1 threads"]
+    assert direct.finish() == ["4 threads", "False False 1", "1 threads"]
     wrapped = [*shell('"$0" -uc "$1"; true'), sys.executable, SAYS_WHAT_IT_HAS]
     assert job.agent("--rdzv-id 2", *wrapped).finish() == [
         "1 threads",

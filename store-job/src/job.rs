@@ -138,14 +138,17 @@ impl Job {
             self.keeping.spawn(self.journal.clone().keep());
         }
         if !std::mem::replace(&mut self.is_waiting, true) {
-            self.watching.abort_all();
             if let Some(attempt) = self.attempt.clone() {
                 tokio::spawn(attempt.say(&[Count::Stopped]));
             }
             let (monitor, dial) = (self.monitor.clone(), Arc::clone(&self.dial));
             (self.promising).spawn(attend_as_outsider(monitor, dial, self.promise.clone()));
         }
+        self.watching.shutdown().await;
         let joined = self.member.join().await;
+        if joined.is_ok() {
+            self.voice = Voice::new(self.member.speaker(), self.statement.clone());
+        }
         // The cause is logged before whatever follows from it.
         self.journal.catch_up();
         joined
@@ -162,8 +165,6 @@ impl Job {
     ) -> Result<Arc<Attempt>> {
         self.promising.shutdown().await;
         (self.is_waiting, self.attempt) = (false, None);
-        self.watching.shutdown().await;
-        self.voice = Voice::new(self.member.speaker(), self.statement.clone());
         let stall_limits = self.stall_limits;
         let offer = offer.map(|offer| Offer {
             stall_limits,
