@@ -299,7 +299,7 @@ fn a_large_job_has_a_short_verdict() {
         assert!(verdict.contains(expected), "{verdict}");
     }
     assert!(
-        verdict.lines().count() <= 20 && verdict.len() < 1000,
+        verdict.lines().count() <= 16 && verdict.len() < 1000,
         "{verdict}"
     );
 }
