@@ -148,10 +148,8 @@ def _call(frame: FrameType) -> dict[str, object] | None:
     given = _world().default_pg if known["group"] is None else known["group"]
     for group, (found, ranks) in _groups().items():
         if found is given:
-            peer, has_nccl = (
-                _peer(name, known, ranks),
-                any("nccl" in one for one in _devices(found)),
-            )
+            peer = _peer(name, known, ranks)
+            has_nccl = any("nccl" in backend for backend in _devices(found))
             return {"name": name, "group": group, "peer": peer, "has_nccl": has_nccl}
     return None
 

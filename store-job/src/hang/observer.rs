@@ -237,44 +237,42 @@ impl Observer {
             missing: Some("reading its memory takes too long".into()),
             ..Place::default()
         });
-        let unread = place.missing.take_if(|_| place.stack.is_empty());
-        let is_loading = (place.stack.iter()).any(|frame| frame.function.ends_with("_next_data"));
-        let position = if unread.is_some() || is_loading {
-            self.position().await
-        } else {
-            None
+        let place = match place.missing.take_if(|_| place.stack.is_empty()) {
+            Some(why) => self.place_by_the_probe(place, &why).await,
+            None => self.awaited_loader_worker(&place).await.unwrap_or(place),
         };
-        match (unread, position) {
-            (None, position) => {
-                if let Some((number, pid)) = position.and_then(|position| position.loader_worker) {
-                    let busy = Deadline::after(TIME_TO_INSPECT)
-                        .run(self.workers.inspect_loader_worker(pid))
-                        .await;
-                    place = busy.flatten().map_or(place, |busy| Place {
-                        loader_worker: Some(number),
-                        ..busy
-                    });
-                }
-            }
-            (
-                Some(why),
-                Some(Position {
-                    stack,
-                    loader_worker,
-                    ..
-                }),
-            ) => {
-                place.stack = stack;
-                place.missing = loader_worker.map(|(number, _)| {
-                    format!("no stack of its DataLoader worker {number}: {why}")
-                });
-            }
-            (Some(why), None) if self.workers.has_probe(self.rank) => {
-                place.missing = Some(format!("no stack: {why}, and its probe does not answer"));
-            }
-            (Some(why), None) => place.missing = Some(format!("no stack: {why}")),
-        }
         place.bounded()
+    }
+
+    /// Fills in a `place` whose stack could not be read from outside, for the reason `why`.
+    async fn place_by_the_probe(&self, mut place: Place, why: &str) -> Place {
+        place.missing = match self.position().await {
+            Some(position) => {
+                place.stack = position.stack;
+                (position.loader_worker)
+                    .map(|(number, _)| format!("no stack of its DataLoader worker {number}: {why}"))
+            }
+            None if self.workers.has_probe(self.rank) => {
+                Some(format!("no stack: {why}, and its probe does not answer"))
+            }
+            None => Some(format!("no stack: {why}")),
+        };
+        place
+    }
+
+    /// Where the busy `DataLoader` worker is that a rank at `place` waits for.
+    async fn awaited_loader_worker(&self, place: &Place) -> Option<Place> {
+        if !(place.stack.iter()).any(|frame| frame.function.ends_with("_next_data")) {
+            return None;
+        }
+        let (number, pid) = self.position().await?.loader_worker?;
+        let busy = Deadline::after(TIME_TO_INSPECT)
+            .run(self.workers.inspect_loader_worker(pid))
+            .await??;
+        Some(Place {
+            loader_worker: Some(number),
+            ..busy
+        })
     }
 
     pub(crate) async fn sites(&self, recorder: &str, group: &str) -> Option<Sites> {

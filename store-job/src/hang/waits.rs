@@ -29,6 +29,15 @@ pub(crate) enum Reason<'a> {
     Unfinished,
 }
 
+impl Reason<'_> {
+    fn absent(&self) -> &[u32] {
+        match self {
+            Self::Absent(ranks) => ranks,
+            _ => &[],
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Wait<'a> {
     pub(crate) waiters: Vec<u32>,
@@ -38,14 +47,15 @@ pub(crate) struct Wait<'a> {
 
 impl Wait<'_> {
     pub(crate) fn absent(&self) -> &[u32] {
-        match &self.reason {
-            Reason::Absent(ranks) => ranks,
-            _ => &[],
-        }
+        self.reason.absent()
     }
 }
 
 type Entries<'a> = [(u32, &'a Progress)];
+
+fn open_calls<'a>(entries: &Entries<'a>) -> impl Iterator<Item = (u32, &'a Call)> {
+    (entries.iter()).filter_map(|(rank, progress)| Some((*rank, progress.open()?)))
+}
 
 /// Each different call among these, with who made it.
 fn compare<'a>(calls: impl Iterator<Item = (u32, &'a Call)>) -> Reason<'a> {
@@ -144,11 +154,7 @@ impl<'a> Ranks<'a> {
 
     /// Those in later calls of the group wait for the first that is open.
     fn recorded_wait(&self, group: &'a Group, entries: &Entries<'a>) -> Option<Wait<'a>> {
-        let open = || {
-            entries
-                .iter()
-                .filter_map(|(rank, progress)| Some((*rank, progress.open()?)))
-        };
+        let open = || open_calls(entries);
         let (_, first) = open().min_by_key(|(_, call)| call.number)?;
         let entered = entries
             .iter()
@@ -174,11 +180,7 @@ impl<'a> Ranks<'a> {
 
     /// Without a recorder, the stacks say who is in a call. The counts may differ by sends and receives.
     fn counted_wait(&self, group: &'a Group, entries: &Entries<'a>) -> Option<Wait<'a>> {
-        let open = || {
-            entries
-                .iter()
-                .filter_map(|(rank, progress)| Some((*rank, progress.open()?)))
-        };
+        let open = || open_calls(entries);
         let sure = || open().filter(|(_, call)| call.state == CallState::Open);
         let making = sure().find(|(_, call)| call.number == 0);
         let furthest =
@@ -206,10 +208,9 @@ impl<'a> Ranks<'a> {
                 .or_else(|| self.absent(unsure.map(|(rank, _)| rank)))
                 .unwrap_or_else(|| compare(sure())),
         };
-        let is_absent = |rank: &u32| matches!(&reason, Reason::Absent(ranks) if ranks.binary_search(rank).is_ok());
         let waiters = open()
             .map(|(rank, _)| rank)
-            .filter(|rank| !is_absent(rank))
+            .filter(|rank| reason.absent().binary_search(rank).is_err())
             .collect();
         Some(Wait {
             waiters,
