@@ -103,6 +103,9 @@ pub(super) struct Silence {
     pub(super) members: u32,
     /// What the cause would be, if it ended the generation.
     pub(super) cause: String,
+    /// Whether all were found dead, without a wait for the `ttl`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_sudden: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -124,6 +127,9 @@ pub struct Loss {
     pub label: Option<String>,
     /// Whether the first fell silent. If not, it left.
     pub is_silent: bool,
+    /// Whether it was found dead, without a wait for the `ttl`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_sudden: bool,
     /// What became of them all, for people to read.
     pub text: String,
 }
@@ -261,13 +267,17 @@ impl Agreement {
     pub(super) fn stage(&self) -> Stage<'_> {
         let ending = self.ending_of(self.number());
         let loss = ending.and_then(|ending| ending.loss.as_ref());
-        let is_any_silent = self.silence.is_some() || loss.is_some_and(|loss| loss.is_silent);
+        let is_sudden = (self.silence.as_ref().map(|silence| silence.is_sudden)).or(loss
+            .filter(|loss| loss.is_silent)
+            .map(|loss| loss.is_sudden));
+        let waited =
+            |is_sudden| Duration::from_millis(if is_sudden { 0 } else { self.terms.ttl_ms });
         Stage {
             run: self.run,
             generation: self.number(),
             size: self.formed.as_ref().map_or(0, |formed| formed.size),
             ending: ending.map(|ending| &*ending.cause),
-            silence: is_any_silent.then(|| Duration::from_millis(self.terms.ttl_ms)),
+            silence: is_sudden.map(waited),
             loss,
             outcome: self.outcome.as_ref(),
         }

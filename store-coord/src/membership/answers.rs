@@ -24,6 +24,8 @@ pub(super) enum Message {
     /// The member has done its work, with this statement.
     Finished(Value),
     Withdrawn,
+    /// Another member writes this in its name, having found that its process has ended.
+    Died,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -44,7 +46,7 @@ impl Message {
     pub(super) fn answer(&self) -> Option<&Answer> {
         match self {
             Self::Join(answer) => Some(answer),
-            Self::Stopping(_) | Self::Finished(_) | Self::Withdrawn => None,
+            Self::Stopping(_) | Self::Finished(_) | Self::Withdrawn | Self::Died => None,
         }
     }
 
@@ -53,7 +55,7 @@ impl Message {
             Self::Join(Answer { statement, .. })
             | Self::Stopping(statement)
             | Self::Finished(statement) => Some(statement),
-            Self::Withdrawn => None,
+            Self::Withdrawn | Self::Died => None,
         }
     }
 }
@@ -69,6 +71,8 @@ pub(super) struct Answers {
     prefix: String,
     log: Log,
     by_member: HashMap<String, Latest>,
+    /// The number of the latest entry that says so of a member. Its own last message still counts beside that.
+    deaths: HashMap<String, u64>,
 }
 
 struct Latest {
@@ -83,7 +87,7 @@ impl Answers {
         Self {
             log: log_at(&prefix),
             prefix,
-            by_member: HashMap::new(),
+            ..Self::default()
         }
     }
 
@@ -126,6 +130,11 @@ impl Answers {
 
     pub(super) fn insert(&mut self, number: u64, Entry { member, message }: Entry) {
         self.log.fill(number);
+        if message == Message::Died {
+            let latest = self.deaths.entry(member).or_default();
+            *latest = number.max(*latest);
+            return;
+        }
         let latest = match self.by_member.remove(&member) {
             Some(known) if known.number > number => known,
             known => Latest {
@@ -147,6 +156,12 @@ impl Answers {
 
     pub(super) fn last_of(&self, member: &str) -> Option<&Message> {
         self.by_member.get(member).map(|latest| &latest.message)
+    }
+
+    /// Whether another member has found this one dead, and it has said nothing since.
+    pub(super) fn has_died(&self, member: &str) -> bool {
+        let spoke = self.by_member.get(member).map(|latest| &latest.number);
+        self.deaths.get(member) > spoke
     }
 
     /// The members whose last message is an answer, to whichever round, in no order.

@@ -13,7 +13,8 @@
 //!
 //! **Signs of life.** Each member holds a lease, or keeps changing a key. A member is *silent* for an observer
 //! that has missed its signs for a `ttl`, during which the observer's own reads and signs got through. So an
-//! outage of the store is no death.
+//! outage of the store is no death. A member whose application knows that another's process has ended writes that
+//! into the log, and the other then counts as silent at once.
 //!
 //! **The watcher.** One member is [elected](crate::parts::Election) to read all answers and all signs. The others
 //! read only the record and the watcher's signs, so the cost grows with the members and not with their square.

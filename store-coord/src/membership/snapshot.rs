@@ -202,6 +202,7 @@ impl Snapshot {
         if !members.is_empty() {
             let signs = members.iter().zip(are_alive(&liveness, &members).await?);
             alive.extend(signs.filter_map(|(member, is_alive)| is_alive.then_some(*member)));
+            alive.retain(|member| !answers.has_died(member));
         }
 
         let seated = HashSet::<_>::from_iter(seats.iter().flatten().map(|seat| &*seat.member));

@@ -56,6 +56,11 @@ impl Speaker {
         (self.mailbox.wishes).send_modify(|wishes| wishes.statement = statement);
     }
 
+    /// Tells the others that the process of the member `id` has ended, so that they do not wait for its `ttl`.
+    pub fn report_death(&self, id: &str) {
+        (self.mailbox.wishes).send_modify(|wishes| wishes.dead.push(id.to_owned()));
+    }
+
     /// As [`Generation::abort`], without waiting. The policy gets the statement at once.
     pub fn abort(&self, reason: &str) {
         (self.mailbox.wishes)

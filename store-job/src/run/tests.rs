@@ -70,6 +70,7 @@ fn decided(max_restarts: u32, passes: &str) -> (Run, String) {
         let loss = word("silent").or(word("left")).map(|host| Loss {
             label: Some(host.into()),
             is_silent: has("silent"),
+            is_sudden: false,
             text: format!("{host} is gone"),
         });
         let statement = |(rank, (label, says))| supervised::Statement {

@@ -89,6 +89,8 @@ enum Condition {
     Alive,
     Finished,
     Silent,
+    /// Another member has found it dead.
+    Dead,
     Withdrawn,
     /// It has answered a round since.
     Joining,
@@ -186,6 +188,10 @@ struct Prospect {
 }
 
 impl Facts<'_> {
+    fn is_gone(&self, member: &str) -> bool {
+        (self.is_silent)(member) || self.answers.has_died(member)
+    }
+
     fn tally<'a>(
         &'a self,
         next: &'a Agreement,
@@ -248,9 +254,10 @@ impl Facts<'_> {
             Some(seat) => match self.answers.last_of(&seat.member) {
                 Some(Message::Finished(_)) => Condition::Finished,
                 Some(Message::Withdrawn) => Condition::Withdrawn,
-                _ if (self.is_silent)(&seat.member) => Condition::Silent,
+                _ if self.answers.has_died(&seat.member) => Condition::Dead,
+                _ if self.is_gone(&seat.member) => Condition::Silent,
                 Some(Message::Join(_)) => Condition::Joining,
-                Some(Message::Stopping(_)) | None => Condition::Alive,
+                Some(Message::Stopping(_) | Message::Died) | None => Condition::Alive,
             },
         };
         (0..).zip(self.seats).map(condition).collect()
@@ -270,7 +277,7 @@ impl Facts<'_> {
 
     fn candidates(&self, survivors: &HashMap<&str, u32>) -> Vec<Candidate<'_>> {
         let answers = self.answers.to_round(&self.agreement.round).into_iter();
-        let answers = answers.filter(|(member, _)| !(self.is_silent)(member));
+        let answers = answers.filter(|(member, _)| !self.is_gone(member));
         let candidates = answers.map(|(member, answer)| Candidate {
             member,
             label: &answer.label,
@@ -337,7 +344,7 @@ impl Facts<'_> {
             !matches!(
                 self.answers.last_of(member),
                 Some(Message::Finished(_) | Message::Withdrawn)
-            )
+            ) && !self.answers.has_died(member)
         });
         let all = candidates
             .iter()
@@ -358,7 +365,7 @@ impl Facts<'_> {
         };
         let others = self.answers.joining().map(|(member, _)| member);
         let others =
-            others.filter(|member| !survivors.contains_key(member) && !(self.is_silent)(member));
+            others.filter(|member| !survivors.contains_key(member) && !self.is_gone(member));
         Unanswered {
             survivors: survivors
                 .keys()
@@ -372,9 +379,7 @@ impl Facts<'_> {
     fn note_departed(&self, conditions: &[Condition], next: &mut Agreement) {
         for ((rank, seat), condition) in (0..).zip(self.seats).zip(conditions) {
             if *condition == Condition::Finished
-                && seat
-                    .as_ref()
-                    .is_some_and(|seat| (self.is_silent)(&seat.member))
+                && seat.as_ref().is_some_and(|seat| self.is_gone(&seat.member))
                 && next.departed.0.len() < MOST_DEPARTED_RANGES
             {
                 next.departed.0.insert(rank..rank + 1);
@@ -388,39 +393,56 @@ impl Facts<'_> {
         are_enough: impl Fn() -> bool,
         next: &mut Agreement,
     ) {
-        let [silent, withdrawn, joining] =
-            [Condition::Silent, Condition::Withdrawn, Condition::Joining].map(|wanted| {
-                let seats = (0..).zip(self.seats).zip(conditions);
-                let seats = seats.filter(|((rank, _), condition)| {
-                    **condition == wanted && !next.has_lost(*rank)
-                });
-                Vec::from_iter(seats.map(|((rank, seat), _)| {
-                    (rank, seat.as_ref().map_or("unknown", |seat| &seat.label))
-                }))
-            });
+        use Condition::{Dead, Joining, Silent, Withdrawn};
+        let [silent, dead, withdrawn, joining] = [Silent, Dead, Withdrawn, Joining].map(|wanted| {
+            let seats = (0..).zip(self.seats).zip(conditions);
+            let seats = seats
+                .filter(|((rank, _), condition)| **condition == wanted && !next.has_lost(*rank));
+            Vec::from_iter(seats.map(|((rank, seat), _)| {
+                (rank, seat.as_ref().map_or("unknown", |seat| &seat.label))
+            }))
+        });
         let (noun, ttl) = (self.settings.policy.nouns().member, self.settings.ttl);
-        let have = if silent.len() == 1 { "has" } else { "have" };
-        let silence = format!("{} {have} been silent for {ttl:?}", named(noun, &silent));
-        let runs_on = !silent.is_empty()
+        let have = |lost: &[(u32, &str)], what: &str| {
+            let verb = if lost.len() == 1 { "has" } else { "have" };
+            format!("{} {verb} {what}", named(noun, lost))
+        };
+        let losses = [
+            (
+                Silent,
+                &silent,
+                have(&silent, &format!("been silent for {ttl:?}")),
+            ),
+            (Dead, &dead, have(&dead, "died")),
+            (
+                Withdrawn,
+                &withdrawn,
+                format!("{} left", named(noun, &withdrawn)),
+            ),
+        ];
+        let losses = losses.into_iter().filter(|(_, lost, _)| !lost.is_empty());
+        let unheard = silent.len() + dead.len();
+        let runs_on = unheard > 0
             && next.running().is_some()
             && withdrawn.is_empty()
             && joining.is_empty()
             && !self.settings.policy.ends_on_silence(are_enough());
         next.silence = runs_on.then(|| Silence {
-            members: silent.len() as u32,
-            cause: silence.clone(),
+            members: unheard as u32,
+            cause: Vec::from_iter(losses.clone().map(|(.., text)| text)).join("; "),
+            is_sudden: silent.is_empty(),
         });
-        let left = format!("{} left", named(noun, &withdrawn));
-        for (lost, text, is_silent) in [(silent, silence, true), (withdrawn, left, false)] {
-            if let Some((first, _)) = lost.first().filter(|_| !runs_on) {
-                let seat = self.seats.get(*first as usize).and_then(Option::as_ref);
-                let loss = Loss {
-                    label: seat.map(|seat| seat.label.clone()),
-                    is_silent,
-                    text,
-                };
-                next.lose(loss, lost.iter().map(|(rank, _)| *rank), self.fresh);
-            }
+        for (condition, lost, text) in losses.filter(|_| !runs_on) {
+            let seat = lost
+                .first()
+                .and_then(|(rank, _)| self.seats.get(*rank as usize)?.as_ref());
+            let loss = Loss {
+                label: seat.map(|seat| seat.label.clone()),
+                is_silent: condition != Withdrawn,
+                is_sudden: condition == Dead,
+                text,
+            };
+            next.lose(loss, lost.iter().map(|(rank, _)| *rank), self.fresh);
         }
         if !joining.is_empty() {
             next.end(

@@ -22,6 +22,8 @@ pub(in crate::membership) struct Wishes {
     pub statement: serde_json::Value,
     /// The member is about to go, for this reason. Its generation ends now, and the next waits until it has gone.
     pub notice: Option<String>,
+    /// The ids of all other members that it has found dead so far.
+    pub dead: Vec<String>,
     /// The member is done, but goes on watching.
     pub has_finished: bool,
     pub departure: Option<Departure>,

@@ -60,6 +60,8 @@ pub(super) struct Machine {
     examined: String,
     /// This member's latest entry in the log, with its key.
     own_entry: Option<(String, Entry)>,
+    /// How many of those whom the application has found dead are in a log.
+    deaths_told: usize,
     observer: Observer,
     watcher: Option<Watcher>,
     queued: VecDeque<(Request, Step)>,
@@ -101,6 +103,7 @@ impl Machine {
             own_seat: None,
             examined: String::new(),
             own_entry: None,
+            deaths_told: 0,
             observer: Observer::default(),
             watcher: None,
             queued: VecDeque::new(),
@@ -300,6 +303,10 @@ impl Machine {
                     Request::Set(vec![(key.clone(), to_json(&entry))]),
                     Step::Entry(key, entry),
                 );
+            }
+            Step::Entry(_, entry) if entry.message == Message::Died => {
+                self.deaths_told += 1;
+                self.answer(now);
             }
             Step::Entry(key, entry) => {
                 self.own_entry = Some((key, entry));
@@ -566,6 +573,10 @@ impl Machine {
     }
 
     fn answer(&mut self, now: Instant) {
+        if let Some(member) = self.wishes.dead.get(self.deaths_told).cloned() {
+            let message = Message::Died;
+            return self.append(Entry { member, message });
+        }
         if self.wishes.has_finished {
             return self.say_finished();
         }
@@ -638,8 +649,8 @@ impl Machine {
     }
 
     fn stand_if_open(&mut self, now: Instant) {
-        if Election::of(self.record.watcher.as_deref(), &self.id, &self.observer) != Election::Open
-        {
+        let watcher = (self.record.watcher.as_ref()).filter(|id| !self.wishes.dead.contains(id));
+        if Election::of(watcher.map(String::as_str), &self.id, &self.observer) != Election::Open {
             return self.rest(None, now);
         }
         let mut next = (*self.record).clone();
@@ -707,11 +718,8 @@ impl Machine {
             self.clean_up(Request::Forget(Vec::from_iter(before.watcher.clone())));
         }
         if has_begun_round && after.number() > before.number() {
-            let mut dead = self
-                .watcher
-                .as_ref()
-                .map_or_else(Vec::new, Watcher::members);
-            dead.retain(|member| self.observer.is_silent(member));
+            let dead =
+                (self.watcher.as_ref()).map_or_else(Vec::new, |own| own.gone(&self.observer));
             self.events.push(Event::Formed {
                 before: before.into(),
                 dead,
@@ -897,6 +905,7 @@ impl Machine {
         Loss {
             label: Some(self.settings.label.clone()),
             is_silent: false,
+            is_sudden: false,
             text,
         }
     }

@@ -153,13 +153,20 @@ impl Watcher {
     }
 
     /// All members that are seated or want to be.
-    pub(super) fn members(&self) -> Vec<String> {
+    fn members(&self) -> Vec<String> {
         let seated = self.seats.iter().flatten().map(|seat| &*seat.member);
         let joining = self.answers.joining().map(|(member, _)| member);
         let mut members = Vec::from_iter(seated.chain(joining));
         members.sort_unstable();
         members.dedup();
         members.into_iter().map(str::to_owned).collect()
+    }
+
+    /// Those of them who are silent, or were found dead.
+    pub(super) fn gone(&self, observer: &Observer) -> Vec<String> {
+        let mut members = self.members();
+        members.retain(|member| observer.is_silent(member) || self.answers.has_died(member));
+        members
     }
 
     /// The keys whose coming would be news.

@@ -16,6 +16,7 @@ use crate::membership::answers::{Answer, Entry};
 /// | `lost=1` | It has ended, and lost this rank. |
 /// | `join=a,b`, `old=a` | These have answered this round, or an earlier one. |
 /// | `finished=a`, `withdrawn=a`, `silent=a` | These have said so, or give no sign of life. |
+/// | `died=a` | Another member has said so of these: after `old`, and before `join`. |
 /// | `restored` | The store lost writes at 0 s. |
 /// | `at=0.3` | The time, in seconds. |
 ///
@@ -60,6 +61,11 @@ fn decided(situation: &str) -> String {
     let messages = (list("old")
         .into_iter()
         .map(|member| (member, join("old", member))))
+    .chain(
+        list("died")
+            .into_iter()
+            .map(|member| (member, Message::Died)),
+    )
     .chain(
         list("join")
             .into_iter()
@@ -154,6 +160,10 @@ fn a_generation_ends_with_the_names_of_those_it_has_lost() {
         ("seats=a,?,c at=6",                 "Ended: rank 1 (unknown) has been silent for 3s"),
         ("seats=a,b,c silent=b",             "Ended: rank 1 (b) has been silent for 3s"),
         ("seats=a,b,c silent=b,c",           "Ended: rank 1 (b) and rank 2 (c) have been silent for 3s"),
+        ("seats=a,b,c died=b",               "Ended: rank 1 (b) has died"),
+        ("seats=a,b,c died=b silent=b,c",    "Ended: rank 2 (c) has been silent for 3s; rank 1 (b) has died"),
+        ("seats=a,b,c died=b finished=b",    "Running, and 0 wait"),
+        ("seats=a,b,c died=stranger",        "Running, and 0 wait"),
         ("seats=a,b,c withdrawn=c silent=c", "Ended: rank 2 (c) left"),
         ("seats=a,b,c join=b",               "Ended: rank 1 (b) joined again"),
         ("seats=a,b finished=a,b",           "Ended: all its members have left"),
@@ -170,6 +180,8 @@ fn the_next_generation_waits_for_the_living_and_keeps_their_ranks() {
         ("seats=a,b,c ended join=a,b,d at=90",             "Formed 2: a b d"),
         ("seats=a,b,c lost=1 silent=b join=d,c,a",         "Fence until 250ms"),
         ("seats=a,b,c lost=1 silent=b join=d,c,a at=0.25", "Formed 2: a d c"),
+        ("seats=a,b,c lost=1 old=b died=b join=c,a at=1",  "Formed 2: a c"),
+        ("seats=a,b,c lost=1 died=b join=a,b,c",           "Formed 2: a b c"),
         ("seats=a,b,c lost=0 silent=a join=c,b at=0.25",   "Formed 2: b c"),
         ("seats=a,b,c lost=1,2 silent=b,c join=a at=100",  "TooFew, and 1 wait"),
     ]);
