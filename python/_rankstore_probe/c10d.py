@@ -11,6 +11,14 @@ from typing import Any
 _C10D = "torch.distributed.distributed_c10d"
 # A worker whose innermost frame is in one of these is taken to wait in a collective.
 _WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+_IDLE = (
+    "threading",
+    "queue",
+    "selectors",
+    "concurrent.futures.thread",
+    "multiprocessing.connection",
+    "multiprocessing.pool",
+)
 _MOST_FRAMES = 48
 # The recorder of the NCCL backend that is the only one before 2.16.
 _LEGACY = "nccl-legacy"
@@ -173,7 +181,13 @@ def _loader_worker(frames: list[FrameType]) -> tuple[int, int] | None:
     return None
 
 
-def position(innermost: FrameType | None) -> dict[str, object]:
+def _is_idle(innermost: FrameType) -> bool:
+    """Of a thread: whether it waits for work, for another thread, or in a collective."""
+    return _module_of(innermost) in _IDLE or is_waiting_module(innermost)
+
+
+def position(innermost: FrameType | None, others: list[FrameType]) -> dict[str, object]:
+    """It is given the innermost frames of the main thread, and of the script's other ones."""
     if innermost is None:
         return {}
     stack = list(traceback.walk_stack(innermost))
@@ -184,5 +198,6 @@ def position(innermost: FrameType | None) -> dict[str, object]:
         "call": _making(frames) or _call(innermost),
         "may_wait": calls_wait or is_waiting_module(innermost),
         "calls_wait": calls_wait,
+        "has_busy_thread": not all(map(_is_idle, others)),
         "loader_worker": _loader_worker(frames),
     }

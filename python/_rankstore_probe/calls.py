@@ -23,7 +23,7 @@ class Calls:
         self._answers: dict[str, Callable[..., object]] = {
             "counts": c10d.counts,
             "groups": c10d.groups,
-            "position": lambda: c10d.position(self._python.main_frame()),
+            "position": lambda: c10d.position(*self._python.frames()),
             "records": c10d.records,
             "sites": c10d.sites,
         }

@@ -48,16 +48,20 @@ class Channel:
             return os.fstat(self.socket.fileno()).st_ino == self._inode
         return False
 
-    def main_frame(self) -> FrameType | None:
-        """There is none just before the script begins, and just after it has ended."""
+    def frames(self) -> tuple[FrameType | None, list[FrameType]]:
+        """The main thread's frame, which it lacks before and after the script, and the others'."""
         # Python 3.11 can deadlock if it collects garbage while it lists the threads.
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames().get(self.main_thread)
+            frames = sys._current_frames()
         finally:
             if was_enabled:
                 gc.enable()
+        main = frames.pop(self.main_thread, None)
+        return main, [
+            frame for frame in frames.values() if frame.f_globals.get("__package__") != __package__
+        ]
 
     def shut_down(self, how: int = socket.SHUT_RDWR) -> None:
         with contextlib.suppress(OSError):

@@ -117,7 +117,7 @@ class Ends:
             uncaught = getattr(sys, "last_value", None)
             code, exceptions = self._exit if uncaught is None else (1, _chain(uncaught))
             return code, exceptions or logged, None
-        frame, handled = self._channel.main_frame(), self._handled()
+        frame, handled = self._channel.frames()[0], self._handled()
         if isinstance(handled, SystemExit):
             code, exceptions = _end_by_exit(handled.code, handled.__context__)
             return code, exceptions or logged, None

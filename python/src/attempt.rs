@@ -53,6 +53,10 @@ impl Attempt {
         self.attempt.should_restart()
     }
 
+    fn is_deadlocked(&self) -> bool {
+        self.attempt.is_deadlocked()
+    }
+
     fn is_superseded(&self) -> bool {
         self.attempt.is_superseded()
     }

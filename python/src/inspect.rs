@@ -68,6 +68,21 @@ fn descendants(pid: i32) -> Vec<i32> {
     found.split_off(1)
 }
 
+/// The bytes that the worker has written, plus its descendants' bytes and CPU time. Its own CPU time tells nothing,
+/// since a wait for a GPU spins. `None` means that one of their threads waits for a disk.
+pub(crate) fn activity(worker: i32) -> Option<u64> {
+    let family = descendants(worker).into_iter().chain([worker]);
+    let mut processes = family.filter_map(|pid| Process::new(pid).ok());
+    processes.try_fold(0u64, |sum, process| {
+        let mut threads = process.tasks().into_iter().flatten().flatten();
+        let is_blocked = threads.any(|thread| thread.stat().is_ok_and(|stat| stat.state == 'D'));
+        let written = process.io().map_or(0, |io| io.wchar);
+        let stat = process.stat().ok().filter(|stat| stat.pid != worker);
+        let ticks = stat.map_or(0, |stat| stat.utime + stat.stime);
+        (!is_blocked).then(|| sum.wrapping_add(written).wrapping_add(ticks))
+    })
+}
+
 /// The main thread's frames, the innermost first. A failure is in words.
 fn frames(pid: i32) -> Result<Vec<py_spy::Frame>, String> {
     let config = Config {

@@ -77,7 +77,7 @@ async fn within<T>(
 #[pymethods]
 impl Job {
     #[new]
-    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory, max_restarts, hosts_store, stall_warning, stall_restart))]
+    #[pyo3(signature = (store, membership, *, is_repeatable, node_rank, launch, grace, memory, max_restarts, hosts_store, has_guard, stall_warning, stall_restart))]
     #[allow(clippy::too_many_arguments)] // The arguments are Python's keywords.
     fn new(
         py: Python<'_>,
@@ -90,6 +90,7 @@ impl Job {
         memory: Timeout,
         max_restarts: Option<u32>,
         hosts_store: bool,
+        has_guard: bool,
         stall_warning: Timeout,
         stall_restart: Timeout,
     ) -> PyResult<Self> {
@@ -108,6 +109,7 @@ impl Job {
             memory: memory.0,
             max_restarts,
             hosts_store,
+            has_guard,
             stall_limits: StallLimits {
                 warning: finite(stall_warning),
                 restart: finite(stall_restart),

@@ -161,6 +161,10 @@ impl Workers for LocalWorkers {
             .map_or(ProcessState::Unknown, |pid| inspect::state_of_worker(*pid))
     }
 
+    async fn activity(&self, rank: u32) -> Option<u64> {
+        self.in_background(rank, inspect::activity).await?
+    }
+
     async fn inspect(&self, rank: u32) -> Place {
         let place = self.in_background(rank, inspect::place).await;
         place.unwrap_or_else(|| Place {

@@ -67,6 +67,7 @@ SLOW = {
         "test_the_loaders_page",
         "test_the_packages_page",
     ],
+    "test_recovery.py": ALL,
     "test_run.py": [
         "test_a_launch_that_cannot_work_says_what_to_write",
         "test_a_line_for_one_node_needs_no_port_and_says_where_its_store_is",

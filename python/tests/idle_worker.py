@@ -4,7 +4,6 @@ import os
 import sys
 import time
 
-agent = os.getppid()
 os.write(1, f"{os.environ['RANK']}/{os.environ['WORLD_SIZE']}\n".encode())
-while not os.path.exists(sys.argv[1]) and os.getppid() == agent:
+while not os.path.exists(sys.argv[1]):
     time.sleep(0.05)

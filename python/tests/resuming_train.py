@@ -18,7 +18,7 @@ first = 0
 if (folder / "saved").exists():
     first, weights = torch.load(folder / "saved")
     model.load_state_dict(weights)
-for step in range(first, 8):
+for step in range(first, int(os.environ.get("STEPS", 8))):
     if (pause := folder / f"pause-{step}").exists():
         os.write(1, f"step {step} pid {os.getpid()}\n".encode())
     while pause.exists():

@@ -155,28 +155,25 @@ def test_a_function_that_raises_is_blamed_and_its_caller_gets_torchs_error(job, 
 def test_a_killed_node_costs_no_restart_though_its_peers_fail_first(job, url_of):
     job.url, flags = url_of("tcp"), "--nnodes 2 --rdzv-id 7"
     survivor, lost = job.agents(2, flags, *python(GLOO_FOREVER))
-    _, worker = places([survivor, lost])
+    places([survivor, lost])
     spare = job.agent(flags, *python(GLOO_FOREVER), node=3)
     job.until_status("Spares")
     lost.process.kill()
-    os.kill(int(worker), signal.SIGKILL)
-    _, worker = places([survivor, spare])
+    places([survivor, spare])
 
     spare.process.kill()
-    os.kill(int(worker), signal.SIGKILL)
     survivor.finish(status=1)
     assert job.causes() == ["node_lost 127.0.0.2", "node_lost 127.0.0.3"]
     last = survivor.errors().splitlines()[-1]
-    assert last.startswith("the job has failed: node 1 (127.0.0.3) has been silent for 3s")
+    assert last.startswith("the job has failed: node 1 (127.0.0.3) has died")
 
 
 def test_without_restarts_a_job_that_loses_its_head_names_it(network):
     head, other = network.cluster("head", "other")
     line = ["--nnodes=2", "--rdzv-endpoint=head", "--rdzv-conf=ttl=3", *python(GLOO_FOREVER)]
     first, second = [host.spawn("rankstore", "run", *line) for host in (head, other)]
-    worker, _ = places([first, second])
+    places([first, second])
     first.process.kill()
-    os.kill(int(worker), signal.SIGKILL)
     second.finish(status=1)
     assert "the job has failed: head, which hosts its store" in second.errors().splitlines()[-1]
 

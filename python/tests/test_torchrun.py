@@ -23,7 +23,7 @@ def test_a_spare_takes_a_killed_nodes_ranks_and_then_the_job_shrinks(job, url_of
     second.process.kill()
     assert places([first, spare, third]) == ["0/3", "1/3", "2/3"]
     for agent in (first, spare, third):
-        agent.logged("node 1 (127.0.0.2) has been silent for 3s")
+        agent.logged("node 1 (127.0.0.2) has died")
     first.freeze()
     assert places([spare, third]) == ["0/2", "1/2"]
     first.process.kill()
@@ -127,7 +127,7 @@ def test_ddp_ends_with_the_same_weights_through_a_kill_a_freeze_and_a_restarted_
         return [int(line[3]) for line in lines]
 
     for step, victim, fault in [(2, 1, signal.SIGKILL), (4, 0, signal.SIGSTOP)]:
-        lost = [agents[victim].process.pid, paused_at(step)[victim]]
+        lost = [paused_at(step)[victim], agents[victim].process.pid]
         try:
             for process in lost:
                 os.kill(process, fault)

@@ -30,6 +30,7 @@ pub struct Attempt {
     pub(crate) line: Option<Line>,
     /// What this node has said on the line, by [`Count`].
     has_said: [AtomicBool; 3],
+    is_deadlocked: AtomicBool,
 }
 
 impl Attempt {
@@ -51,6 +52,7 @@ impl Attempt {
             standing: Mutex::new(Standing::new(generation.number(), size, grace)),
             line,
             has_said: Default::default(),
+            is_deadlocked: AtomicBool::new(false),
         }
     }
 
@@ -90,6 +92,17 @@ impl Attempt {
     pub fn should_restart(&self) -> bool {
         let status = self.monitor.status();
         (self.standing.lock()).should_restart(Instant::now().into_std(), &status)
+            || self.is_deadlocked()
+    }
+
+    /// Whether the attempt is over, and all workers that are left of it are stopped or wait in vain. None of them can
+    /// be saving.
+    pub fn is_deadlocked(&self) -> bool {
+        self.is_deadlocked.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_deadlock(&self) {
+        self.is_deadlocked.store(true, Ordering::Relaxed);
     }
 
     /// Whether the attempt is over and another can form, so that the success of this node's workers does not count.

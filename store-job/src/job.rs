@@ -11,9 +11,11 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::attempt::Attempt;
+use crate::beacon::Beacons;
 use crate::cause::Cause;
 use crate::dial::{Dial, Offer};
 use crate::failure::{Failure, WorkerEnd};
+use crate::hang::deadlock::Deadlock;
 use crate::hang::exchange::Exchange;
 use crate::hang::judge::Judge;
 use crate::hang::watch::Watch;
@@ -23,7 +25,7 @@ use crate::line::{Count, Line, Promise};
 use crate::meeting::meet;
 use crate::policy::{JobPolicy, NAMESPACE};
 use crate::render::mention_drained;
-use crate::report::Note;
+use crate::report::{Note, workers_prefix};
 use crate::run::{Run, Statement};
 use crate::voice::Voice;
 
@@ -44,6 +46,8 @@ pub struct JobSettings {
     pub max_restarts: Option<u32>,
     /// Whether this agent hosts the job's store.
     pub hosts_store: bool,
+    /// Whether this agent's workers end with its process, so that its ranks are free as soon as that has.
+    pub has_guard: bool,
     /// They count if this agent is node 0.
     pub stall_limits: StallLimits,
 }
@@ -81,6 +85,7 @@ pub struct Job {
     journal: Journal,
     /// What keeps the journal, from the first join on.
     keeping: JoinSet<()>,
+    beacons: Option<Beacons>,
 }
 
 impl Job {
@@ -127,6 +132,7 @@ impl Job {
             attempt: None,
             promising: JoinSet::new(),
             is_waiting: false,
+            beacons: settings.has_guard.then(Beacons::default),
         })
     }
 
@@ -181,6 +187,9 @@ impl Job {
             tracing::warn!(
                 "node 0 has another stall_warning, stall_restart or probe, and its limits count"
             );
+        }
+        if let Some((beacons, id)) = self.beacons.as_mut().zip(self.monitor.id()) {
+            (beacons.begin(generation, &meeting, id, self.member.speaker())).await;
         }
         let line = store.map(|store| Line {
             store,
@@ -258,9 +267,11 @@ impl Job {
         let Some(attempt) = self.attempt.clone() else {
             return;
         };
+        // Its keys in the job's store go with those of its workers.
+        let prefix = workers_prefix(id_of(&self.monitor)) + &attempt.meeting().id;
         let exchange = match &attempt.line {
             Some(line) => Exchange::on_line(Arc::clone(&line.store)),
-            None => Exchange::in_store(self.store(), id_of(&self.monitor), &attempt.meeting().id),
+            None => Exchange::in_store(self.store(), &prefix),
         };
         if attempt.node == 0 {
             let judge = Judge {
@@ -282,7 +293,8 @@ impl Job {
             world_size,
             workers,
         ) {
-            self.watching.spawn(watch.run(attempt));
+            let deadlock = Deadlock::new(self.monitor.clone(), &prefix);
+            self.watching.spawn(watch.run(attempt, deadlock));
         }
     }
 

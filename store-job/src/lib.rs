@@ -11,6 +11,7 @@
 //! This crate is public so that the command and the Python package can share it. It may change in any release.
 
 mod attempt;
+mod beacon;
 mod cause;
 mod diagnosis;
 mod dial;

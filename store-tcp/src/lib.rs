@@ -21,7 +21,8 @@ mod client;
 mod env;
 mod host;
 pub mod http;
-mod keepalive;
+#[doc(hidden)]
+pub mod keepalive;
 mod open;
 mod scratch;
 mod server;

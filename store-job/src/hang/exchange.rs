@@ -128,9 +128,9 @@ impl Exchange {
         Self(Arc::new(PrefixStore::new("hang", line)))
     }
 
-    /// The keys go with those of the attempt's workers.
-    pub(crate) fn in_store(store: Arc<dyn Store>, job: &str, attempt_id: &str) -> Self {
-        let prefix = format!("{}{attempt_id}/rankstore-hang", workers_prefix(job));
+    /// `prefix` is that of the attempt's workers.
+    pub(crate) fn in_store(store: Arc<dyn Store>, prefix: &str) -> Self {
+        let prefix = format!("{prefix}/rankstore-hang");
         Self(Arc::new(PrefixStore::new(&prefix, store)))
     }
 
@@ -146,8 +146,7 @@ impl Exchange {
             )),
             None => Ok(Self::in_store(
                 Arc::clone(store),
-                &report.summary.id,
-                &offer.id,
+                &(workers_prefix(&report.summary.id) + &offer.id),
             )),
         }
     }

@@ -5,6 +5,7 @@
 //! and [`finding`] follows who waits for whom. Only then are stacks read, and only of the ranks that it has named.
 
 mod case;
+pub(crate) mod deadlock;
 pub(crate) mod exchange;
 mod finding;
 pub(crate) mod judge;

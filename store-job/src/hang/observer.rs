@@ -10,8 +10,9 @@ use store_core::Bytes;
 use store_core::backend::Deadline;
 use tokio::time::Instant;
 
+use super::deadlock::Look;
 use super::pace::Pace;
-use super::place::Place;
+use super::place::{Place, ProcessState};
 use super::probe::{Counts, Groups, Position, Workers};
 use super::recorder::Records;
 use super::snapshot::{Reading, Snapshot};
@@ -190,6 +191,29 @@ impl Observer {
         Snapshot {
             is_read: snapshot.is_read && is_whole,
             ..snapshot
+        }
+    }
+
+    /// Whether the worker may be saving. It costs one that plainly may be no dump.
+    pub(crate) async fn look(&self) -> Look {
+        let state = self.workers.state(self.rank);
+        if state == ProcessState::Exited {
+            return Look::Exited;
+        }
+        let Some(activity) = self.workers.activity(self.rank).await else {
+            return Look::Busy;
+        };
+        if state == ProcessState::Stopped {
+            return Look::Stopped { activity };
+        }
+        let position = self
+            .position()
+            .await
+            .filter(|position| !position.has_busy_thread);
+        let is_running = state == ProcessState::Running;
+        match position.filter(|position| position.may_wait || is_running) {
+            Some(position) => Look::of(position, self.snapshot(Duration::ZERO).await, activity),
+            None => Look::Busy,
         }
     }
 

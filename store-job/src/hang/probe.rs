@@ -26,6 +26,9 @@ pub trait Workers: Send + Sync {
     /// The state of its process.
     fn state(&self, rank: u32) -> ProcessState;
 
+    /// A number that changes when the worker writes, or what it has started works. `None` means a wait for a disk.
+    async fn activity(&self, rank: u32) -> Option<u64>;
+
     /// Reads where it is from outside.
     async fn inspect(&self, rank: u32) -> Place;
 
@@ -70,6 +73,8 @@ pub(crate) struct Position {
     pub(crate) may_wait: bool,
     /// Whether its line calls a `wait`.
     pub(crate) calls_wait: bool,
+    /// Whether another thread is doing something, as one that saves in the background is.
+    pub(crate) has_busy_thread: bool,
     /// The number and the process of the `DataLoader` worker whose batch it waits for.
     pub(crate) loader_worker: Option<(u32, i32)>,
 }

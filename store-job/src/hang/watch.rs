@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use store_core::Result;
 use tokio::time::{Instant, sleep};
 
+use super::deadlock::Deadlock;
 use super::exchange::{Exchange, Message, Node};
 use super::limits::StallLimits;
 use super::observer::Observer;
@@ -82,12 +83,13 @@ impl Watch {
         })
     }
 
-    pub(crate) async fn run(self, attempt: Arc<Attempt>) {
+    pub(crate) async fn run(self, attempt: Arc<Attempt>, deadlock: Deadlock) {
         let limits = attempt.meeting().stall_limits;
         tokio::join!(
             self.serve(),
             self.count(limits, &attempt),
-            self.mention_missing_probes(limits)
+            self.mention_missing_probes(limits),
+            deadlock.watch(&self.observers, &attempt)
         );
     }
 

@@ -108,6 +108,8 @@ class Handler(rendezvous.RendezvousHandler):
         store = Store(generation.store)
         if self.launch.command is None:
             plain.warn_once()
+            if self._settings.has_standby:
+                log.warning("standby=1 has no effect, since this agent is not rankstore's")
             self._environment.update(self.variables)
             store = plain.BarrierWatch(generation.store, lambda: self.finish(_EXIT_BARRIER_TIMEOUT))
         return rendezvous.RendezvousInfo(store, generation.rank, generation.size, address)
@@ -120,6 +122,14 @@ class Handler(rendezvous.RendezvousHandler):
     @property
     def has_probe(self) -> bool:
         return self._settings.has_probe
+
+    @property
+    def has_standby(self) -> bool:
+        return self._settings.has_standby
+
+    @property
+    def url_of_own_keys(self) -> Url:
+        return self._store.url_for_workers(self._member.name)
 
     def note_started(
         self, pids: dict[int, int], world_size: int, probes: _native.Probes | None
@@ -137,7 +147,7 @@ class Handler(rendezvous.RendezvousHandler):
 
     def note_stopping(self) -> None:
         if self._pauser is not None:
-            self._pauser.kill_if_paused()
+            self._pauser.note_stopping()
 
     def note_ends(self, ends: list[End]) -> None:
         if self._pauser is not None and self._pauser.is_pausing:

@@ -22,6 +22,8 @@ class Launch:
     command: Sequence[str] | None = None
     shutdown_timeout: float = 30
     max_restarts: int | None = None
+    # Whether the workers end with the agent's process.
+    has_guard: bool = False
 
     @property
     def has_id(self) -> bool:

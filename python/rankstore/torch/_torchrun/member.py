@@ -55,6 +55,7 @@ class Member:
             memory=settings.join_timeout,
             max_restarts=launch.max_restarts,
             hosts_store=self._store.is_host,
+            has_guard=launch.has_guard,
             stall_warning=settings.stall_warning,
             stall_restart=settings.stall_restart,
         )

@@ -1,4 +1,4 @@
-"""Pauses an agent's workers for as long as other workers may have their ranks."""
+"""Pauses an agent's workers while others may have their ranks, and kills those that cannot end."""
 
 import signal
 import threading
@@ -14,7 +14,7 @@ class Pauser:
     """It has a thread of its own, since the agent's may be waiting for the workers to stop."""
 
     def __init__(self, attempt: _native.Attempt, workers: Iterable[int]) -> None:
-        self.is_pausing = False
+        self.is_pausing = self._is_stopping = False
         self._attempt, self._workers = attempt, set(workers)
         self._is_done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rankstore-pauser", daemon=True)
@@ -31,10 +31,15 @@ class Pauser:
                 processes.send(self._workers, signal.SIGCONT)
                 self.is_pausing = False
                 log.warning("the workers are resumed: their ranks are still theirs")
+            if self._is_stopping and self._attempt.is_deadlocked():
+                self._is_stopping = False
+                if processes.send(self._workers, signal.SIGKILL):
+                    log.warning("the workers are killed: all are stopped, or wait in vain")
             self._is_done.wait(self._attempt.look_interval)
 
-    def kill_if_paused(self) -> None:
-        """A signal that asks them to end would have to wake them, and they might then save."""
+    def note_stopping(self) -> None:
+        """A signal that asks paused workers to end would have to wake them, and they might save."""
+        self._is_stopping = True
         if self.is_pausing:
             log.warning("the paused workers are killed")
             processes.send(self._workers, signal.SIGKILL)

@@ -19,7 +19,8 @@ def warn_once() -> None:
         "this launcher's agent is not one that rankstore knows, so rankstore is only its "
         "rendezvous: workers of a node that is cut off are not paused, a signal gives other "
         "nodes no time to save, jobs without an --rdzv-id are not told apart, each node counts "
-        "its own restarts, a failure is not traced to its worker, and no stall is noticed"
+        "its own restarts, a failure is not traced to its worker, no stall is noticed, and workers "
+        "outlive an agent that is killed"
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +12,17 @@ from typing import NamedTuple
 class _Process(NamedTuple):
     pid: int
     parent: int
+    group: int
     session: int
     state: bytes
 
 
 def _read(folder: Path) -> _Process | None:
     with contextlib.suppress(OSError, ValueError):
-        state, parent, _, session = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:4]
-        return _Process(int(folder.name), int(parent), int(session), state)
+        state, parent, group, session = (
+            (folder / "stat").read_bytes().rpartition(b")")[2].split()[:4]
+        )
+        return _Process(int(folder.name), int(parent), int(group), int(session), state)
     return None
 
 
@@ -28,6 +32,10 @@ def _all() -> Iterator[_Process]:
 
 def children() -> set[int]:
     return {process.pid for process in _all() if process.parent == os.getpid()}
+
+
+def is_reaped(pid: int) -> bool:
+    return not Path(f"/proc/{pid}").exists()
 
 
 def is_dying(pid: int) -> bool:
@@ -60,13 +68,32 @@ def _families(workers: set[int]) -> set[int]:
     return below(living | {process.pid for process in processes if process.session in living})
 
 
-def send(workers: set[int], number: signal.Signals) -> None:
+def _kill(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def send(workers: set[int], number: signal.Signals) -> bool:
+    """Says whether any was still there."""
     sent: set[int] = set()
     # A process that still runs can start another. One that was just resumed needs nothing.
     while unsent := _families(workers) - sent:
-        for pid in unsent:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
-        if number == signal.SIGCONT:
-            return
+        _kill(unsent, number)
         sent |= unsent
+        if number == signal.SIGCONT:
+            break
+    return bool(sent)
+
+
+def end_sessions(workers: set[int], signalled: set[int], number: int, deadline: float) -> None:
+    """Ends what these workers have left running. The groups of some have been `signalled`."""
+
+    def left() -> list[_Process]:
+        return [one for one in _all() if one.session in workers and one.state != b"Z"]
+
+    _kill((process.pid for process in left() if process.group not in signalled), number)
+    while remaining := left():
+        if time.monotonic() > deadline:
+            return _kill((process.pid for process in remaining), signal.SIGKILL)
+        time.sleep(0.05)

@@ -167,6 +167,7 @@ class Settings:
     rejoin: float | None
     has_relay: bool
     has_probe: bool
+    has_standby: bool
     stall_warning: float
     stall_restart: float
 
@@ -205,10 +206,13 @@ class Settings:
             rejoin=conf.seconds("rejoin"),
             has_relay=bool(conf.switch("relay")),
             has_probe=has_probe,
+            has_standby=bool(conf.switch("standby")),
             stall_warning=stall_warning,
             stall_restart=stall_restart,
         )
         conf.finish()
+        if settings.has_standby and not has_probe:
+            raise ValueError("--rdzv-conf standby=1 needs the probe, which probe=0 turns off")
         if settings.has_relay and not is_hosted_by_agent():
             raise ValueError(
                 "--rdzv-conf relay=1 needs the agent to host the workers' store, so unset "
