@@ -249,6 +249,24 @@ install_newest_pytorch() {
   fi
 }
 
+# NVIDIA builds its launcher only for a later Python and C library, but the part that we run is plain Python.
+ft_launcher_from_pypi() {
+  local pip=("$RANKSTORE_TEST_TLS_PYTHON" -m pip install --quiet --disable-pip-version-check --target "$1")
+  "${pip[@]}" defusedxml grpcio httpx nvidia-ml-py packaging protobuf psutil pyyaml &&
+    "${pip[@]}" --no-deps --only-binary :all: --python-version 3.12 --platform "manylinux_2_39_$(uname -m)" "$2"
+}
+
+# Where that fails, its variable is left empty, and the benchmark's table says so.
+install_ft_launcher() {
+  export RANKSTORE_BENCH_FT_LAUNCHER=$cache/ft-launcher
+  (once ft-launcher ft_launcher_from_pypi nvidia-resiliency-ext==0.7.1) || true
+  if ! PYTHONPATH=$RANKSTORE_BENCH_FT_LAUNCHER "$RANKSTORE_TEST_TLS_PYTHON" -c \
+    'import nvidia_resiliency_ext.fault_tolerance.launcher'; then
+    rm -rf "$RANKSTORE_BENCH_FT_LAUNCHER"
+    RANKSTORE_BENCH_FT_LAUNCHER=
+  fi
+}
+
 # An environment for building and testing the wheel, which sees PyTorch where that is installed.
 beside_pytorch() {
   local folder=$1 python=$2 where='import sysconfig; print(sysconfig.get_path("purelib"))'

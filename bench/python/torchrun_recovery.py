@@ -1,78 +1,84 @@
-"""Times torchrun from the loss of one of three nodes until new workers start."""
+"""Times a DDP job from a fault to its next step, and counts its steps through many faults."""
 
-import contextlib
+import math
 import os
+import queue
 import signal
-import socket
-import subprocess
-import sys
+import statistics
 import time
-from typing import IO
+from collections.abc import Callable
 
-WORKER = """
-import datetime, os, time
-print("started", os.getpid(), flush=True)
-import torch, torch.distributed as dist
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-dist.barrier()
-print("training", flush=True)
-while True:
-    dist.all_reduce(torch.ones(1))
-    time.sleep(0.1)
-"""
-TUNED = "last_call_timeout=3,keep_alive_interval=1"
+from recovery_job import PATIENCE, Job, Launcher
+
+RUNS = 5
+MINUTES = 5
+TORCHRUN = "torch.distributed.run"
+FT_LAUNCHER = os.environ.get("RANKSTORE_BENCH_FT_LAUNCHER")
+LAUNCHERS = {
+    "Ours": Launcher(TORCHRUN, "rankstore"),
+    "With `standby=1`": Launcher(TORCHRUN, "rankstore", ",standby=1"),
+    # Without the variable, c10d's restarts often fail. With a spare, a worker's failure makes it
+    # restart again and again.
+    "c10d": Launcher(
+        TORCHRUN, "c10d", variables={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, has_spare=False
+    ),
+    "`ft_launcher`": Launcher(
+        "nvidia_resiliency_ext.fault_tolerance.launcher",
+        "c10d",
+        variables={"PYTHONPATH": FT_LAUNCHER},
+    )
+    if FT_LAUNCHER
+    else None,
+}
 
 
-def until(output: IO[str] | None, word: str) -> list[str]:
-    for line in output or ():
-        if line.startswith(word):
-            return line.split()
-    raise RuntimeError(f"an agent ended before its worker had {word}")
+def recovery(launcher: Launcher, runs: int, is_node: bool, traps: bool, number: int) -> str:
+    samples: list[float] = []
+    while len(samples) < runs:
+        with Job(launcher, traps) as job:
+            try:
+                while len(samples) < runs:
+                    job.settle()
+                    samples.append(job.strike(is_node, number))
+            except queue.Empty:
+                samples.append(math.inf)
+    low, median, high = (
+        f"{seconds:.2f}"
+        if seconds < 10
+        else f"{seconds:.1f}"
+        if seconds < math.inf
+        else f"over {PATIENCE}"
+        for seconds in (min(samples), statistics.median(samples), max(samples))
+    )
+    return f"{median} s" + f" ({low} to {high})" * (runs > 1)
 
 
-def seconds_to_recover(backend: str, fault: signal.Signals, is_tuned: bool) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    # PyTorch's client makes a reverse DNS query for each connection.
-    environment["RES_OPTIONS"] = "attempts:0"
-    if is_tuned:
-        # Without it, c10d's restarts often fail.
-        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-
-    def start(is_host: bool) -> subprocess.Popen[str]:
-        conf = f"is_host={is_host}" + (f",{TUNED}" if is_tuned else "")
-        flags = f"--rdzv-backend {backend} --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf {conf} "
-        flags += "--rdzv-id job --nnodes 2:3 --max-restarts 9 --local-addr 127.0.0.1 --no-python"
-        command = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
-        command += [sys.executable, "-c", WORKER]
-        return subprocess.Popen(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
-
-    agents, workers = [start(node == 0) for node in range(3)], []
-    try:
-        workers += [int(until(agent.stdout, "started")[1]) for agent in agents]
-        for agent in agents:
-            until(agent.stdout, "training")
-        time.sleep(2)
+def steps(launcher: Launcher, has_faults: bool) -> int:
+    """The faults come in the middle of each minute: a worker is killed, then a node, in turn."""
+    with Job(launcher, traps=False) as job:
+        job.settle()
         began = time.monotonic()
-        for process in (agents[2].pid, workers[2]):
-            os.kill(process, fault)
-        workers[:2] = [int(until(agent.stdout, "started")[1]) for agent in agents[:2]]
-        return time.monotonic() - began
-    finally:
-        # The agents first, or they would start new workers.
-        for process in [agent.pid for agent in agents] + workers:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process, signal.SIGKILL)
-        for agent in agents:
-            agent.wait()
+        first = job.run_until(began)
+        for minute in range(MINUTES * has_faults):
+            job.run_until(began + 60 * minute + 30)
+            job.strike(is_node=minute % 2 == 1)
+        return job.run_until(began + 60 * MINUTES) - first
 
 
-print("\n| Until new workers start | Ours | c10d | c10d / ours |\n|---|--:|--:|--:|")
-for is_tuned in (False, True):
-    for name, fault in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
-        ours, c10d = (seconds_to_recover(side, fault, is_tuned) for side in ("rankstore", "c10d"))
-        row = f"A node is {name}" + (", both tuned" if is_tuned else "")
-        print(f"| {row} | {ours:.1f} s | {c10d:.1f} s | {c10d / ours:.1f}x |", flush=True)
+def print_row(name: str, cell: Callable[..., str], *arguments: object) -> None:
+    cells = (cell(one, *arguments) if one else "not installed" for one in LAUNCHERS.values())
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    print(f"\n| Until the next step | {' | '.join(LAUNCHERS)} |\n|---|--:|--:|--:|--:|")
+    print_row("A worker is killed", recovery, RUNS, False, False, signal.SIGKILL)
+    print_row("A node is killed", recovery, RUNS, True, False, signal.SIGKILL)
+    print_row("The same, and workers trap SIGTERM", recovery, RUNS, True, True, signal.SIGKILL)
+    print_row("A node is frozen, one run", recovery, 1, True, False, signal.SIGSTOP)
+    calm = steps(Launcher(TORCHRUN, "c10d"), has_faults=False)
+    print_row(f"Goodput, of {calm} steps", lambda one: f"{steps(one, has_faults=True) / calm:.1%}")
+
+
+if __name__ == "__main__":
+    main()
