@@ -140,12 +140,13 @@ install_slurm() {
   fi
 }
 
-# The tests that have several hosts build their network with `ip`.
+# The tests that have several hosts build their network with `ip`, and cut connections with `ss`.
 install_iproute() {
   PATH=$PATH:/usr/sbin:/sbin
   if ! has ip && is_debian; then
     once iproute2 from_debian_with_libc trixie iproute2 libbpf1 libelf1t64 libmnl0 libcap2 libselinux1 \
-      libpcre2-8-0 libzstd1 zlib1g
+      libpcre2-8-0 libzstd1 zlib1g libtirpc3t64 libgssapi-krb5-2 libkrb5-3 libk5crypto3 libcom-err2 libkrb5support0 \
+      libkeyutils1
     PATH=$PATH:$cache/iproute2/bin
   fi
 }

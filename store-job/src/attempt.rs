@@ -101,8 +101,8 @@ impl Attempt {
         self.is_deadlocked.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn note_deadlock(&self) {
-        self.is_deadlocked.store(true, Ordering::Relaxed);
+    pub(crate) fn set_deadlocked(&self, is_deadlocked: bool) {
+        self.is_deadlocked.store(is_deadlocked, Ordering::Relaxed);
     }
 
     /// Whether the attempt is over and another can form, so that the success of this node's workers does not count.

@@ -84,7 +84,7 @@ impl Deadlock {
         // A worker that holds the GIL makes a look slow, and the others must hear of it meanwhile.
         tokio::select! {
             () = self.look(observers) => {}
-            () = self.until_quiet() => attempt.note_deadlock(),
+            () = self.listen(attempt) => {}
         }
     }
 
@@ -108,9 +108,10 @@ impl Deadlock {
         }
     }
 
-    async fn until_quiet(&self) {
+    /// It never ends, since a signal may yet make a worker save.
+    async fn listen(&self, attempt: &Attempt) {
         let (mut last, mut quiet) = (None, 0);
-        while quiet < QUIET_READS {
+        loop {
             sleep(TICK).await;
             let store = self.monitor.store();
             let read = match self.are_idle.load(Ordering::Relaxed) {
@@ -119,6 +120,7 @@ impl Deadlock {
             };
             let is_quiet = read.is_some() && read == last && self.is_somebody_missing();
             (last, quiet) = (read, if is_quiet { quiet + 1 } else { 0 });
+            attempt.set_deadlocked(quiet >= QUIET_READS);
         }
     }
 

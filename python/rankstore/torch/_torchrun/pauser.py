@@ -1,7 +1,9 @@
 """Pauses an agent's workers while others may have their ranks, and kills those that cannot end."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterable
 
 from rankstore import _native
@@ -9,12 +11,17 @@ from rankstore import _native
 from . import processes
 from .settings import log
 
+# A worker that the signal has woken shows as busy within this time.
+_TIME_TO_REACT = 1.25
+
 
 class Pauser:
     """It has a thread of its own, since the agent's may be waiting for the workers to stop."""
 
     def __init__(self, attempt: _native.Attempt, workers: Iterable[int]) -> None:
-        self.is_pausing = self._is_stopping = False
+        self.is_pausing = False
+        # From then on, workers that cannot end are killed.
+        self._kills_from = math.inf
         self._attempt, self._workers = attempt, set(workers)
         self._is_done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rankstore-pauser", daemon=True)
@@ -31,15 +38,15 @@ class Pauser:
                 processes.send(self._workers, signal.SIGCONT)
                 self.is_pausing = False
                 log.warning("the workers are resumed: their ranks are still theirs")
-            if self._is_stopping and self._attempt.is_deadlocked():
-                self._is_stopping = False
+            if time.monotonic() > self._kills_from and self._attempt.is_deadlocked():
+                self._kills_from = math.inf
                 if processes.send(self._workers, signal.SIGKILL):
                     log.warning("the workers are killed: all are stopped, or wait in vain")
             self._is_done.wait(self._attempt.look_interval)
 
     def note_stopping(self) -> None:
         """A signal that asks paused workers to end would have to wake them, and they might save."""
-        self._is_stopping = True
+        self._kills_from = time.monotonic() + _TIME_TO_REACT
         if self.is_pausing:
             log.warning("the paused workers are killed")
             processes.send(self._workers, signal.SIGKILL)
