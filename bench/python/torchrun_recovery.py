@@ -53,16 +53,16 @@ def recovery(launcher: Launcher, runs: int, is_node: bool, traps: bool, number: 
     return f"{median} s" + f" ({low} to {high})" * (runs > 1)
 
 
-def steps(launcher: Launcher, has_faults: bool) -> int:
+def steps(launcher: Launcher, minutes: int, has_faults: bool) -> int:
     """The faults come in the middle of each minute: a worker is killed, then a node, in turn."""
     with Job(launcher, traps=False) as job:
         job.settle()
         began = time.monotonic()
         first = job.run_until(began)
-        for minute in range(MINUTES * has_faults):
+        for minute in range(minutes * has_faults):
             job.run_until(began + 60 * minute + 30)
             job.strike(is_node=minute % 2 == 1)
-        return job.run_until(began + 60 * MINUTES) - first
+        return job.run_until(began + 60 * minutes) - first
 
 
 def print_row(name: str, cell: Callable[..., str], *arguments: object) -> None:
@@ -76,8 +76,9 @@ def main() -> None:
     print_row("A node is killed", recovery, RUNS, True, False, signal.SIGKILL)
     print_row("The same, and workers trap SIGTERM", recovery, RUNS, True, True, signal.SIGKILL)
     print_row("A node is frozen, one run", recovery, 1, True, False, signal.SIGSTOP)
-    calm = steps(Launcher(TORCHRUN, "c10d"), has_faults=False)
-    print_row(f"Goodput, of {calm} steps", lambda one: f"{steps(one, has_faults=True) / calm:.1%}")
+    # An undisturbed job keeps its pace, so one minute tells.
+    calm = MINUTES * steps(Launcher(TORCHRUN, "c10d"), 1, has_faults=False)
+    print_row(f"Goodput, of {calm} steps", lambda one: f"{steps(one, MINUTES, True) / calm:.1%}")
 
 
 if __name__ == "__main__":

@@ -11,14 +11,7 @@ from typing import Any
 _C10D = "torch.distributed.distributed_c10d"
 # A worker whose innermost frame is in one of these is taken to wait in a collective.
 _WAITING = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
-_IDLE = (
-    "threading",
-    "queue",
-    "selectors",
-    "concurrent.futures.thread",
-    "multiprocessing.connection",
-    "multiprocessing.pool",
-)
+_IDLE = ("threading", "queue", "concurrent.futures.thread", "multiprocessing.connection")
 _MOST_FRAMES = 48
 # The recorder of the NCCL backend that is the only one before 2.16.
 _LEGACY = "nccl-legacy"
@@ -183,6 +176,9 @@ def _loader_worker(frames: list[FrameType]) -> tuple[int, int] | None:
 
 def _is_idle(innermost: FrameType) -> bool:
     """Of a thread: whether it waits for work, for another thread, or in a collective."""
+    # Under asyncio or `subprocess`, a selector waits for work that has begun, such as an upload.
+    if _module_of(innermost) == "selectors" and innermost.f_back is not None:
+        innermost = innermost.f_back
     return _module_of(innermost) in _IDLE or is_waiting_module(innermost)
 
 

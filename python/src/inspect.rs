@@ -11,6 +11,8 @@ use store_job::{Frame, Place, ProcessState};
 /// Memory that changes as it is read may give nonsense.
 const TRIES: usize = 4;
 const MOST_DESCENDANTS: usize = 256;
+/// These children of a worker only clean up after it, and so outlast SIGTERM.
+const HELPERS: [&str; 2] = ["multiprocessing.resource_tracker", "torch_shm_manager"];
 const LOADER_LOOP: &str = "_worker_loop";
 
 fn state(pid: i32) -> ProcessState {
@@ -68,19 +70,22 @@ fn descendants(pid: i32) -> Vec<i32> {
     found.split_off(1)
 }
 
-/// The bytes that the worker has written, plus its descendants' bytes and CPU time. Its own CPU time tells nothing,
-/// since a wait for a GPU spins. `None` means that one of their threads waits for a disk.
-pub(crate) fn activity(worker: i32) -> Option<u64> {
-    let family = descendants(worker).into_iter().chain([worker]);
-    let mut processes = family.filter_map(|pid| Process::new(pid).ok());
-    processes.try_fold(0u64, |sum, process| {
-        let mut threads = process.tasks().into_iter().flatten().flatten();
-        let is_blocked = threads.any(|thread| thread.stat().is_ok_and(|stat| stat.state == 'D'));
-        let written = process.io().map_or(0, |io| io.wchar);
-        let stat = process.stat().ok().filter(|stat| stat.pid != worker);
-        let ticks = stat.map_or(0, |stat| stat.utime + stat.stime);
-        (!is_blocked).then(|| sum.wrapping_add(written).wrapping_add(ticks))
-    })
+/// The bytes that the worker has written, unless it waits for a disk, or has a child that may be saving for it.
+pub(crate) fn written_at_rest(worker: i32) -> Option<u64> {
+    let may_save = |pid| {
+        let words = Process::new(pid)
+            .and_then(|child| child.cmdline())
+            .unwrap_or_default();
+        let is_helper = words
+            .iter()
+            .any(|word| HELPERS.iter().any(|helper| word.contains(helper)));
+        !is_helper && !matches!(state(pid), ProcessState::Exited | ProcessState::Stopped)
+    };
+    let process = Process::new(worker).ok()?;
+    let mut threads = process.tasks().ok()?.flatten();
+    let is_blocked = threads.any(|thread| thread.stat().is_ok_and(|stat| stat.state == 'D'));
+    let is_at_rest = !is_blocked && !descendants(worker).into_iter().any(may_save);
+    is_at_rest.then(|| process.io().map_or(0, |io| io.wchar))
 }
 
 /// The main thread's frames, the innermost first. A failure is in words.

@@ -161,8 +161,8 @@ impl Workers for LocalWorkers {
             .map_or(ProcessState::Unknown, |pid| inspect::state_of_worker(*pid))
     }
 
-    async fn activity(&self, rank: u32) -> Option<u64> {
-        self.in_background(rank, inspect::activity).await?
+    async fn written_at_rest(&self, rank: u32) -> Option<u64> {
+        self.in_background(rank, inspect::written_at_rest).await?
     }
 
     async fn inspect(&self, rank: u32) -> Place {

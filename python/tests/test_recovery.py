@@ -119,17 +119,16 @@ def test_no_worker_or_standby_outlives_an_agent_that_is_killed(job, url_of, tmp_
 
 # Rank 2 fails when it is told to. The others trap SIGTERM, and meet in a group of their own.
 TRAPS = """
-import multiprocessing, os, signal, sys, threading, time, torch.distributed as dist
+import asyncio, multiprocessing, os, signal, sys, threading, time, torch.distributed as dist
 def until(name):
     while not os.path.exists(f"{sys.argv[1]}/{name}"):
         time.sleep(0.05)
 def save():
     until("saved")
     os.write(1, b"saved\\n")
-def write():
-    with open(f"{sys.argv[1]}/checkpoint", "wb", buffering=0) as file:
-        while not os.path.exists(f"{sys.argv[1]}/saved"):
-            file.write(b"weights"), time.sleep(0.05)
+async def upload():
+    while not os.path.exists(f"{sys.argv[1]}/saved"):
+        await asyncio.sleep(1)
     save()
 if os.environ["RANKSTORE_ATTEMPT"] == "2":
     sys.exit(print("again"))
@@ -149,9 +148,11 @@ elif way == "main":
     work = dist.barrier(other, async_op=True)
     save(), dist.barrier(pair)
 else:
-    if way != "waiting":
-        fork = multiprocessing.get_context("fork")
-        (threading.Thread(target=save) if way == "thread" else fork.Process(target=write)).start()
+    {
+        "waiting": threading.Thread(target=threading.Event().wait, daemon=True),
+        "thread": threading.Thread(target=lambda: asyncio.run(upload())),
+        "child": multiprocessing.get_context("fork").Process(target=save),
+    }[way].start()
     dist.barrier(other)
 os._exit(0)
 """

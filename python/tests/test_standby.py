@@ -114,6 +114,10 @@ class Rig:
         return warm[1], how.replace(f"{self.folder}/", "")
 
 
+def warm_up_to(place):
+    return f"warm up to {place}, and cold from there"
+
+
 @pytest.fixture
 def rig(tmp_path, caplog, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -145,6 +149,7 @@ HELPER = """
     import dataclasses, logging, os, pathlib, sys
     ROOT, log = pathlib.Path(__file__).resolve().parent, logging.getLogger(__name__)
     print("helper", sys.argv[1:], [v for k, v in os.environ.items() if k.startswith("LOCAL_")])
+    OWN = [name for name in os.environ.keys() if name.startswith("HELPER_")]
     print("is noisy", file=sys.stderr)
     @dataclasses.dataclass
     class Options:
@@ -166,7 +171,7 @@ def test_a_variable_that_is_set_before_an_import_has_its_effect(rig):
     script = "import os\nos.environ['OMP_NUM_THREADS'] = '2'\nimport torch\n"
     rig.write({"train.py": script + "print(torch.get_num_threads())"})
     rig.prepare()
-    assert rig.compare() == ("2\n", "cold from train.py:2, which sets OMP_NUM_THREADS")
+    assert rig.compare() == ("2\n", warm_up_to("train.py:2, which sets OMP_NUM_THREADS"))
 
 
 @pytest.mark.parametrize(
@@ -185,13 +190,16 @@ def test_an_import_that_reads_the_rank_waits_for_it(rig, read, what):
     script = "import library, framework\nprint(framework.FOUND); library.work()"
     rig.write({"train.py": script, "site-packages/framework.py": f"import os\nFOUND = {read}"})
     assert rig.prepare() == ["library", "lazy"]
-    assert rig.compare() == ("8\n", f"cold from framework.py:2, which {what}")
+    assert rig.compare() == ("8\n", warm_up_to(f"framework.py:2, which {what}"))
 
 
 @pytest.mark.parametrize(
     ("line", "call"),
     [
         ("FOUND = os.path.exists('checkpoint')", "stat"),
+        ("FOUND = os.path.lexists('checkpoint')", "lstat"),
+        ("FOUND = bool(pathlib.Path('checkpoint').resolve())", "lstat"),
+        ("FOUND = pkgutil.get_data('config', 'imported').count(b'meanwhile') == 1", "open_code"),
         ("FOUND = 'checkpoint' in os.listdir()", "listdir"),
         ("FOUND = open('imported').read().count('meanwhile') == 1", "open"),
         ("FOUND = time.time() > os.stat('checkpoint').st_mtime", "time"),
@@ -199,11 +207,11 @@ def test_an_import_that_reads_the_rank_waits_for_it(rig, read, what):
     ],
 )
 def test_the_users_module_touches_files_and_clocks_only_in_its_attempt(rig, line, call):
-    config = f"import library, logging, os, time\n{line}"
+    config = f"import library, logging, os, pathlib, pkgutil, time\n{line}"
     rig.write({"train.py": "import config\nprint(config.FOUND)", "config.py": config})
     assert rig.prepare() == ["library"]
     rig.write({"checkpoint": "", "imported": "meanwhile"})
-    assert rig.compare() == ("True\n", f"cold from config.py:2, which calls {call}")
+    assert rig.compare() == ("True\n", warm_up_to(f"config.py:2, which calls {call}"))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +230,45 @@ def test_code_that_was_edited_starts_cold(rig, files, why):
     rig.write(files)
     output, how = rig.compare()
     assert "2" in output and how.startswith("cold: ") and how.endswith(why)
+
+
+def test_a_path_that_the_users_module_gives_a_library_is_read_only_in_the_attempt(rig):
+    reader = """
+        import ctypes
+        c = ctypes.CDLL(None)
+        size = lambda path: c.lseek(c.open(path.encode(), 0), 0, 2)
+    """
+    rig.write({"train.py": "import config", "site-packages/reader.py": reader, "weights": "1"})
+    rig.write({"config.py": "import reader\nprint(reader.size('weights'))"})
+    rig.prepare()
+    rig.write({"weights": "123"})
+    assert rig.compare() == ("3\n", warm_up_to("config.py:2, which gives a path to <lambda>"))
+
+
+def test_a_part_of_a_package_that_was_missing_and_has_come_starts_cold(rig):
+    script = "try:\n    import mine.local\nexcept ImportError:\n    pass"
+    rig.write({"train.py": script, "mine/__init__.py": ""})
+    rig.prepare()
+    rig.write({"mine/local.py": "print('local')"})
+    assert rig.compare() == ("local\n", "cold: mine/local.py has changed")
+
+
+def test_a_lazy_import_does_not_see_a_library_that_is_half_imported(rig):
+    lazy = "try:\n    from framework import FOUND\nexcept ImportError:\n    FOUND = None"
+    rig.write({"train.py": "import library, framework\nprint(library.work())"})
+    rig.write({"site-packages/framework.py": "import os; FOUND = os.environ['RANK']"})
+    rig.write({"site-packages/library/lazy.py": lazy})
+    rig.prepare()
+    assert rig.compare() == ("8\n", warm_up_to("framework.py:1, which reads RANK"))
+    rig.logged("leaves out library.lazy .*: it imports framework, whose own import is waiting")
+
+
+def test_a_package_that_starts_a_debugger_does_not_let_the_standby_run_the_script(rig):
+    rig.words[2:3] = ["-m", "package.train"]
+    rig.write({"package/__init__.py": "import sys; sys.settrace(lambda *_: None)"})
+    rig.write({"package/train.py": "import library; print(library.work())"})
+    assert rig.prepare() == []
+    assert rig.compare() == ("1\n", "cold: an import has called sys.settrace")
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_starts_cold(rig):

@@ -65,7 +65,23 @@ class Standby:
         self._recorder.is_on = False
         self._recorder.start()
         self._variables.withhold()
+        if sys.orig_argv[2] == "-m":
+            self._check_trace_after_packages()
         sys.settrace(self._on_call)
+
+    def _check_trace_after_packages(self) -> None:
+        """The script's packages are imported before it begins, and may start a debugger."""
+        runpy: Any = importlib.import_module("runpy")
+        stock = runpy._get_module_details
+
+        def find_script(*arguments: Any) -> Any:
+            runpy._get_module_details = stock
+            found = stock(*arguments)
+            if not self._has_woken and sys.gettrace() != self._on_call:
+                self._give_up(Doubt("an import has called sys.settrace"))
+            return found
+
+        runpy._get_module_details = find_script
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if not _is_main(frame):
@@ -112,7 +128,7 @@ class Standby:
             self._start_cold(start, error)
         self._variables.reveal(start.variables)
         self._has_woken = self._recorder.is_on = True
-        self._agent.say_started(f"cold from {where}" if where else "warm")
+        self._agent.say_started(f"warm up to {where}, and cold from there" if where else "warm")
         start_probe()
 
     def _check_process(self) -> None:

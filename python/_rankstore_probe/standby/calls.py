@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
@@ -21,14 +22,13 @@ _ALSO_OUTSIDE = (
     "start_joinable_thread",
 )
 # But these give the same at any time.
-_HARMLESS = set(
-    """
-    cpu_count fspath getcwd gethostname getpid getuid lstat putenv readlink register_at_fork
-    sched_getaffinity sleep text_encoding uname unsetenv urandom
-    """.split()
-)
-# These only find and read source files.
-_READERS_OF_CODE = ("importlib", "zipimport", "linecache", "inspect")
+_HARMLESS = {
+    *("cpu_count", "fspath", "getcwd", "gethostname", "getpid", "getuid", "putenv", "sleep"),
+    *("register_at_fork", "sched_getaffinity", "text_encoding", "uname", "unsetenv", "urandom"),
+}
+# These read only code, whose files are checked before a warm start.
+_IMPORTING = ("_find_and_load", "_find_spec")
+_READERS_OF_CODE = ("linecache", "inspect")
 
 
 def _module_frames(frame: FrameType) -> Iterator[FrameType]:
@@ -46,6 +46,15 @@ def place(frame: FrameType) -> str:
     return f"{path if is_installed else os.path.basename(path)}:{module.f_lineno}"
 
 
+def _is_about_code(frame: FrameType, own_file: str) -> bool:
+    module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+    if module.startswith(("pathlib", "posixpath")) and name in ("resolve", "realpath"):
+        path = frame.f_locals.get(frame.f_code.co_varnames[0])
+        return own_file.startswith(str(path))
+    is_importing = module.endswith(("importlib", "importlib._bootstrap")) and name in _IMPORTING
+    return is_importing or module in _READERS_OF_CODE or module.startswith("_rankstore_probe")
+
+
 def _reaches_outside(function: Any, frame: FrameType) -> bool:
     name = function.__name__
     if function.__module__ in _OUTSIDE:
@@ -53,13 +62,21 @@ def _reaches_outside(function: Any, frame: FrameType) -> bool:
             return False
     elif not function.__qualname__.startswith(_ALSO_OUTSIDE):
         return False
-    return not any(
-        outer.f_code.co_name == "resolve"
-        or str(outer.f_globals.get("__name__")).startswith(
-            (*_READERS_OF_CODE, __package__.partition(".")[0])
-        )
-        for outer in _module_frames(frame)
-    )
+    frames = list(_module_frames(frame))
+    return not any(_is_about_code(outer, frames[-1].f_code.co_filename) for outer in frames)
+
+
+def _is_given_a_file(frame: FrameType) -> bool:
+    """Whether the user's code hands a library a path, which native code may then read unseen."""
+    caller = frame.f_back
+    if caller is None or "-packages/" not in frame.f_code.co_filename or _is_users(frame):
+        return False
+    paths = (one for one in frame.f_locals.values() if issubclass(type(one), str | PurePath))
+    return _is_users(caller) and any(map(os.path.exists, paths))
+
+
+def _is_users(frame: FrameType) -> bool:
+    return is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
 
 
 class Calls:
@@ -78,8 +95,7 @@ class Calls:
                 self._set_profile(outer)
             return on_return
 
-        is_watched = is_users(str(frame.f_globals.get("__name__")), code.co_filename)
-        self._set_profile(self._profile if is_watched else None)
+        self._set_profile(self._profile if _is_users(frame) else None)
         frame.f_trace_lines = False
         return on_return
 
@@ -91,6 +107,8 @@ class Calls:
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and _reaches_outside(function, frame):
             self._wait(f"calls {function.__qualname__}")
+        elif event == "call" and _is_given_a_file(frame):
+            self._wait(f"gives a path to {frame.f_code.co_name}")
 
     def stop(self) -> None:
         self._set_profile(None)

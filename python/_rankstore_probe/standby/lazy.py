@@ -1,8 +1,10 @@
 """Makes ahead the imports that earlier workers have made on their way to the first step."""
 
+import builtins
 import importlib
 import pickle
 import sys
+from typing import Any
 
 from ..imports import CUT, END, Recorder, variables_of
 from . import doubts, sources
@@ -14,7 +16,7 @@ def _is_in_loaded_library(name: str) -> bool:
     """The user's code may depend on its place in the script, and so may a whole other library."""
     package, *parts = name.split(".")
     spec = getattr(sys.modules.get(package), "__spec__", None)
-    if spec is None or not spec.origin or getattr(spec, "_initializing", False):
+    if spec is None or not spec.origin:
         return False
     return not sources.is_users(package, spec.origin) and "__main__" not in parts
 
@@ -27,6 +29,23 @@ def _random_states() -> dict[str, object]:
         name: state.tolist() if name == "torch" else pickle.dumps(state)
         for name, state in states.items()
     }
+
+
+def _import(name: str) -> set[str]:
+    """Gives the packages that it has asked for, also those that were there already."""
+    stock, packages = builtins.__import__, set()
+
+    def noting(name: str, *arguments: Any, **options: Any) -> Any:
+        packages.add(name.partition(".")[0])
+        return stock(name, *arguments, **options)
+
+    builtins.__import__ = noting
+    try:
+        importlib.import_module(name)
+    finally:
+        if builtins.__import__ is noting:
+            builtins.__import__ = stock
+    return packages
 
 
 class LazyImports:
@@ -43,12 +62,12 @@ class LazyImports:
         return len(self._made)
 
     def _next(self) -> str | None:
-        known = self._recorder.read()
+        known, unfinished = self._recorder.read(), sources.half_imported()
         for name in known:
             if CUT + name in known:
                 return None
             is_new = name not in sys.modules and name not in self._missing
-            if is_new and _is_in_loaded_library(name):
+            if is_new and name.partition(".")[0] not in unfinished and _is_in_loaded_library(name):
                 return name
         return None
 
@@ -57,9 +76,9 @@ class LazyImports:
             return False
         self.latest, self._variables.reads = name, set()
         changes, libraries = set(self._recorder.changes), doubts.native_libraries()
-        states = _random_states()
+        states, unfinished = _random_states(), sources.half_imported()
         try:
-            importlib.import_module(name)
+            needed = _import(name) & unfinished
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise Doubt(f"it has raised {error!r}") from None
@@ -67,6 +86,8 @@ class LazyImports:
             return True
         except BaseException as error:
             raise Doubt(f"it has raised {error!r}") from None
+        if needed:
+            raise Doubt(f"it imports {min(needed)}, whose own import is waiting")
         if any(state != states.get(name, state) for name, state in _random_states().items()):
             raise Doubt("it draws random numbers, or seeds them")
         self._made[name] = (

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import time
+from typing import Any
 
 from . import script
 from .doubts import Doubt
@@ -19,13 +20,22 @@ def is_users(name: str, path: str) -> bool:
     return not is_library or name.partition(".")[0] == _SCRIPTS_PACKAGE
 
 
-def files() -> dict[str, str]:
+def _attribute(module: object, name: str) -> Any:
+    # A lazy module would load on any plain access.
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(module, "__dict__").get(name)
+
+
+def half_imported() -> set[str]:
+    """The packages with a module whose import is under way."""
+    specs = {name: _attribute(module, "__spec__") for name, module in sys.modules.copy().items()}
+    names = (name for name, spec in specs.items() if getattr(spec, "_initializing", False))
+    return {name.partition(".")[0] for name in names}
+
+
+def _files() -> dict[str, str]:
     """By module."""
-    found = {}
-    for name, module in sys.modules.copy().items():
-        # A lazy module would load on any plain access.
-        with contextlib.suppress(AttributeError, KeyError):
-            found[name] = object.__getattribute__(module, "__dict__")["__file__"]
+    found = {name: _attribute(module, "__file__") for name, module in sys.modules.copy().items()}
     return {name: path for name, path in found.items() if isinstance(path, str)}
 
 
@@ -47,7 +57,7 @@ class Sources:
     def note(self) -> None:
         """Call it after imports."""
         now = time.time_ns()
-        for name, path in files().items():
+        for name, path in _files().items():
             if path in self._stamps:
                 continue
             stamp, sought = _stamp(path), self._sought.get(name, self._began)
@@ -56,6 +66,11 @@ class Sources:
             if path.endswith(".py") and is_users(name, path):
                 with contextlib.suppress(OSError), open(path, errors="replace") as file:
                     self.variables_set.update(script.variables_set_in(file.read()))
+        for name in self._sought.keys() - sys.modules.keys():
+            package, _, part = name.rpartition(".")
+            for folder in _attribute(sys.modules.get(package), "__path__") or ():
+                for path in (os.path.join(folder, part + suffix) for suffix in ("", ".py")):
+                    self._stamps.setdefault(path, _stamp(path))
         for folder in sys.path:
             if folder not in self._entries:
                 self._entries[folder] = _modules_in(folder)

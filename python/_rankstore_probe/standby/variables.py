@@ -1,6 +1,7 @@
 """`os.environ` in a standby, where the values of the attempt's variables are still unknown."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -49,7 +50,9 @@ class Variables:
                 return stock.__getitem__(self, name)
 
             def keys(self) -> Any:
-                variables._until_known("copies all variables")
+                # `dict` calls this too, and its copy must not lack a name that we cannot foresee.
+                if "keys" not in sys._getframe(1).f_code.co_names:
+                    variables._until_known("copies all variables")
                 return stock.keys(self)
 
             def __iter__(self) -> Iterator[Any]:

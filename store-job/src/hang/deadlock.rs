@@ -29,19 +29,19 @@ pub(crate) enum Look {
     Busy,
     Exited,
     Stopped {
-        activity: u64,
+        written: u64,
     },
     Waiting {
         stack: Vec<Frame>,
         groups: Vec<Progress>,
-        activity: u64,
+        written: u64,
     },
 }
 
 impl Look {
     /// A collective that was begun with `async_op` is open beside whatever the worker does next. Under NCCL every one
     /// is, and the worker then spins on any line that needs the GPU.
-    pub(crate) fn of(position: Position, snapshot: Snapshot, activity: u64) -> Self {
+    pub(crate) fn of(position: Position, snapshot: Snapshot, written: u64) -> Self {
         let waits_for_gpu = snapshot.groups.iter().any(|progress| {
             progress.open().is_some()
                 && (progress.group.recorder.iter()).any(|name| name.contains("nccl"))
@@ -50,7 +50,7 @@ impl Look {
             true => Self::Waiting {
                 stack: position.stack,
                 groups: snapshot.groups,
-                activity,
+                written,
             },
             false => Self::Busy,
         }

@@ -200,11 +200,11 @@ impl Observer {
         if state == ProcessState::Exited {
             return Look::Exited;
         }
-        let Some(activity) = self.workers.activity(self.rank).await else {
+        let Some(written) = self.workers.written_at_rest(self.rank).await else {
             return Look::Busy;
         };
         if state == ProcessState::Stopped {
-            return Look::Stopped { activity };
+            return Look::Stopped { written };
         }
         let position = self
             .position()
@@ -212,7 +212,7 @@ impl Observer {
             .filter(|position| !position.has_busy_thread);
         let is_running = state == ProcessState::Running;
         match position.filter(|position| position.may_wait || is_running) {
-            Some(position) => Look::of(position, self.snapshot(Duration::ZERO).await, activity),
+            Some(position) => Look::of(position, self.snapshot(Duration::ZERO).await, written),
             None => Look::Busy,
         }
     }

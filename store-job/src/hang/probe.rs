@@ -26,8 +26,8 @@ pub trait Workers: Send + Sync {
     /// The state of its process.
     fn state(&self, rank: u32) -> ProcessState;
 
-    /// A number that changes when the worker writes, or what it has started works. `None` means a wait for a disk.
-    async fn activity(&self, rank: u32) -> Option<u64>;
+    /// The bytes that it has written, unless it waits for a disk, or has a child that may be saving for it.
+    async fn written_at_rest(&self, rank: u32) -> Option<u64>;
 
     /// Reads where it is from outside.
     async fn inspect(&self, rank: u32) -> Place;

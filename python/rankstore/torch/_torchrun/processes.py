@@ -1,12 +1,17 @@
 """An agent's workers as processes, with all that they have started."""
 
 import contextlib
+import math
 import os
 import signal
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from .settings import log
+
+_TIME_UNTIL_MENTION = 2.0
 
 
 class _Process(NamedTuple):
@@ -93,7 +98,13 @@ def end_sessions(workers: set[int], signalled: set[int], number: int, deadline: 
         return [one for one in _all() if one.session in workers and one.state != b"Z"]
 
     _kill((process.pid for process in left() if process.group not in signalled), number)
+    mention_at = time.monotonic() + _TIME_UNTIL_MENTION
     while remaining := left():
+        if time.monotonic() > mention_at:
+            mention_at, pids = math.inf, ", ".join(str(process.pid) for process in remaining[:8])
+            log.warning(
+                "waiting for processes that the workers have left, which may save: %s", pids
+            )
         if time.monotonic() > deadline:
             return _kill((process.pid for process in remaining), signal.SIGKILL)
         time.sleep(0.05)
