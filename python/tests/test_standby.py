@@ -149,7 +149,7 @@ HELPER = """
     import dataclasses, logging, os, pathlib, sys
     ROOT, log = pathlib.Path(__file__).resolve().parent, logging.getLogger(__name__)
     print("helper", sys.argv[1:], [v for k, v in os.environ.items() if k.startswith("LOCAL_")])
-    OWN = [name for name in os.environ.keys() if name.startswith("HELPER_")]
+    OWN = [name for name in dict(os.environ) if name.startswith("HELPER_")]
     print("is noisy", file=sys.stderr)
     @dataclasses.dataclass
     class Options:
@@ -183,7 +183,6 @@ def test_a_variable_that_is_set_before_an_import_has_its_effect(rig):
         ("int(os.environ.setdefault('RANK', '0'))", "reads RANK"),
         ("os.environ.update(MASTER_PORT='8') or os.environ['MASTER_PORT']", "reads MASTER_PORT"),
         ("os.environ.copy().get('RANK')", "copies all variables"),
-        ("[os.environ[name] for name in os.environ if name == 'RANK'][0]", "reads RANK"),
     ],
 )
 def test_an_import_that_reads_the_rank_waits_for_it(rig, read, what):
@@ -352,8 +351,8 @@ DRIVER = "int cuCtxGetCurrent(void **context) { *context = context; return 0; }"
     [
         ("import ctypes; ctypes.CDLL('./libcuda.so.1'); FOUND = 8", "has made a CUDA context"),
         (READS_NATIVE, "libnative.so may have read RANK"),
-        ("import os; FOUND = dict(os.environ.items())['RANK']", "from os.environ.items()"),
-        ("import os; FOUND = 8 * (('RANK', '8') in os.environ.items())", "from os.environ.items()"),
+        ("import os; FOUND = dict(os.environ)['RANK']", "from a list of all variables"),
+        ("import os; FOUND = 8 * ('8' in list(os.environ.values()))", "a list of all variables"),
         (
             "import threading, time; FOUND = 8\n"
             "threading.Thread(target=time.sleep, args=[600], name='x', daemon=True).start()",

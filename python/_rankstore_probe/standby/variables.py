@@ -1,7 +1,6 @@
 """`os.environ` in a standby, where the values of the attempt's variables are still unknown."""
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,11 +14,11 @@ from .doubts import Doubt
 ALL = "*"
 # The script will surely find these.
 _EXPECTED = sorted(ATTEMPTS_VARIABLES - {VARIABLE, "GLOO_SOCKET_IFNAME", "TORCHELASTIC_TIMER_FILE"})
-_TAKEN = "an import has taken RANK, or the like, from os.environ.items()"
+_TAKEN = "an import has taken RANK, or the like, from a list of all variables"
 
 
 class _Unknown:
-    """A value in `items()`. Most who ask for those, as tqdm does, want only names of their own."""
+    """Most who take all values, as tqdm and fsspec do, use only those with names of their own."""
 
     def __init__(self, note_use: Callable[[], None]) -> None:
         self._note_use = note_use
@@ -30,6 +29,7 @@ class _Unknown:
 
     __getattr__ = __repr__ = __str__ = __format__ = __eq__ = __bool__ = __len__ = _use
     __int__ = __float__ = __add__ = __radd__ = __getitem__ = __contains__ = __hash__ = _use
+    __fspath__ = __iter__ = _use
 
 
 class Variables:
@@ -44,26 +44,26 @@ class Variables:
     def withhold(self) -> None:
         variables, stock = self, self._stock
 
+        # These very objects come only from going through all names.
+        listed: dict[int, list[Any]] = {
+            id(os.environ): _EXPECTED,
+            id(os.environb): list(map(os.fsencode, _EXPECTED)),
+        }
+
         class Environment(stock):  # type: ignore[misc, valid-type]
             def __getitem__(self, name: Any) -> Any:
+                if any(name is own for own in listed[id(self)]):
+                    return variables._unknown()
                 variables._on_read(os.fsdecode(name))
                 return stock.__getitem__(self, name)
 
-            def keys(self) -> Any:
-                # `dict` calls this too, and its copy must not lack a name that we cannot foresee.
-                if "keys" not in sys._getframe(1).f_code.co_names:
-                    variables._until_known("copies all variables")
-                return stock.keys(self)
-
             def __iter__(self) -> Iterator[Any]:
                 variables.reads.add(ALL)
-                expected = [self.decodekey(os.fsencode(name)) for name in _EXPECTED]
-                return iter([*expected, *stock.__iter__(self)])
+                return iter([*listed[id(self)], *stock.__iter__(self)])
 
-            def items(self) -> Any:
-                names = list(self)
-                unknown = {name: variables._unknown() for name in names[: len(_EXPECTED)]}
-                return (unknown | {name: self[name] for name in names[len(_EXPECTED) :]}).items()
+            def copy(self) -> Any:
+                variables._until_known("copies all variables")
+                return stock.copy(self)
 
         os.environ.__class__ = os.environb.__class__ = Environment
 
