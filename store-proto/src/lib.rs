@@ -35,7 +35,7 @@ pub use hello::{Dialect, HELLO_KEY, Hello, OpcodeSet};
 pub use limits::WireLimits;
 pub use refusal::{RefusalKind, Refused};
 pub use reply::{ListedLease, Reply, Values};
-pub use table::{Lookup, Rules, Table, token_floor};
+pub use table::{Budget, ENTRY_OVERHEAD, Lookup, Rules, Table, token_floor};
 pub use waits::Waits;
 
 /// Gives both protocols' reply readers any bytes. It panics if one misbehaves.

@@ -54,6 +54,12 @@ pub fn listed(key: &[u8], prefix: &str) -> Option<String> {
     name.filter(|name| name.starts_with(prefix))
 }
 
+/// A name up to the first slash that follows something else, if it has one.
+pub fn top_level(name: &[u8]) -> Option<&[u8]> {
+    let end = (name.windows(2)).position(|pair| pair[0] != b'/' && pair[1] == b'/')?;
+    Some(&name[..end + 2])
+}
+
 /// A key as its caller wrote it, cut short if it is long.
 pub fn shown(key: &[u8]) -> String {
     let key = key.strip_prefix(KEY_PREFIX.as_bytes()).unwrap_or(key);

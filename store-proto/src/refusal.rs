@@ -54,9 +54,10 @@ impl Refused {
         }
     }
 
-    pub(crate) fn data_past(share: usize) -> Self {
+    /// For lack of memory. `what` is what does not fit.
+    pub fn full(what: impl std::fmt::Display) -> Self {
         let cause = format!(
-            "the server is full: the write would take its data past {share} bytes, their share of --max-memory"
+            "the store is full: the server's --max-memory, or the tenant's quota, has no room for {what}"
         );
         Self::new(RefusalKind::Full, cause)
     }

@@ -248,8 +248,7 @@ fn check_room(copied: usize, room: usize) -> Result<(), Refused> {
     if copied <= room {
         return Ok(());
     }
-    let cause = format!("the server's --max-memory has no room for a reply of {copied} bytes");
-    Err(Refused::new(RefusalKind::Full, cause))
+    Err(Refused::full(format_args!("a reply of {copied} bytes")))
 }
 
 fn put_values(

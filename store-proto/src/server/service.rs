@@ -33,6 +33,10 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// When memory is short, sessions without a connection keep one part in so many of it.
 const DETACHED_SHARE: usize = 16;
+/// The last part in so many of the memory takes no waits of a session that has many.
+const SHARE_FOR_THE_MODEST: usize = 32;
+/// Waits also count as many if they take more than one part in so many.
+const MODEST_WAITS: usize = 256;
 const ALL_REQUESTS: RangeInclusive<u64> = 0..=u64::MAX;
 
 /// Hands commands to a backend, and keeps all that is not data: sessions, receipts, waits, the calls in
@@ -632,10 +636,8 @@ impl Service {
         if len <= self.room() {
             return Ok(());
         }
-        let cause = format!(
-            "the server is full: its --max-memory has no room for a request of {len} bytes"
-        );
-        Err(self.note_refusal(Refused::new(RefusalKind::Full, cause), now))
+        let refused = Refused::full(format_args!("a request of {len} bytes"));
+        Err(self.note_refusal(refused, now))
     }
 
     /// Takes back a native wait that was parked just now, if it does not fit. A stock client cannot be refused.
@@ -644,13 +646,13 @@ impl Service {
             return Ok(());
         }
         self.free_up(1);
-        if self.room() > 0 {
+        let (Caller { session, request }, room) = (call.caller, self.room());
+        let is_modest = || self.waits.are_few(session, self.max_memory / MODEST_WAITS);
+        if room > self.max_memory / SHARE_FOR_THE_MODEST || (room > 0 && is_modest()) {
             return Ok(());
         }
-        let Caller { session, request } = call.caller;
         self.cancel(session, request..=request, true);
-        let cause = "the server is full: its --max-memory has no room for another wait";
-        Err(Refused::new(RefusalKind::Full, cause))
+        Err(Refused::full("another wait"))
     }
 
     pub(super) fn set_usage(

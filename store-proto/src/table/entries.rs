@@ -7,26 +7,34 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hashbrown::HashMap;
 
+use super::budget::{Budget, ENTRY_OVERHEAD};
 use crate::name::Name;
-
-/// Roughly what a key, a queue or an item takes beside its bytes.
-pub(super) const ENTRY_OVERHEAD: usize = 160;
 
 /// Keys and queues are stored apart. To a wait, as in PyTorch, a name is present if it is a key or
 /// a queue with an item.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Entries {
     values: HashMap<Arc<[u8]>, Bytes>,
     /// The same keys, so that work on a prefix costs what its matches do.
     ordered: BTreeSet<Arc<[u8]>>,
     /// No queue here is empty.
     queues: BTreeMap<Box<[u8]>, VecDeque<Bytes>>,
-    stored_bytes: usize,
+    pub(super) budget: Budget,
     /// The range is taken away when a key within it is overwritten or deleted.
     unchanged: Option<RangeInclusive<Box<[u8]>>>,
 }
 
 impl Entries {
+    pub(super) fn new(budget: Budget) -> Self {
+        Self {
+            values: HashMap::new(),
+            ordered: BTreeSet::new(),
+            queues: BTreeMap::new(),
+            budget,
+            unchanged: None,
+        }
+    }
+
     /// The value of `key`.
     #[inline]
     pub(super) fn get(&self, key: &[u8]) -> Option<&Bytes> {
@@ -87,14 +95,13 @@ impl Entries {
 
     /// Stores a value, and gives the one that it replaces.
     pub(super) fn set(&mut self, key: &[u8], value: Bytes) -> Option<Bytes> {
-        self.stored_bytes += value.len();
         if let Some(stored) = self.values.get_mut(key) {
-            self.stored_bytes -= stored.len();
+            self.budget.resize(key, stored.len(), value.len());
             let replaced = std::mem::replace(stored, value);
             self.note_change(key);
             return Some(replaced);
         }
-        self.stored_bytes += key.len() + ENTRY_OVERHEAD;
+        (self.budget).resize(key, 0, key.len() + value.len() + ENTRY_OVERHEAD);
         let name = Arc::from(key);
         self.ordered.insert(Arc::clone(&name));
         self.values.insert(name, value);
@@ -109,15 +116,20 @@ impl Entries {
 
     /// Extends a value, in place unless a reader still holds it. Says whether the key is new.
     pub(super) fn append(&mut self, key: &[u8], bytes: &[u8]) -> bool {
-        let stored = self.values.get_mut(key).map(std::mem::take);
-        let mut value = Vec::from(stored.unwrap_or_default());
-        self.stored_bytes -= value.len();
+        let Some(stored) = self.values.get_mut(key) else {
+            self.set(key, Bytes::copy_from_slice(bytes));
+            return true;
+        };
+        let mut value = Vec::from(std::mem::take(stored));
         if value.capacity() - value.len() < bytes.len() {
             // Not by doubling, since the room to spare is not counted.
             value.reserve_exact(bytes.len() + value.len() / 8);
         }
         value.extend_from_slice(bytes);
-        self.set(key, value.into()).is_none()
+        *stored = value.into();
+        self.budget.resize(key, 0, bytes.len());
+        self.note_change(key);
+        false
     }
 
     /// Removes a key, and gives its value.
@@ -125,16 +137,16 @@ impl Entries {
         let value = self.values.remove(key)?;
         self.ordered.remove(key);
         self.note_change(key);
-        self.stored_bytes -= key.len() + value.len() + ENTRY_OVERHEAD;
+        (self.budget).resize(key, key.len() + value.len() + ENTRY_OVERHEAD, 0);
         Some(value)
     }
 
     /// Adds an item to a queue.
     pub(super) fn push(&mut self, queue: &[u8], item: Bytes) {
         let items = self.queues.entry(queue.into()).or_default();
-        self.stored_bytes += item.len() + ENTRY_OVERHEAD;
+        self.budget.resize(queue, 0, item.len() + ENTRY_OVERHEAD);
         if items.is_empty() {
-            self.stored_bytes += queue.len() + ENTRY_OVERHEAD;
+            self.budget.resize(queue, 0, queue.len() + ENTRY_OVERHEAD);
         }
         items.push_back(item);
     }
@@ -143,9 +155,9 @@ impl Entries {
     pub(super) fn pop(&mut self, queue: &[u8]) -> Option<Bytes> {
         let items = self.queues.get_mut(queue)?;
         let item = items.pop_front()?;
-        self.stored_bytes -= item.len() + ENTRY_OVERHEAD;
+        self.budget.resize(queue, item.len() + ENTRY_OVERHEAD, 0);
         if items.is_empty() {
-            self.stored_bytes -= queue.len() + ENTRY_OVERHEAD;
+            self.budget.resize(queue, queue.len() + ENTRY_OVERHEAD, 0);
             self.queues.remove(queue);
         }
         Some(item)
@@ -159,11 +171,6 @@ impl Entries {
     /// The number of queues that have an item.
     pub(super) fn queue_count(&self) -> usize {
         self.queues.len()
-    }
-
-    /// The memory that keys, values and queues take.
-    pub(super) fn stored_bytes(&self) -> usize {
-        self.stored_bytes
     }
 }
 

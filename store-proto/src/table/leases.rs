@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::budget::Budget;
 use crate::command::LeaseDigest;
 use crate::waits::Waits;
 
@@ -25,7 +26,7 @@ pub(super) struct LeaseTable {
     held: BTreeMap<Arc<[u8]>, Held>,
     by_end: BTreeSet<(Duration, Arc<[u8]>)>,
     last_token: u64,
-    bytes: usize,
+    pub(super) budget: Budget,
 }
 
 pub(super) fn cost(name: &[u8], value: &[u8]) -> usize {
@@ -33,21 +34,17 @@ pub(super) fn cost(name: &[u8], value: &[u8]) -> usize {
 }
 
 impl LeaseTable {
-    pub(super) fn new(token_floor: u64) -> Self {
+    pub(super) fn new(token_floor: u64, share: usize) -> Self {
         Self {
             held: BTreeMap::new(),
             by_end: BTreeSet::new(),
             last_token: token_floor,
-            bytes: 0,
+            budget: Budget::for_leases(share),
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.held.len()
-    }
-
-    pub(super) fn bytes(&self) -> usize {
-        self.bytes
     }
 
     pub(super) fn is_held(&self, name: &[u8]) -> bool {
@@ -74,7 +71,7 @@ impl LeaseTable {
         waits: &mut Waits,
     ) -> u64 {
         self.last_token += 1;
-        self.bytes += cost(name, value);
+        self.budget.resize(name, 0, cost(name, value));
         waits.lease_changed(name);
         let (name, value, token) = (
             Arc::from(name),
@@ -119,7 +116,7 @@ impl LeaseTable {
 
     fn remove(&mut self, name: &[u8], waits: &mut Waits) {
         if let Some((name, held)) = self.held.remove_entry(name) {
-            self.bytes -= cost(&name, &held.value);
+            self.budget.resize(&name, cost(&name, &held.value), 0);
             waits.lease_changed(&name);
             self.by_end.remove(&(held.end, name));
         }

@@ -1,5 +1,6 @@
 //! The contents of a store, and what each command does to them.
 
+mod budget;
 mod entries;
 mod leases;
 mod rules;
@@ -16,6 +17,7 @@ use crate::fields::SIZE_LEN;
 use crate::refusal::Refused;
 use crate::reply::{Reply, Values};
 use crate::waits::Waits;
+pub use budget::{Budget, ENTRY_OVERHEAD};
 use entries::Entries;
 use leases::LeaseTable;
 pub use rules::{Rules, token_floor};
@@ -50,10 +52,16 @@ impl Table {
     /// An empty store.
     pub fn new(rules: Rules) -> Self {
         Self {
-            entries: Entries::default(),
-            leases: LeaseTable::new(rules.token_floor),
+            entries: Entries::new(Budget::new(rules.max_data)),
+            leases: LeaseTable::new(rules.token_floor, rules.max_data / LEASE_SHARE),
             rules,
         }
+    }
+
+    /// Replaces the rules' `max_data`. What is stored stays, also if it is more.
+    pub fn set_max_data(&mut self, max_data: usize) {
+        self.entries.budget.set_share(max_data);
+        self.leases.budget.set_share(max_data / LEASE_SHARE);
     }
 
     /// Carries out a command. `now` is the time since any fixed moment.
@@ -160,10 +168,7 @@ impl Table {
                 Reply::Number(leases.renew(name, holder, end(ttl)).unwrap_or(0) as i64)
             }
             LeaseCommand::Acquire(name, holder, value, ttl) => {
-                let share = self.rules.max_data / LEASE_SHARE;
-                if leases.bytes() + leases::cost(name, value) > share {
-                    return Err(Refused::data_past(share));
-                }
+                leases.budget.admit([name], leases::cost(name, value))?;
                 Reply::Number(leases.grant(name, value, holder, end(ttl), waits) as i64)
             }
             LeaseCommand::Renew(name, holder, ttl) => {
@@ -246,7 +251,7 @@ impl Table {
     /// The memory that keys, values, queues and leases take.
     #[inline]
     pub fn stored_bytes(&self) -> usize {
-        self.entries.stored_bytes() + self.leases.bytes()
+        self.entries.budget.used() + self.leases.budget.used()
     }
 
     /// Each key and each queue, with its share of that memory.

@@ -10,7 +10,7 @@ pub struct Rules {
     pub add: Add,
     /// The longest value that appending may make.
     pub max_value_len: usize,
-    /// The memory that keys, values and queues may take.
+    /// The share of memory for keys, values and queues, as a [`Budget`](super::Budget) means it.
     pub max_data: usize,
     /// A value that is at least this long is reported when it leaves the store.
     pub report_removals_from: usize,

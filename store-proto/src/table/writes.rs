@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::entries::{ENTRY_OVERHEAD, Entries};
+use super::budget::ENTRY_OVERHEAD;
+use super::entries::Entries;
 use super::rules::Rules;
 use crate::refusal::{RefusalKind, Refused};
 use crate::waits::Waits;
@@ -52,7 +53,7 @@ impl Writes<'_> {
     pub(super) fn add(&mut self, key: &[u8], delta: i64) -> Result<i64, Refused> {
         let stored = self.entries.get(key).map(|value| &value[..]);
         if stored.is_none() {
-            self.admit(key.len() + ENTRY_OVERHEAD)?;
+            (self.entries.budget).admit([key], key.len() + ENTRY_OVERHEAD)?;
         }
         let sum = (self.rules.add)(key, stored, delta)
             .map_err(|cause| Refused::new(RefusalKind::NotAnInteger, cause))?;
@@ -87,7 +88,7 @@ impl Writes<'_> {
     }
 
     pub(super) fn push(&mut self, queue: &[u8], item: &[u8]) -> Result<(), Refused> {
-        self.admit(queue.len() + item.len() + 2 * ENTRY_OVERHEAD)?;
+        (self.entries.budget).admit([queue], queue.len() + item.len() + 2 * ENTRY_OVERHEAD)?;
         self.entries.push(queue, Bytes::copy_from_slice(item));
         (self.waits).item_arrived(queue, |name| self.entries.has_item(name));
         Ok(())
@@ -120,14 +121,6 @@ impl Writes<'_> {
         }
     }
 
-    fn admit(&self, growth: usize) -> Result<(), Refused> {
-        let limit = self.rules.max_data;
-        match growth > 0 && self.entries.stored_bytes() + growth > limit {
-            true => Err(Refused::data_past(limit)),
-            false => Ok(()),
-        }
-    }
-
     /// For keys, each with the length of its new value.
     fn admit_entries<'a>(
         &self,
@@ -135,12 +128,17 @@ impl Writes<'_> {
     ) -> Result<(), Refused> {
         let if_new = |(key, len): (&[u8], usize)| key.len() + len + ENTRY_OVERHEAD;
         // Only near the limit is it worth looking up what they replace.
-        self.admit(entries.clone().map(if_new).sum()).or_else(|_| {
-            let growth = |(key, len): (&[u8], usize)| match self.entries.get(key) {
-                Some(stored) => len.saturating_sub(stored.len()),
-                None => if_new((key, len)),
-            };
-            self.admit(entries.map(growth).sum())
-        })
+        let budget = &self.entries.budget;
+        if budget.has_room(entries.clone().map(if_new).sum()) {
+            return Ok(());
+        }
+        let growth = |(key, len): (&[u8], usize)| match self.entries.get(key) {
+            Some(stored) => len.saturating_sub(stored.len()),
+            None => if_new((key, len)),
+        };
+        budget.admit(
+            entries.clone().map(|(key, _)| key),
+            entries.map(growth).sum(),
+        )
     }
 }

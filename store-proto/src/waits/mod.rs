@@ -254,6 +254,14 @@ impl Waits {
         parked.map(|(_, parked)| parked.bytes).sum()
     }
 
+    /// Whether a session has few waits, which take no more than `bytes`. It is quick however many they are.
+    pub(crate) fn are_few(&self, session: SessionId, bytes: usize) -> bool {
+        const FEW: usize = 64;
+        let mut parked = (self.parked).range(session.caller(0)..=session.caller(u64::MAX));
+        let first: usize = (parked.by_ref().take(FEW).map(|(_, parked)| parked.bytes)).sum();
+        first <= bytes && parked.next().is_none()
+    }
+
     /// The names that waiters list, each with a number of its own and its count of waiters. A name stays
     /// listed after it has come, while a waiter lacks another.
     pub fn awaited(&self) -> impl Iterator<Item = (u32, &[u8], usize)> {

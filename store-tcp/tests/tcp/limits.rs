@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use serde_json::Value;
 use store_core::{Error, ErrorKind, StoreExt};
 use store_tcp::{Server, ServerBuilder};
@@ -227,7 +229,9 @@ fn a_full_store_refuses_growth_only() {
             )
         );
     }
-    let room = 700 * KIB - guarded.memory("data");
+    // The share of data, and half of a reserve.
+    let most = 700 * KIB + 700 * KIB / 128;
+    let room = most - guarded.memory("data");
     assert!(!guarded.takes(&request(APPEND, &[b"/1", &vec![0; room + 1]])));
     assert!(guarded.takes(&request(APPEND, &[b"/1", &vec![0; room]])));
     let add = [request(0x04, &[b"/n"]), 1_i64.to_le_bytes().into()].concat();
@@ -239,7 +243,7 @@ fn a_full_store_refuses_growth_only() {
     ];
     assert!(!growths.iter().any(|growth| guarded.takes(growth)));
     guarded.has_dropped("memory", 5);
-    assert_eq!(guarded.memory("data"), 700 * KIB);
+    assert_eq!(guarded.memory("data"), most);
 
     assert!(
         guarded.takes(
@@ -374,4 +378,33 @@ fn keepalive_clears_a_dead_peer_and_keeps_a_live_one() {
         .unwrap();
     eventually("it is cleared", || guarded.status()["waiting_clients"] == 0);
     guarded.has_dropped("dead_peer", 1);
+}
+
+#[test]
+fn one_clients_waits_or_leases_leave_room_for_those_of_another() {
+    let server = (Server::builder().max_memory(4 << 20).bind("127.0.0.1:0")).unwrap();
+    patiently(async {
+        let (busy, quiet) = (open(server.url()).await, open(server.url()).await);
+        let names = Vec::from_iter((0..4000).map(|number| format!("busy/{number:01000}")));
+        let (ttl, mut held) = (Duration::from_secs(600), Vec::new());
+        let leasing = busy.as_leasing().unwrap();
+        while let Ok(lease) = leasing.acquire_lease(&names[held.len()], b"", ttl).await {
+            held.push(lease);
+        }
+        let mut waits = FuturesUnordered::from_iter(names.iter().map(|name| busy.get(name)));
+        assert_fails(waits.next().await.unwrap(), ErrorKind::Io, "another wait");
+
+        let name = format!("quiet/{:01000}", 0);
+        let leasing = quiet.as_leasing().unwrap();
+        assert!(
+            leasing
+                .acquire_lease(&name, b"", ttl)
+                .await
+                .unwrap()
+                .is_some()
+        );
+        let keys = [&*name];
+        let waited = quiet.wait_for(&keys, Duration::from_millis(100)).await;
+        assert_fails(waited, ErrorKind::Timeout, "quiet/");
+    });
 }

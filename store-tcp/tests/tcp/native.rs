@@ -253,7 +253,13 @@ fn a_refusal_has_a_cause_and_a_known_outcome_and_ends_no_connection() {
                 ErrorKind::NotAnInteger,
                 "\"a\"",
             ),
-            (store.set("c", &value).await, ErrorKind::Io, "--max-memory"),
+            (
+                store
+                    .multi_set(&[("c", &value), ("d", &value[..50 << 10])])
+                    .await,
+                ErrorKind::Io,
+                "--max-memory",
+            ),
         ];
         for (outcome, kind, cause) in refusals {
             assert!(

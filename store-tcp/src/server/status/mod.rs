@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use store_proto::names::{KEY_PREFIX, shown};
+use store_proto::names::{KEY_PREFIX, shown, top_level};
 use store_proto::server::{Figures, Service};
 use store_proto::waits::Waiting;
 use store_proto::{SessionId, Table, parse_counter};
@@ -157,7 +157,7 @@ fn prefixes(service: &Service) -> (u64, Vec<Prefix>) {
     let callers = (service.table().into_iter().flat_map(Table::sizes))
         .filter(|(name, _)| name.starts_with(KEY_PREFIX.as_bytes()));
     for (name, size) in callers {
-        let (bytes, names) = totals.entry(top_level(name)).or_default();
+        let (bytes, names) = totals.entry(top_level(name).unwrap_or(name)).or_default();
         (*bytes, *names) = (*bytes + size as u64, *names + 1);
     }
     let mut totals = Vec::from_iter(totals);
@@ -176,14 +176,6 @@ fn prefixes(service: &Service) -> (u64, Vec<Prefix>) {
         bytes,
     });
     (count as u64, largest.collect())
-}
-
-/// A name up to the first slash that follows something else. Without one, it is the whole name.
-fn top_level(name: &[u8]) -> &[u8] {
-    let end = name
-        .windows(2)
-        .position(|pair| pair[0] != b'/' && pair[1] == b'/');
-    end.map_or(name, |end| &name[..end + 2])
 }
 
 fn describe(KeyGroup { mut keys, waiters }: KeyGroup<'_>) -> AwaitedGroup {

@@ -1,0 +1,224 @@
+//! The memory that data may take, and the reserves by which others go on once one job has used that up.
+//!
+//! Past its share, data grows only on loan. A loan belongs to a namespace, and may be no larger than what it
+//! leaves of its reserve. So the job that has filled the store takes half of one, and the next a quarter.
+
+use hashbrown::HashMap;
+
+use crate::names::top_level;
+use crate::refusal::Refused;
+
+/// Roughly what a key, a queue or an item takes beside its bytes.
+pub const ENTRY_OVERHEAD: usize = 160;
+/// Each reserve for keys and queues is one part in so many of their share, on top of it.
+const DATA_RESERVE: usize = 64;
+/// Leases have a far smaller share, of which a job's members may take much.
+const LEASE_RESERVE: usize = 8;
+/// In the keys of a membership, this comes before the length of its name, and the name.
+const MEMBERSHIP: &[u8] = b"membership/v1/";
+/// Before the id of a job, in the key that says how its attempts have ended.
+const HISTORY: &[u8] = b"torchrun/history/";
+
+/// Memberships have one to themselves, since a job that writes under ever new prefixes empties the other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Reserve {
+    Memberships,
+    Others,
+}
+
+/// Counts the memory of keys, queues or leases, and says whether more fits.
+#[derive(Debug)]
+pub struct Budget {
+    share: usize,
+    reserve_parts: usize,
+    used: usize,
+    /// Empty while the data is within its share.
+    loans: HashMap<Box<[u8]>, usize>,
+    /// By [`Reserve`].
+    lent: [usize; 2],
+}
+
+/// A membership's keys are one namespace, under any prefix. Other names go by their first part.
+fn namespace(name: &[u8]) -> (Reserve, &[u8]) {
+    let find = |part: &[u8]| name.windows(part.len()).position(|window| window == part);
+    let Some(start) = find(MEMBERSHIP) else {
+        return match find(HISTORY) {
+            Some(_) => (Reserve::Memberships, name),
+            None => (Reserve::Others, top_level(name).unwrap_or_default()),
+        };
+    };
+    let start = start + MEMBERSHIP.len();
+    let digits = name[start..]
+        .iter()
+        .take_while(|byte| byte.is_ascii_digit());
+    let (digits, len) = digits.fold((0, 0_usize), |(count, len), digit| {
+        let len = len.saturating_mul(10);
+        (count + 1, len.saturating_add((digit - b'0').into()))
+    });
+    let end = (start + digits + 1).saturating_add(len);
+    (Reserve::Memberships, &name[..end.min(name.len())])
+}
+
+impl Budget {
+    /// For keys and queues that may take `share` bytes.
+    pub fn new(share: usize) -> Self {
+        Self {
+            share,
+            reserve_parts: DATA_RESERVE,
+            used: 0,
+            loans: HashMap::new(),
+            lent: [0; 2],
+        }
+    }
+
+    pub(super) fn for_leases(share: usize) -> Self {
+        Self {
+            reserve_parts: LEASE_RESERVE,
+            ..Self::new(share)
+        }
+    }
+
+    /// What is stored stays, also if it is more.
+    pub fn set_share(&mut self, share: usize) {
+        self.share = share;
+        self.forgive_if_within_share();
+    }
+
+    /// The bytes that are counted.
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    /// Whether so much more needs no loan.
+    #[inline]
+    pub fn has_room(&self, growth: usize) -> bool {
+        self.used.saturating_add(growth) <= self.share
+    }
+
+    /// Whether a write may add `growth` bytes in all to these `names`.
+    pub fn admit<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a [u8]>,
+        growth: usize,
+    ) -> Result<(), Refused> {
+        let wanted = growth.min((self.used.saturating_add(growth)).saturating_sub(self.share));
+        let may_borrow = |name| {
+            let (reserve, namespace) = namespace(name);
+            let loan = wanted + self.loans.get(namespace).unwrap_or(&0);
+            loan + self.lent[reserve as usize] + wanted <= self.share / self.reserve_parts
+        };
+        if wanted == 0 || names.into_iter().all(may_borrow) {
+            return Ok(());
+        }
+        Err(Refused::full(format_args!(
+            "data past {} bytes",
+            self.share
+        )))
+    }
+
+    /// What `name` takes has changed.
+    #[inline]
+    pub fn resize(&mut self, name: &[u8], before: usize, after: usize) {
+        self.used = self.used - before + after;
+        if self.used > self.share || !self.loans.is_empty() {
+            self.settle(name, before, after);
+        }
+    }
+
+    #[cold]
+    fn settle(&mut self, name: &[u8], before: usize, after: usize) {
+        let (reserve, namespace) = namespace(name);
+        let old = self.loans.remove(namespace).unwrap_or(0);
+        let new = match after.checked_sub(before) {
+            Some(growth) => old + growth.min(self.used.saturating_sub(self.share)),
+            None => old.saturating_sub(before - after),
+        };
+        self.lent[reserve as usize] = self.lent[reserve as usize] - old + new;
+        if new > 0 {
+            self.loans.insert(namespace.into(), new);
+        }
+        self.forgive_if_within_share();
+    }
+
+    fn forgive_if_within_share(&mut self) {
+        if self.used <= self.share {
+            (self.loans, self.lent) = Default::default();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SHARE: usize = 64 << 20;
+
+    fn write(budget: &mut Budget, name: &str, len: usize) -> bool {
+        let is_admitted = budget.admit([name.as_bytes()], len).is_ok();
+        if is_admitted {
+            budget.resize(name.as_bytes(), 0, len);
+        }
+        is_admitted
+    }
+
+    fn filled_by(name: impl Fn(usize) -> String) -> Budget {
+        let (mut budget, mut names) = (Budget::new(SHARE), (0..).map(name));
+        for len in [1 << 20, 1 << 10, 1] {
+            while write(&mut budget, &names.next().unwrap(), len) {}
+        }
+        assert!((SHARE..SHARE + SHARE / DATA_RESERVE + 1).contains(&budget.used()));
+        budget
+    }
+
+    #[test]
+    fn whatever_names_a_job_fills_the_store_with_a_membership_goes_on() {
+        let hogs: [fn(usize) -> String; 5] = [
+            |_| "/backlog".into(),
+            |n| format!("/key-{n}"),
+            |n| format!("/step-{n}/loss"),
+            |n| format!("/team/job-1/attempt-1/{n}"),
+            |n| format!("/team/membership/v1/14/torchrun/job-1/1/{n}/store/key"),
+        ];
+        for hog in hogs {
+            let (budget, name) = (
+                &mut filled_by(hog),
+                "/team/membership/v1/14/torchrun/job-2/1/2/seat/0",
+            );
+            // What a generation has deleted, the next can take again.
+            for _ in 0..100 {
+                assert!(write(budget, name, 100 << 10), "{}", hog(0));
+                budget.resize(name.as_bytes(), 100 << 10, 0);
+            }
+            assert!(!write(budget, &hog(0), 1 << 10));
+        }
+    }
+
+    #[test]
+    fn another_prefix_goes_on_but_cannot_fill_the_store_further() {
+        let budget = &mut filled_by(|n| format!("/busy/{n}/key"));
+        assert!(write(budget, "/quiet/key", 100 << 10) && write(budget, "/flat", 10 << 10));
+        assert!(!write(budget, "/quiet/other", 300 << 10));
+        assert!(budget.admit([&b"/new/a"[..], b"/busy/a"], 2).is_err());
+        budget.resize(b"/busy/0/key", 2 << 20, 0);
+        assert!(budget.loans.is_empty() && write(budget, "/busy/again", 1 << 20));
+    }
+
+    #[test]
+    fn any_name_has_a_namespace() {
+        for (name, expected) in [
+            ("/a/membership/v1/3/b/c/7/seat/1", "/a/membership/v1/3/b/c"),
+            ("/membership/v1/record/job", "/membership/v1/r"),
+            ("membership/v1/", "membership/v1/"),
+            (
+                "membership/v1/99999999999999999999999/",
+                "membership/v1/99999999999999999999999/",
+            ),
+            ("/a/torchrun/history/7", "/a/torchrun/history/7"),
+            ("/a/b/c", "/a/"),
+            ("/a", ""),
+        ] {
+            assert_eq!(namespace(name.as_bytes()).1, expected.as_bytes());
+        }
+    }
+}
