@@ -61,7 +61,7 @@ pub use store_hash::HashStore;
 #[cfg(feature = "redis")]
 pub use store_redis::RedisStore;
 #[cfg(feature = "tcp")]
-pub use store_tcp::{Barrier, Server, ServerBuilder, TcpStore};
+pub use store_tcp::{Barrier, Server, ServerBuilder, TcpStore, Tenants};
 
 /// Opens the store at `url`. It must be called within a tokio runtime.
 pub async fn open(url: &str) -> Result<Arc<dyn Store>> {

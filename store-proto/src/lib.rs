@@ -5,6 +5,7 @@
 //! | [`Command`], [`Reply`], [`Refused`] | What a client asks, and what it is told, in either protocol |
 //! | [`Table`], [`Waits`] | Keys, queues and leases, and the commands that wait for them. `hash://` runs on them too. |
 //! | [`c10d`], [`native`], [`Hello`] | The codecs of PyTorch's protocol and of our own, for both ends |
+//! | [`handshake`] | How a token is proved, for both ends |
 //! | [`server`] | Connections, sessions, receipts and limits, above a [`Backend`](server::Backend) |
 //!
 //! Bytes and the time go in. Bytes, wake-ups and the next deadline come out.
@@ -16,6 +17,7 @@ mod caller;
 mod command;
 mod counter;
 mod fields;
+pub mod handshake;
 mod hello;
 mod limits;
 mod name;

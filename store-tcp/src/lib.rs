@@ -34,10 +34,13 @@ pub mod status;
 pub mod stock;
 mod store;
 mod tls;
+mod token;
 
 pub use client::Barrier;
+#[doc(hidden)]
+pub use client::admit_this_machine;
 pub use env::{label_as_rank, lacks_rank, with_rank};
-pub use server::{Server, ServerBuilder};
+pub use server::{Server, ServerBuilder, Tenants};
 pub use socket_hook::watch_sockets;
 pub use store::TcpStore;
 

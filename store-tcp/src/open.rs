@@ -6,18 +6,21 @@ use std::time::Duration;
 
 use store_core::backend::{Backoff, Deadline, Reconnection, bad_url};
 use store_core::{Endpoint, Error, Result, StoreUrl};
+use store_proto::handshake::Token;
 
-use crate::client::{Client, Protocol, ServerCalls, discover};
+use crate::client::{Client, Credentials, Protocol, ServerCalls, discover};
 use crate::env;
 use crate::host::{self, Host};
 use crate::server::{Linger, Server, ServerBuilder};
 use crate::store::TcpStore;
 use crate::tls::{Tls, TlsChoice};
+use crate::token;
 
 const DEFAULT_RECONNECT: Duration = Duration::from_secs(5);
 
 struct Options {
     endpoint: Endpoint,
+    token: Option<Token>,
     protocol: Protocol,
     /// For the server's status.
     rank: Option<u32>,
@@ -32,7 +35,7 @@ struct Options {
 
 impl Options {
     fn read(url: &StoreUrl) -> Result<Self> {
-        url.reject_credentials()?;
+        let token = token::of_url(url)?;
         url.reject_path()?;
         let Ok([endpoint]) = <[_; 1]>::try_from(url.endpoints(None)?) else {
             return Err(bad_url("tcp:// takes one host"));
@@ -40,7 +43,7 @@ impl Options {
         let is_member = !url.is_visitor();
         let serve = url.bool_option("serve")?.unwrap_or(url.rank()? == Some(0));
         let bind = url.option("bind").map(|b| bind_address(b, endpoint.port()));
-        let mut server = Server::builder().mark(url.option("mark"));
+        let mut server = (Server::builder().mark(url.option("mark"))).with_token(token.clone());
         for network in url
             .option("allow")
             .into_iter()
@@ -59,6 +62,7 @@ impl Options {
             bind: bind.transpose()?,
             linger: url.duration_option("linger")?,
             endpoint,
+            token,
             server,
         };
         if options.wait_for_workers && options.world_size.is_none() {
@@ -116,7 +120,14 @@ async fn start(mut url: StoreUrl, options: Options, tls: Option<Tls>) -> Result<
             None => resolve(endpoint).await,
         }
     };
-    let discovered = discover(resolve, tls, &info, Reconnection::new(options.reconnect)).await;
+    let credentials = Credentials::new(tls, options.token.clone());
+    let discovered = discover(
+        resolve,
+        credentials,
+        &info,
+        Reconnection::new(options.reconnect),
+    )
+    .await;
     let connected = discovered.map_err(|error| match deadline.has_passed() {
         true => env::explain_absent_host(&url, error),
         false => error,

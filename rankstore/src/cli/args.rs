@@ -24,13 +24,15 @@ pub const TIME_FOR_A_LOOK: Duration = Duration::from_secs(10);
 
 const AFTER_HELP: &str = "\
 Exit status: 0 done, 1 no, 2 bad usage or URL, 3 timeout, 4 any other failure.
+A server that asks for a token is given RANKSTORE_TOKEN.
 Put -- before a key or value that starts with a hyphen.";
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a server for PyTorch and rankstore clients, until SIGINT or SIGTERM
     #[command(
-        after_help = "Each flag can also be a variable: RANKSTORE_MAX_MEMORY for --max-memory, and so on."
+        after_help = "Each flag can also be a variable: RANKSTORE_MAX_MEMORY for --max-memory, and so on.\n\
+                      With RANKSTORE_TOKEN set, clients need that token."
     )]
     Serve(Box<Serve>),
     /// Run torchrun on rankstore, with any of its flags; it needs the Python package

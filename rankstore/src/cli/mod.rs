@@ -12,6 +12,7 @@ mod output;
 mod serve;
 mod status;
 mod tls;
+mod tokens;
 mod variables;
 
 use std::ffi::OsString;

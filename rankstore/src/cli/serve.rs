@@ -1,6 +1,7 @@
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -8,8 +9,8 @@ use store_core::backend::off_runtime;
 use store_core::text::shown_address;
 
 use super::exit::{Answer, Failure};
-use super::output;
 use super::tls::Tls;
+use super::{output, tokens};
 use crate::{Error, ErrorKind, Registry, Result, Server, ServerBuilder, StoreUrl};
 
 #[derive(clap::Args)]
@@ -23,9 +24,12 @@ pub struct Serve {
     /// Answer from this store, such as sqlite:///data/store or tcp://ROOT:29500, instead of from memory
     #[arg(long, value_name = "URL")]
     upstream: Option<String>,
-    /// Admit only these networks or addresses, such as 10.0.0.0/8. Repeat it, or use commas
+    /// Admit only these networks or addresses, such as 10.0.0.0/8, and those with a token. Repeat it, or use commas
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     allow: Vec<String>,
+    /// Give each tenant in this TOML file a store of its own. SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    tokens: Option<PathBuf>,
     #[command(flatten)]
     tls: Tls,
     #[command(flatten)]
@@ -53,7 +57,7 @@ struct Limits {
     /// The memory for data, waits and buffers together [default: 4GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     max_memory: Option<usize>,
-    /// The time for TLS and the first request [default: 10s]
+    /// The time for TLS, the token and the first request [default: 10s]
     #[arg(long, value_name = "DURATION", value_parser = parse_time)]
     handshake_timeout: Option<Duration>,
     /// The silence after which TCP probes a peer [default: 60s]
@@ -75,7 +79,7 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
         .ok_or("write a size from 64 bytes up, in bytes, KiB, MiB or GiB, such as 8MiB")
 }
 
-fn parse_memory(text: &str) -> Result<usize, &'static str> {
+pub fn parse_memory(text: &str) -> Result<usize, &'static str> {
     let size = parse_size(text).ok().filter(|size| *size >= 64 << 10);
     size.ok_or("write a size from 64KiB up, in KiB, MiB or GiB, such as 512MiB")
 }
@@ -98,6 +102,7 @@ pub async fn run(
         .as_deref()
         .map(str::parse::<StoreUrl>)
         .transpose()?;
+    let tokens = serve.tokens.clone();
     let mut builder = configure(serve)?;
     if let Some(url) = upstream {
         builder = builder.upstream(
@@ -106,8 +111,9 @@ pub async fn run(
         );
     }
     // Signals are handled before the address is printed, so that its reader may send one.
-    let stop = stop_signal().map_err(|cause| Failure::io("cannot handle signals", cause))?;
-    let mut stop = std::pin::pin!(stop);
+    let cannot_handle = |cause| Failure::io("cannot handle signals", cause);
+    let mut stop = std::pin::pin!(stop_signal().map_err(cannot_handle)?);
+    let reload = reload_on_hangup(tokens).map_err(cannot_handle)?;
     // Opening an upstream may take long, and a signal must end that too.
     let server = tokio::select! {
         server = off_runtime(move || builder.bind(addresses.as_slice())) => server?,
@@ -119,15 +125,44 @@ pub async fn run(
         server.url(),
         admin.unwrap_or_default()
     ))?;
-    stop.await;
+    tokio::select! {
+        () = stop => {}
+        Some(()) = reload(&server) => {}
+    }
     server.shutdown().await;
     Ok(Answer::Yes)
+}
+
+/// The function that it gives reads the `file` again at each SIGHUP, and ends only if there is no file.
+#[cfg(unix)]
+fn reload_on_hangup(file: Option<PathBuf>) -> io::Result<impl AsyncFnOnce(&Server) -> Option<()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let hangup = file
+        .as_ref()
+        .map(|_| signal(SignalKind::hangup()))
+        .transpose()?;
+    Ok(async move |server: &Server| {
+        let (file, mut hangup) = file.zip(hangup)?;
+        loop {
+            hangup.recv().await?;
+            match async { server.set_tenants(tokens::read(&file)?).await }.await {
+                Ok(()) => tracing::info!("the tenants are now those of {file:?}"),
+                Err(error) => tracing::error!("{error}; the tenants stay as they were"),
+            }
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn reload_on_hangup(_: Option<PathBuf>) -> io::Result<impl AsyncFnOnce(&Server) -> Option<()>> {
+    Ok(async |_: &Server| None)
 }
 
 fn configure(
     Serve {
         admin,
         allow,
+        tokens,
         tls,
         limits,
         ..
@@ -150,6 +185,8 @@ fn configure(
         admin.and_then(|addresses| addresses.first().copied()),
         ServerBuilder::admin,
     );
+    let tenants = tokens.as_deref().map(tokens::read).transpose()?;
+    builder = given(builder, tenants, ServerBuilder::tenants);
     builder = given(builder, limits.max_key_size, ServerBuilder::max_key_len);
     builder = given(builder, limits.max_value_size, ServerBuilder::max_value_len);
     builder = given(

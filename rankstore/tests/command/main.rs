@@ -4,4 +4,5 @@ mod data;
 mod group;
 mod serve;
 mod status;
+mod tokens;
 mod upstream;

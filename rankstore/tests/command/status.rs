@@ -19,7 +19,7 @@ fn served(flags: &str) -> (Served, String) {
     (served, admin)
 }
 
-fn http(admin: &str, request: &str) -> String {
+pub fn http(admin: &str, request: &str) -> String {
     let (mut stream, mut reply) = (TcpStream::connect(admin).unwrap(), String::new());
     write!(stream, "{request} HTTP/1.1\r\nhost: a\r\n\r\n").unwrap();
     stream.read_to_string(&mut reply).unwrap();

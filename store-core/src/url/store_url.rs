@@ -248,6 +248,13 @@ impl StoreUrl {
         self
     }
 
+    /// Sets the password, or replaces it.
+    #[must_use]
+    pub fn with_password(mut self, password: &str) -> Self {
+        self.password = Some(password.to_owned());
+        self
+    }
+
     /// Removes the user and the password.
     #[must_use]
     pub fn without_credentials(mut self) -> Self {

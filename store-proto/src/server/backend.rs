@@ -81,6 +81,9 @@ pub trait Backend: Send {
     /// Does what is due, and says when more will be.
     fn tick(&mut self, now: Duration, waits: &mut Waits) -> Option<Duration>;
 
+    /// The service has a new limit on memory.
+    fn set_max_memory(&mut self, max_memory: usize);
+
     /// The memory of the values that it stores, or that its replies keep alive.
     fn bytes(&self) -> usize;
 

@@ -55,6 +55,14 @@ impl Connection {
         }
     }
 
+    /// For a client whose first `requests` have been read already. It gets `output` before their replies.
+    pub fn go_on_from(&mut self, requests: Vec<u8>, output: &[u8]) {
+        (self.has_deferred, self.unanswered) = (!requests.is_empty(), requests);
+        if !output.is_empty() {
+            self.output.put(output);
+        }
+    }
+
     /// Whether the client has sent its first request.
     pub fn is_handshake_done(&self) -> bool {
         match &self.protocol {

@@ -1,4 +1,5 @@
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::c10d::DecodeError;
@@ -27,6 +28,18 @@ pub enum Dropped {
     Upstream(String),
     #[error("its address is not allowed")]
     NotAllowed,
+    #[error("it is none of the job's machines; to admit it, give every node --rdzv-conf allow={0}")]
+    Outsider(IpAddr),
+    #[error(
+        "it has no token; give it RANKSTORE_TOKEN, or if it is a stock client, allow its address"
+    )]
+    NoToken,
+    #[error("its token is wrong")]
+    WrongToken,
+    #[error("its token no longer holds")]
+    Revoked,
+    #[error("it was the oldest of too many that had not proved a token")]
+    Crowded,
     #[error("the limit of {0} connections is reached")]
     TooMany(usize),
     #[error("it did not finish its handshake in {0:?}")]
@@ -39,7 +52,7 @@ pub enum Dropped {
 
 impl Dropped {
     /// All that [`Dropped::label`] gives.
-    pub const LABELS: [&str; 10] = [
+    pub const LABELS: [&str; 11] = [
         "connections",
         "dead_peer",
         "handshake_timeout",
@@ -48,6 +61,7 @@ impl Dropped {
         "not_allowed",
         "protocol",
         "tls",
+        "token",
         "too_large",
         "upstream",
     ];
@@ -72,9 +86,10 @@ impl Dropped {
                 _ => "lost",
             },
             Self::Evicted { .. } => "memory",
-            Self::NotAllowed => "not_allowed",
+            Self::NotAllowed | Self::Outsider(_) => "not_allowed",
+            Self::NoToken | Self::WrongToken | Self::Revoked => "token",
             Self::TooMany(_) => "connections",
-            Self::SlowHandshake(_) => "handshake_timeout",
+            Self::SlowHandshake(_) | Self::Crowded => "handshake_timeout",
         }
     }
 }

@@ -59,6 +59,10 @@ impl InFlight {
         }
     }
 
+    pub(super) fn set_max_memory(&mut self, max_memory: usize) {
+        self.congested_above = max_memory / SHARE;
+    }
+
     /// The number of calls that are at work.
     #[inline]
     pub(super) fn len(&self) -> usize {

@@ -38,14 +38,19 @@ fn add(key: &[u8], value: Option<&[u8]>, delta: i64) -> Result<i64, String> {
 }
 
 impl Local {
-    /// An empty store. Its data may take seven eighths of `max_memory`. The rest is headroom for waits,
-    /// buffers and sessions, so that reads go on in a full store.
+    /// The rest is for the reserves, and is headroom for waits, buffers and sessions, so that reads go on in a
+    /// full store.
+    pub fn share_of_data(max_memory: usize) -> usize {
+        max_memory - max_memory / 8
+    }
+
+    /// An empty store.
     pub fn new(max_memory: usize, max_value_len: usize, token_floor: u64) -> Self {
         Self {
             table: Table::new(Rules {
                 add,
                 max_value_len,
-                max_data: max_memory - max_memory / 8,
+                max_data: Self::share_of_data(max_memory),
                 report_removals_from: SHARE_FROM,
                 token_floor,
             }),
@@ -146,6 +151,10 @@ impl Backend for Local {
     fn tick(&mut self, now: Duration, waits: &mut Waits) -> Option<Duration> {
         self.table.expire_leases(now, waits);
         self.table.next_lease_end()
+    }
+
+    fn set_max_memory(&mut self, max_memory: usize) {
+        self.table.set_max_data(Self::share_of_data(max_memory));
     }
 
     fn bytes(&self) -> usize {

@@ -31,6 +31,8 @@ pub(super) enum Ending {
     Replaced,
     /// It was there when the backend was lost.
     BackendLost,
+    /// It was there when the token was revoked.
+    Revoked,
 }
 
 pub(super) struct Peer {

@@ -48,8 +48,13 @@ pub struct Service {
     loss: Option<String>,
     hello: Bytes,
     limits: WireLimits,
+    tenant: Option<String>,
+    /// What the owner has set.
+    allotted_memory: usize,
+    /// It is more than that while the data are, since they must not leave the clients no room to delete them.
     max_memory: usize,
     peers: Peers,
+    accepted: u64,
     sessions: Sessions,
     waits: Waits,
     in_flight: InFlight,
@@ -86,6 +91,7 @@ impl Alarm {
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)] // The status has their names.
 pub struct Figures {
+    pub accepted: u64,
     pub requests: u64,
     pub sessions: usize,
     pub calls_in_flight: usize,
@@ -111,8 +117,11 @@ impl Service {
             loss: None,
             hello: hello.to_string().into(),
             limits: hello.limits,
+            tenant: None,
+            allotted_memory: max_memory,
             max_memory,
             peers: Peers::default(),
+            accepted: 0,
             sessions: Sessions::default(),
             waits: Waits::default(),
             in_flight: InFlight::new(max_memory),
@@ -128,6 +137,31 @@ impl Service {
         }
     }
 
+    /// Its log lines name the `tenant`.
+    #[must_use]
+    pub fn of_tenant(self, tenant: Option<String>) -> Self {
+        Self { tenant, ..self }
+    }
+
+    /// What is stored stays, also if it is more.
+    pub fn set_max_memory(&mut self, max_memory: usize) {
+        self.allotted_memory = max_memory;
+        self.max_memory = max_memory.max(self.data_bytes() + max_memory / 16);
+        self.backend.set_max_memory(max_memory);
+        self.in_flight.set_max_memory(max_memory);
+        self.resume_held_back();
+    }
+
+    /// Drops every connection.
+    pub fn revoke(&mut self) {
+        self.peers.end_all(Ending::Revoked);
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        self.peers.len()
+    }
+
     /// Does what is due, and gives the time at which to call again.
     pub fn tick(&mut self, now: Duration) -> Duration {
         while let Some((_, queue)) = self.unconfirmed_wakes.pop_front_if(|(due, _)| *due <= now) {
@@ -141,6 +175,9 @@ impl Service {
         if self.next_sweep <= now {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.sessions.expire_receipts(now);
+            if self.max_memory > self.allotted_memory {
+                self.set_max_memory(self.allotted_memory);
+            }
             self.buffers.sweep(true);
         }
         let wake_due = self.unconfirmed_wakes.front().map(|(due, _)| *due);
@@ -173,6 +210,7 @@ impl Service {
         let reply = match progress.step {
             Step::Waiting => return,
             Step::Part(reply) => Ok(reply),
+            Step::Last(Err(refused)) if writes => Err(self.note_refusal(refused, now)),
             Step::Last(reply) => reply,
         };
         self.waits.cancel(progress.caller);
@@ -198,13 +236,14 @@ impl Service {
         self.buffers.sweep(true);
         let data_bytes = self.data_bytes();
         Figures {
+            accepted: self.accepted,
             requests: self.requests,
             sessions: self.sessions.len(),
             calls_in_flight: self.in_flight.len(),
             data_bytes,
             buffer_bytes: self.buffers.bytes() + self.backend.bytes().saturating_sub(data_bytes),
             session_bytes: self.sessions.bytes(),
-            max_memory: self.max_memory,
+            max_memory: self.allotted_memory,
             refused_writes: self.refused_writes,
             last_refused_write: self.last_refused_write,
         }
@@ -358,7 +397,9 @@ impl Service {
             self.refused_writes += 1;
             let last = self.last_refused_write.replace(now);
             if last.is_none_or(|last| last + WARNING_INTERVAL <= now) {
-                tracing::warn!("refusing writes: {}", refused.cause);
+                let whose =
+                    (self.tenant.as_ref()).map_or(String::new(), |name| format!(" of {name}"));
+                tracing::warn!("refusing writes{whose}: {}", refused.cause);
             }
         }
         refused
@@ -433,6 +474,7 @@ impl Service {
 /// A connection's life.
 impl Service {
     pub(super) fn connect(&mut self, address: SocketAddr) -> PeerId {
+        self.accepted += 1;
         self.peers.insert(address)
     }
 
@@ -452,6 +494,7 @@ impl Service {
             None => return Ok(()),
             Some(Ending::Evicted(held)) => self.eviction(held),
             Some(Ending::Replaced) => Dropped::Unneeded,
+            Some(Ending::Revoked) => Dropped::Revoked,
             Some(Ending::BackendLost) => Dropped::Upstream(self.loss.clone().unwrap_or_default()),
         })
     }

@@ -8,10 +8,12 @@ use futures_util::future::select_ok;
 use store_core::backend::{Backoff, Deadline, Reconnection, outage};
 use store_core::{Error, ErrorKind, Result, StoreInfo};
 
+use super::credentials::{Credentials, as_refusal, explain};
 use super::socket::Socket;
 use super::{handshake, probe};
-use crate::tls::{self, Tls};
+use crate::tls::TlsChoice;
 use store_proto::Hello;
+use store_proto::handshake::{Purpose, Token};
 
 /// The head start of each address of a name over the next.
 const STAGGER: Duration = Duration::from_millis(50);
@@ -22,14 +24,14 @@ const SHORTEST_ATTEMPT: Duration = Duration::from_secs(2);
 pub(crate) struct Target {
     pub(crate) hello: Hello,
     address: SocketAddr,
-    tls: Option<Tls>,
+    credentials: Credentials,
     pub(super) reconnection: Reconnection,
 }
 
 /// Connects to whichever address first answers as a server.
 pub(crate) async fn discover<Resolving>(
     resolve: impl Fn() -> Resolving,
-    tls: Option<Tls>,
+    credentials: Credentials,
     info: &StoreInfo,
     reconnection: Reconnection,
 ) -> Result<(Socket, Target)>
@@ -49,7 +51,7 @@ where
         if turn > 0 {
             tokio::time::sleep(STAGGER * turn).await;
         }
-        reconnection.retry(|| greet(address, tls.as_ref())).await?
+        reconnection.retry(|| greet(address, &credentials)).await?
     };
     let rounds = async {
         // Each round looks the name up again, and gives up attempts that hang: TCP's own retries
@@ -82,7 +84,7 @@ where
         Target {
             hello,
             address,
-            tls,
+            credentials,
             reconnection,
         },
     ))
@@ -91,31 +93,38 @@ where
 /// One attempt at the first connection. The inner error is one that trying again would not mend.
 async fn greet(
     address: SocketAddr,
-    tls: Option<&Tls>,
+    credentials: &Credentials,
 ) -> Result<Result<(Socket, SocketAddr, Hello)>> {
     let greeting = async {
-        let (mut stream, hello) = handshake::connect(address, tls).await?;
+        let (mut stream, hello) = handshake::connect(address, credentials).await?;
         let hello = match hello {
             Some(hello) => hello,
-            None => probe::describe(&mut stream, address, tls).await?,
+            None => probe::describe(&mut stream, address, credentials).await?,
         };
         io::Result::Ok((stream, address, hello))
     };
     match greeting.await {
         Ok(found) => Ok(Ok(found)),
         Err(cause) if cause.kind() != io::ErrorKind::InvalidData => Err(outage(address, cause)),
-        Err(cause) => Ok(Err(match tls::explain(&cause) {
-            Some((kind, why)) => Error::new(kind, why),
-            None => Error::new(ErrorKind::Unreachable, "cannot connect").with_source(cause),
-        })),
+        Err(cause) => Ok(Err(explain(cause))),
     }
+}
+
+/// Has the server of an attempt admit the address from which this machine reaches it at `address`. It makes one try,
+/// with no deadline.
+pub async fn admit_this_machine(address: SocketAddr, secret: &str) -> Result<()> {
+    let tls = TlsChoice::default().load_off_runtime().await?;
+    let mut credentials = Credentials::new(tls, Token::new(secret));
+    credentials.purpose = Purpose::AdmitAddress;
+    greet(address, &credentials).await?.map(drop)
 }
 
 impl Target {
     /// One attempt at another connection to the same life of the server.
     pub(super) async fn connect(&self) -> Result<Socket> {
-        let connected = handshake::connect(self.address, self.tls.as_ref()).await;
-        let (stream, hello) = connected.map_err(|cause| outage(self.address, cause))?;
+        let connected = handshake::connect(self.address, &self.credentials).await;
+        let (stream, hello) = connected
+            .map_err(|cause| as_refusal(&cause).unwrap_or_else(|| outage(self.address, cause)))?;
         let epoch = hello.map(|hello| hello.epoch.to_string());
         self.reconnection
             .check_epoch(epoch.unwrap_or_default().as_bytes())?;
@@ -165,7 +174,9 @@ mod tests {
             StoreInfo::new("tcp://test"),
             Reconnection::new(Duration::ZERO),
         );
-        let (stream, _) = discover(resolve, None, &info, reconnection).await.unwrap();
+        let (stream, _) = discover(resolve, Credentials::default(), &info, reconnection)
+            .await
+            .unwrap();
         assert_eq!(
             stream.tcp().unwrap().peer_addr().unwrap(),
             server.local_addr()

@@ -1,40 +1,60 @@
-//! Opens one connection and asks the server who it is.
+//! Opens one connection, proves the token if the server asks for one, and learns who that is.
 
 use std::io;
 use std::net::SocketAddr;
 
 use tokio::io::AsyncReadExt;
 
+use super::credentials::Credentials;
 use super::socket::{Socket, name_hang_up};
-use crate::tls::Tls;
+use crate::token::nonce;
+use store_proto::Hello;
 use store_proto::c10d::Batch;
 use store_proto::c10d::TLS_REQUIRED;
 use store_proto::c10d::{Replies, ReplyReader};
-use store_proto::{HELLO_KEY, Hello};
+use store_proto::handshake::{Answer, Proof, greeting};
 
-const NO_HELLO: &[u8] = b"none";
 const MAX_HELLO_LEN: u32 = 4096;
 
-/// Connects, in one round trip after TCP's own. The hello is `None` on a PyTorch server that none of
+/// Connects, in one round trip after TCP's own, or two with a token. The hello is `None` on a PyTorch server that none of
 /// our clients has met.
 ///
 /// An error of kind `InvalidData` means that trying again is of no use.
 pub(super) async fn connect(
     address: SocketAddr,
-    tls: Option<&Tls>,
+    credentials: &Credentials,
 ) -> io::Result<(Socket, Option<Hello>)> {
-    let mut stream = Socket::connect(address, tls).await?;
-
-    // PING is too new for some servers, and a GET of a missing key makes others hang up.
-    let mut batch = Batch::default();
-    batch.validate();
-    batch.get_or(HELLO_KEY, NO_HELLO);
-    stream.send(&batch.bytes).await?;
-    let hello = read_hello(&mut stream).await.map_err(name_hang_up)?;
-    Ok((stream, hello))
+    let mut stream = Socket::connect(address, credentials.tls.as_ref()).await?;
+    let hello = greet(&mut stream, address, credentials).await;
+    Ok((stream, hello.map_err(name_hang_up)?))
 }
 
-async fn read_hello(stream: &mut Socket) -> io::Result<Option<Hello>> {
+async fn greet(
+    stream: &mut Socket,
+    address: SocketAddr,
+    credentials: &Credentials,
+) -> io::Result<Option<Hello>> {
+    let (greeting, no_hello) = greeting(credentials.token.is_some());
+    stream.send(&greeting).await?;
+    let mut value = read_value(stream).await?;
+    match (Answer::parse(&value), &credentials.token) {
+        (None, _) => credentials.check_open(address)?,
+        (Some(Answer::Challenge(challenge)), Some(token)) => {
+            let proof = Proof::new(token, &challenge, credentials.purpose, nonce()?);
+            stream.send(&proof.to_bytes()).await?;
+            match Answer::parse(&read_value(stream).await?) {
+                Some(answer) if proof.is_returned(&answer, token, &challenge) => {}
+                Some(Answer::Admitted) => credentials.check_admitted()?,
+                _ => return Err(credentials.refused()),
+            }
+            value = read_value(stream).await?;
+        }
+        (Some(_), _) => return Err(credentials.refused()),
+    }
+    (value != no_hello).then(|| parse_hello(&value)).transpose()
+}
+
+async fn read_value(stream: &mut Socket) -> io::Result<Vec<u8>> {
     let len = stream.read_u32_le().await?;
     if len == TLS_REQUIRED {
         return Err(invalid(
@@ -44,12 +64,9 @@ async fn read_hello(stream: &mut Socket) -> io::Result<Option<Hello>> {
     if len > MAX_HELLO_LEN || stream.read_u32_le().await? != 0 {
         return Err(invalid("what answers there is not a TCPStore server"));
     }
-    let mut hello = vec![0; len as usize];
-    stream.read_exact(&mut hello).await?;
-    match &hello[..] {
-        NO_HELLO => Ok(None),
-        value => parse_hello(value).map(Some),
-    }
+    let mut value = vec![0; len as usize];
+    stream.read_exact(&mut value).await?;
+    Ok(value)
 }
 
 pub(super) fn parse_hello(value: &[u8]) -> io::Result<Hello> {

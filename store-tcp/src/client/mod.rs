@@ -3,6 +3,7 @@
 mod barrier;
 mod c10d;
 mod calls;
+mod credentials;
 mod dial;
 mod handshake;
 mod link;
@@ -14,6 +15,8 @@ mod socket;
 mod transport;
 
 pub use barrier::Barrier;
+pub(crate) use credentials::Credentials;
+pub use dial::admit_this_machine;
 pub(crate) use dial::discover;
 pub(crate) use protocol::{Client, Protocol};
 pub(crate) use server_calls::ServerCalls;

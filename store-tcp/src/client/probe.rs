@@ -3,9 +3,9 @@
 use std::io;
 use std::net::SocketAddr;
 
+use super::credentials::Credentials;
 use super::handshake::{connect, exchange, parse_hello};
 use super::socket::Socket;
-use crate::tls::Tls;
 use store_proto::c10d::Batch;
 use store_proto::c10d::Opcode;
 use store_proto::{Dialect, HELLO_KEY, Hello, OpcodeSet, WireLimits};
@@ -17,11 +17,11 @@ const BARRIER_KEY: &[u8] = b"rankstore/probe";
 pub(super) async fn describe(
     main: &mut Socket,
     address: SocketAddr,
-    tls: Option<&Tls>,
+    credentials: &Credentials,
 ) -> io::Result<Hello> {
     let mut prober = Prober {
         address,
-        tls,
+        credentials,
         spare: None,
     };
     let mut opcodes = OpcodeSet::BASE;
@@ -63,7 +63,7 @@ pub(super) async fn describe(
 }
 
 struct Prober<'a> {
-    tls: Option<&'a Tls>,
+    credentials: &'a Credentials,
     address: SocketAddr,
     spare: Option<Socket>,
 }
@@ -76,7 +76,7 @@ impl Prober<'_> {
         for _ in 0..2 {
             let mut stream = match self.spare.take() {
                 Some(stream) => stream,
-                None => connect(self.address, self.tls).await?.0,
+                None => connect(self.address, self.credentials).await?.0,
             };
             if exchange(&mut stream, &batch).await.is_ok() {
                 self.spare = Some(stream);

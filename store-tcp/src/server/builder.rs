@@ -6,11 +6,14 @@ use ipnet::IpNet;
 use store_core::backend::TlsFiles;
 use store_core::text::shown_address;
 use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
+use store_proto::handshake::Token;
 
 use super::handle::{Server, start};
 use super::net::listen;
 use super::settings::Settings;
+use super::tenants::Tenants;
 use crate::tls::{Tls, TlsChoice};
+use crate::token::{self, VARIABLE};
 
 /// The handshake of our client needs this much of a key, a value and a request.
 const LEAST_LEN: usize = 64;
@@ -94,7 +97,7 @@ impl ServerBuilder {
     }
 
     /// Admits a network such as `10.0.0.0/8`, or one address. Once any is given, all others are
-    /// refused, on the admin port too.
+    /// refused, on the admin port too, unless they have a [`token`](Self::token).
     pub fn allow(mut self, network: &str) -> Result<Self> {
         let text = network.trim();
         let parsed = (text.parse()).or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
@@ -106,6 +109,34 @@ impl ServerBuilder {
             Error::new(ErrorKind::InvalidArgument, message)
         })?);
         Ok(self)
+    }
+
+    /// Demands this token of all clients but those that [`allow`](Self::allow) admits. Without this,
+    /// `RANKSTORE_TOKEN` applies.
+    pub fn token(self, token: &str) -> Result<Self> {
+        let blank = || Error::new(ErrorKind::InvalidArgument, "the token is blank");
+        Ok(self.with_token(Some(Token::new(token).ok_or_else(blank)?)))
+    }
+
+    pub(crate) fn with_token(mut self, token: Option<Token>) -> Self {
+        self.settings.token = token;
+        self
+    }
+
+    /// Gives each of these a store of its own. The server's own [`token`](Self::token), and the networks that
+    /// it allows, lead to the tenant `default`.
+    #[must_use]
+    pub fn tenants(mut self, tenants: Tenants) -> Self {
+        self.settings.tenants = Some(tenants);
+        self
+    }
+
+    /// Makes it the server of an attempt, where a client with the token can have its machine admitted.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn admit_machines(mut self) -> Self {
+        self.settings.admits_machines = true;
+        self
     }
 
     pub(crate) fn mark(mut self, key: Option<&str>) -> Self {
@@ -166,7 +197,18 @@ impl ServerBuilder {
         self.serve_with(listener, tls.as_ref())
     }
 
-    pub(crate) fn serve_with(self, listener: TcpListener, tls: Option<&Tls>) -> Result<Server> {
+    pub(crate) fn serve_with(mut self, listener: TcpListener, tls: Option<&Tls>) -> Result<Server> {
+        match token::of_variable().filter(|_| self.settings.token.is_none()) {
+            // That is what a missing file or an empty secret leaves.
+            Some(None) if self.settings.is_open_to_all() => {
+                let message = format!(
+                    "{VARIABLE} is set but blank; give it a token, or unset it to admit everyone"
+                );
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+            Some(token) => self.settings.token = token,
+            None => {}
+        }
         let admin = (self.admin).map(|address| {
             listen(address).map_err(|cause| cannot_listen(address).with_source(cause))
         });

@@ -24,6 +24,9 @@ pub(super) struct Drops(Mutex<BTreeMap<&'static str, DropCount>>);
 
 impl Drops {
     pub(super) fn note(self: &Arc<Self>, peer: SocketAddr, reason: &Dropped) {
+        if matches!(reason, Dropped::Unneeded) {
+            return;
+        }
         let (label, mut counts) = (reason.label(), self.0.lock());
         let count = counts.entry(label).or_default();
         count.total += 1;

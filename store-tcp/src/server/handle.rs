@@ -5,16 +5,15 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::linger::{Linger, until_told_to_end};
 use super::settings::Settings;
 use super::state::ServerState;
-use super::upstream::Source;
+use super::tenants::Tenants;
 use super::{admin, net};
 
 /// How a server's handle and its thread tell each other of its end.
@@ -23,6 +22,15 @@ struct Signals {
     halt: CancellationToken,
     refuse: CancellationToken,
     stopped: CancellationToken,
+}
+
+/// New tenants, and where to say whether they have been taken.
+type Change = (Tenants, oneshot::Sender<Result<()>>);
+
+async fn make_changes(mut changes: mpsc::UnboundedReceiver<Change>, server: Arc<ServerState>) {
+    while let Some((tenants, outcome)) = changes.recv().await {
+        let _ = outcome.send(server.set_tenants(&tenants).await);
+    }
 }
 
 /// It returns once the thread serves, or has failed to.
@@ -43,6 +51,9 @@ pub(super) fn start(
     crate::keepalive::enable(&listener, settings.keepalive).map_err(cannot_start)?;
     let ((report_start, started), (ending, ended)) =
         (std::sync::mpsc::channel(), oneshot::channel());
+    let (changes, changes_to_make) = mpsc::unbounded_channel();
+    let changes = settings.tenants.is_some().then_some(changes);
+    let salt = crate::token::nonce().map_err(cannot_start)?;
     let (signals, report_failure) = (Signals::default(), report_start.clone());
     let (halt, refuse, stopping) = (
         signals.halt.clone(),
@@ -51,20 +62,12 @@ pub(super) fn start(
     );
     let serving = async move {
         let (listener, admin) = (register(listener)?, admin.map(register).transpose()?);
-        // The upstream's connections must live on this thread.
-        let source = match upstream {
-            Some((registry, url)) => Some(Source::connect(&registry, url, address).await?),
-            None => None,
-        };
-        let server = match &source {
-            Some(source) => ServerState::in_front_of(Arc::clone(source), settings, tls),
-            None => ServerState::local(settings, tls),
-        };
+        let server = ServerState::start(settings, tls, (address, salt), upstream).await?;
         let _ = report_start.send(Ok(()));
         if let Some(admin) = admin {
             tokio::spawn(admin::serve(admin, Arc::clone(&server)));
         }
-        tokio::spawn(Arc::clone(&server).keep_time());
+        tokio::spawn(make_changes(changes_to_make, Arc::clone(&server)));
         // Closing would not free the port while a forked child has a copy.
         let free_port = || socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both);
         let accepting = async {
@@ -76,14 +79,11 @@ pub(super) fn start(
         tokio::select! {
             () = accepting => {}
             () = halt.cancelled() => {}
-            () = until_told_to_end(ended, &server, address) => {}
+            () = until_told_to_end(ended, &server) => {}
         }
         let _ = free_port();
         drop(listener);
-        if let Some(source) = source {
-            server.drain().await;
-            Deadline::grace().run(source.store().close()).await;
-        }
+        server.close().await;
         Ok(())
     };
     let thread = std::thread::Builder::new().name("rankstore-server".into());
@@ -107,6 +107,7 @@ pub(super) fn start(
         address,
         admin_address,
         ending: Mutex::new(Some(ending)),
+        changes,
         signals,
     })
 }
@@ -141,6 +142,8 @@ pub struct Server {
     admin_address: Option<SocketAddr>,
     /// Dropped unused, it stops the server at once.
     ending: Mutex<Option<oneshot::Sender<Linger>>>,
+    /// `None` if it has no tenants.
+    changes: Option<mpsc::UnboundedSender<Change>>,
     signals: Signals,
 }
 
@@ -155,9 +158,24 @@ impl Server {
         self.admin_address
     }
 
-    /// [`local_addr`](Self::local_addr) as a `tcp://` URL.
+    /// [`local_addr`](Self::local_addr) as a `tcp://` URL. It has no token.
     pub fn url(&self) -> String {
         format!("tcp://{}", self.address)
+    }
+
+    /// Replaces the [tenants](crate::ServerBuilder::tenants) that it was started with. If that fails, the old
+    /// ones stay.
+    ///
+    /// A tenant keeps its data for as long as it keeps its name. Its clients are dropped if its token changes.
+    pub async fn set_tenants(&self, tenants: Tenants) -> Result<()> {
+        let Some(changes) = &self.changes else {
+            let message = "the server was started without tenants";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        };
+        let (report, outcome) = oneshot::channel();
+        let _ = changes.send((tenants, report));
+        let stopped = |_| Err(Error::new(ErrorKind::Closed, "the server has stopped"));
+        outcome.await.unwrap_or_else(stopped)
     }
 
     /// Closes every connection and frees the port.

@@ -1,6 +1,5 @@
 //! When a host's server may stop.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use store_core::backend::Deadline;
@@ -20,15 +19,16 @@ pub(crate) struct Linger {
 }
 
 /// Ends at once if `ended` is dropped, and else when the clients are done.
-pub(super) async fn until_told_to_end(
-    ended: oneshot::Receiver<Linger>,
-    server: &ServerState,
-    address: SocketAddr,
-) {
+pub(super) async fn until_told_to_end(ended: oneshot::Receiver<Linger>, server: &ServerState) {
     let Ok(linger) = ended.await else { return };
+    // A host has no tenants, and so has this store.
+    let Some(store) = server.directory.lock().default.clone() else {
+        return;
+    };
+    let address = server.address;
     let counts = || {
-        let service = server.service.lock();
-        (server.ranks_joined(&service), service.client_counts())
+        let service = store.service.lock();
+        (store.ranks_joined(&service), service.client_counts())
     };
     let expected = linger.world_size.map(i64::from);
     let all_done = async {

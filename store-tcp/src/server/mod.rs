@@ -3,6 +3,7 @@
 
 mod admin;
 mod builder;
+mod directory;
 mod drops;
 mod handle;
 mod linger;
@@ -11,11 +12,14 @@ mod sendfile;
 mod settings;
 mod state;
 mod status;
+mod tenant;
+mod tenants;
 mod upstream;
 
 pub use builder::ServerBuilder;
 pub use handle::Server;
 pub(crate) use linger::Linger;
 pub(crate) use net::listen;
+pub use tenants::Tenants;
 #[cfg(test)]
-pub(crate) use {net::ConnectionTask, settings::Settings, state::ServerState};
+pub(crate) use {net::ConnectionTask, tenant::Tenant};

@@ -1,164 +1,147 @@
-use std::future::poll_fn;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::AtomicUsize;
 
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
-use store_core::Error;
-use store_core::backend::{Deadline, unique_number};
-use store_proto::names::JOIN_KEY;
-use store_proto::server::{Backend, Local, Service};
-use store_proto::{Hello, parse_counter, token_floor};
+use store_core::{Registry, Result, StoreUrl};
+use store_proto::handshake::{Nonce, Token};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 
+use super::directory::Directory;
 use super::drops::Drops;
-use super::sendfile::copy_to_file;
+use super::net::Unproved;
 use super::settings::Settings;
-use super::status;
-use super::upstream::{Source, Upstream};
+use super::tenant::Tenant;
+use super::tenants::{Allotment, Tenants};
+use super::upstream::Source;
 use crate::status::Status;
 
-const DRAIN_PAUSE: Duration = Duration::from_millis(10);
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// What the connections of one server share.
-pub(crate) struct ServerState {
-    // Only the server's own thread locks this while it serves, and never across an await.
-    pub(super) service: Mutex<Service>,
+/// What all connections of one server share, whichever tenant they are for.
+pub(super) struct ServerState {
     pub(super) settings: Settings,
     pub(super) tls: Option<TlsAcceptor>,
+    pub(super) directory: Mutex<Directory>,
+    /// Of the connections that have no tenant yet.
     pub(super) drops: Arc<Drops>,
-    /// Those in a TLS handshake too, which the service does not know yet.
+    /// Those in a handshake too.
     pub(super) connections: AtomicUsize,
-    pub(super) accepted: AtomicU64,
-    upstream: Option<Arc<Source>>,
-    started: Instant,
+    pub(super) unproved: Unproved,
     pub(super) on_disconnect: Notify,
+    pub(super) address: SocketAddr,
+    upstream: Option<(Registry, StoreUrl)>,
+    started: Instant,
 }
 
 impl ServerState {
-    /// A server that has its data in its own memory.
-    pub(crate) fn local(settings: Settings, tls: Option<TlsAcceptor>) -> Arc<Self> {
-        let (hello, floor) = (
-            Hello::ours(unique_number(), settings.limits),
-            token_floor(SystemTime::now()),
-        );
-        let mut backend = Local::new(settings.max_memory, settings.limits.value_len, floor);
-        if let Some(key) = &settings.mark {
-            // Clients put a slash before each key.
-            backend.mark(format!("/{key}").as_bytes());
-        }
-        Self::above(backend, None, &hello, settings, tls)
-    }
-
-    /// It must be called within the server's runtime.
-    pub(super) fn in_front_of(
-        source: Arc<Source>,
+    /// It must be called within the server's runtime, on which the upstream's connections then live.
+    pub(super) async fn start(
         settings: Settings,
         tls: Option<TlsAcceptor>,
-    ) -> Arc<Self> {
-        let hello = source.hello(settings.limits);
-        let (backend, mut progress) =
-            Upstream::new(Arc::clone(&source), settings.max_memory, &hello);
-        let server = Self::above(backend, Some(Arc::clone(&source)), &hello, settings, tls);
-        let this = Arc::clone(&server);
-        tokio::spawn(async move {
-            let reporting = async {
-                while let Some(progress) = progress.recv().await {
-                    this.service.lock().complete(progress, this.now());
-                }
-            };
-            let on_change =
-                |loss: Option<&Error>| this.service.lock().set_loss(loss.map(Error::to_string));
-            tokio::join!(reporting, source.monitor(on_change));
-        });
-        server
-    }
-
-    fn above(
-        backend: impl Backend + 'static,
-        upstream: Option<Arc<Source>>,
-        hello: &Hello,
-        settings: Settings,
-        tls: Option<TlsAcceptor>,
-    ) -> Arc<Self> {
-        // TLS must copy each value anyway.
-        let copy_to_file = tls.is_none().then_some(copy_to_file as _);
-        let service = Service::new(Box::new(backend), hello, settings.max_memory, copy_to_file);
-        Arc::new(Self {
-            service: Mutex::new(service),
-            settings,
+        (address, salt): (SocketAddr, Nonce),
+        upstream: Option<(Registry, StoreUrl)>,
+    ) -> Result<Arc<Self>> {
+        let server = Self {
             tls,
+            directory: Mutex::new(Directory::new(salt)),
             drops: Arc::default(),
             connections: AtomicUsize::new(0),
-            accepted: AtomicU64::new(0),
+            unproved: Unproved::default(),
+            on_disconnect: Notify::new(),
+            address,
             upstream,
             started: Instant::now(),
-            on_disconnect: Notify::new(),
-        })
-    }
-
-    /// The time, as the service is told it.
-    pub(super) fn now(&self) -> Duration {
-        self.started.elapsed()
-    }
-
-    /// Tells the service when one of its deadlines has come. It never returns.
-    pub(crate) async fn keep_time(self: Arc<Self>) {
-        loop {
-            let now = self.now();
-            let next = self.service.lock().tick(now);
-            let earlier = poll_fn(|cx| self.service.lock().poll_due_before(next, cx));
-            Deadline::after(next.saturating_sub(now)).run(earlier).await;
-        }
-    }
-
-    /// Passes on to the upstream what clients have sent, since stock ones take a set for done.
-    pub(super) async fn drain(&self) {
-        let draining = async {
-            let mut last = None;
-            loop {
-                let figures = self.service.lock().figures();
-                let now = (figures.calls_in_flight == 0).then_some(figures.requests);
-                if now.is_some() && std::mem::replace(&mut last, now) == now {
-                    return;
-                }
-                tokio::time::sleep(DRAIN_PAUSE).await;
-            }
+            settings,
         };
-        if Deadline::after(DRAIN_TIMEOUT).run(draining).await.is_none() {
-            tracing::warn!("stopping with requests that the upstream has not carried out");
+        match &server.settings.tenants {
+            Some(tenants) => server.set_tenants(tenants).await?,
+            None => (server.install(vec![Allotment::of_all(&server.settings)])).await?,
         }
+        Ok(Arc::new(server))
     }
 
-    pub(super) fn ranks_joined(&self, service: &Service) -> i64 {
-        let stored = || parse_counter(service.table()?.get(JOIN_KEY)?);
-        let joined = self.upstream.as_ref().map(|source| source.ranks_joined());
-        joined.or_else(stored).unwrap_or(0)
+    /// If this fails, nothing has changed.
+    pub(super) async fn set_tenants(&self, tenants: &Tenants) -> Result<()> {
+        (self.install(tenants.allot(&self.settings, self.upstream.is_some())?)).await
     }
 
-    /// The figures that take little time to find.
-    pub(super) fn figures(&self, service: &mut Service) -> Status {
-        let figures = service.figures();
-        Status {
+    async fn install(&self, all: Vec<Allotment>) -> Result<()> {
+        let opening = all.into_iter().map(async |allotment| {
+            if allotment.tokens.iter().any(Token::is_short) {
+                let whose = allotment.name.as_deref().unwrap_or("this server");
+                tracing::warn!(
+                    "the token of {whose} is short enough to be guessed; `openssl rand -hex 16` makes a safe one"
+                );
+            }
+            let known = self.directory.lock().find(&allotment.name);
+            match known {
+                Some(tenant) => Result::Ok((tenant, allotment)),
+                None => Ok((self.open(&allotment).await?, allotment)),
+            }
+        });
+        let all = try_join_all(opening).await?;
+        for tenant in self.directory.lock().replace(all) {
+            let name = tenant.name().unwrap_or_default();
+            tracing::warn!("{name} is no longer a tenant, and its clients are dropped");
+            tokio::spawn(async move { tenant.close().await });
+        }
+        Ok(())
+    }
+
+    async fn open(&self, allotment: &Allotment) -> Result<Arc<Tenant>> {
+        let source = match &self.upstream {
+            Some((registry, url)) => {
+                let name = allotment.name.as_deref();
+                Some(Source::connect(registry, url.clone(), self.address, name).await?)
+            }
+            None => None,
+        };
+        // A tenant's status must not count the connections of others.
+        let drops = match allotment.name {
+            Some(_) => Arc::default(),
+            None => Arc::clone(&self.drops),
+        };
+        let has_tls = self.tls.is_some();
+        Ok(Tenant::new(
+            allotment,
+            &self.settings,
+            source,
+            drops,
+            has_tls,
+        ))
+    }
+
+    pub(super) fn tenants(&self) -> Vec<Arc<Tenant>> {
+        self.directory.lock().tenants().cloned().collect()
+    }
+
+    /// Whether a client at this address gets in without a token.
+    pub(super) fn admits(&self, peer: IpAddr) -> bool {
+        self.settings.admits(peer)
+            || (self.directory.lock().machines).contains(&peer.to_canonical())
+    }
+
+    pub(super) async fn close(&self) {
+        join_all(self.tenants().iter().map(|tenant| tenant.close())).await;
+    }
+
+    /// Of the whole server. Only one that has no tenants gives `details`, which name keys and hosts.
+    pub(super) fn status(&self, has_details: bool) -> Status {
+        let tenants = self.tenants();
+        if let ([only], None) = (&tenants[..], &self.settings.tenants) {
+            return only.status(&mut only.service.lock(), has_details);
+        }
+        let mut all = Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            uptime_seconds: self.now().as_secs(),
-            connections: self.connections.load(Ordering::Relaxed) as u64,
-            connections_accepted: self.accepted.load(Ordering::Relaxed),
+            uptime_seconds: self.started.elapsed().as_secs(),
             dropped: self.drops.totals(),
-            ranks_joined: self.ranks_joined(service),
-            upstream: (self.upstream.as_ref()).map(|source| source.status(figures.calls_in_flight)),
-            ..status::of_figures(service, figures, self.now())
+            ..Status::default()
+        };
+        for tenant in tenants {
+            super::status::add_figures(&mut all, tenant.status(&mut tenant.service.lock(), false));
         }
-    }
-
-    /// The whole status, as JSON.
-    pub(super) fn status(&self, service: &mut Service) -> String {
-        let mut status = self.figures(service);
-        status::add_details(&mut status, service, self.now());
-        // Only a map whose keys are no strings could fail.
-        serde_json::to_string(&status).unwrap_or_default()
+        all
     }
 }

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::server::{ConnectionTask, ServerState, Settings};
+use crate::server::{ConnectionTask, Tenant};
 
 const SOCKET_BUFFER: usize = 4 << 10;
 
@@ -31,7 +31,7 @@ pub(super) struct Network(Arc<Mutex<State>>);
 struct State {
     rng: Rng,
     is_rough: bool,
-    server: Arc<ServerState>,
+    server: Arc<Tenant>,
     /// The server's, and those that carry its bytes.
     tasks: JoinSet<()>,
     faults: Faults,
@@ -53,11 +53,8 @@ enum Fault {
     LateDelivery,
 }
 
-fn start_server() -> (Arc<ServerState>, JoinSet<()>) {
-    let (server, mut tasks) = (
-        ServerState::local(Settings::default(), None),
-        JoinSet::new(),
-    );
+fn start_server() -> (Arc<Tenant>, JoinSet<()>) {
+    let (server, mut tasks) = (Tenant::simulated(), JoinSet::new());
     tasks.spawn(Arc::clone(&server).keep_time());
     (server, tasks)
 }

@@ -35,6 +35,8 @@ pub struct Status {
     /// For lack of memory.
     pub refused_writes: u64,
     pub seconds_since_refused_write: Option<u64>,
+    /// Whether the lists of keys and hosts are filled in. They are not for one who lacks the token.
+    pub has_names: bool,
     /// The connected clients that gave a rank.
     pub ranks: Clients,
     pub prefix_count: u64,
@@ -45,6 +47,8 @@ pub struct Status {
     pub relay_count: u64,
     pub relays: Vec<Relay>,
     pub upstream: Option<UpstreamStatus>,
+    /// The admin port has them all, and a tenant only itself.
+    pub tenants: Vec<TenantUsage>,
 }
 
 impl Status {
@@ -63,6 +67,11 @@ impl Status {
         status.map_err(|error| error.with_store(store.info().url()))
     }
 
+    pub(crate) fn to_json(&self) -> String {
+        // Only a map whose keys are no strings could fail.
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
     /// Reads what the admin port's `/status` gives.
     pub fn from_json(json: &[u8]) -> Result<Self> {
         serde_json::from_slice(json).map_err(|cause| {
@@ -70,6 +79,17 @@ impl Status {
             Error::new(ErrorKind::CorruptData, message).with_source(cause)
         })
     }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct TenantUsage {
+    pub name: String,
+    pub connections: u64,
+    pub requests: u64,
+    pub refused_writes: u64,
+    /// Its memory, or with a quota in front of an upstream, its data there.
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
 }
 
 /// A server in front of this one, with the ranks that have joined through it.
@@ -98,6 +118,13 @@ pub struct Memory {
     pub buffers: u64,
     pub sessions: u64,
     pub limit: u64,
+}
+
+impl Memory {
+    pub(crate) fn used(&self) -> u64 {
+        let parts = [self.data, self.waits, self.buffers, self.sessions];
+        parts.into_iter().fold(0, u64::saturating_add)
+    }
 }
 
 /// The keys and queues that are alike up to their first slash.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use store_core::text::{ListStyle, counted, escaped, format_ranks, section};
 
-use super::{AwaitedGroup, Barrier, Clients, Host, Prefix, Status, Waiters};
+use super::{AwaitedGroup, Barrier, Clients, Host, Prefix, Status, TenantUsage, Waiters};
 
 const GROUPS_SHOWN: usize = 15;
 const KEYS_SHOWN: usize = 3;
@@ -16,6 +16,11 @@ impl Status {
     /// The whole status.
     pub fn describe(&self) -> String {
         let mut text = self.describe_figures();
+        text += &section(
+            "Tenants",
+            self.tenants.iter().map(tenant),
+            self.tenants.len() as u64,
+        );
         let ranks = self.ranks.hosts.iter().take(HOSTS_SHOWN).map(ranks_of_host);
         text += &section("Connected ranks", ranks, self.ranks.host_count);
         let relays = self.relays.iter().take(HOSTS_SHOWN);
@@ -37,6 +42,8 @@ impl Status {
         text += &self.describe_waits(GROUPS_SHOWN);
         if self.waiting_clients == 0 {
             text += "\n\nNobody is waiting.";
+        } else if !self.has_names {
+            text += "\n\nTo see who waits for what, ask tcp://HOST:PORT with a token.";
         }
         text
     }
@@ -59,10 +66,7 @@ impl Status {
     pub fn describe_figures(&self) -> String {
         let memory = &self.memory;
         let parts = [memory.data, memory.waits, memory.buffers, memory.sessions];
-        let (used, limit) = (
-            size(parts.into_iter().fold(0, u64::saturating_add)),
-            size(memory.limit),
-        );
+        let (used, limit) = (size(memory.used()), size(memory.limit));
         let [data, waits, buffers, sessions] = parts.map(size);
         let mut figures = vec![
             (
@@ -105,8 +109,13 @@ impl Status {
             figures.push((
                 "refused",
                 format!(
-                    "{writes} for lack of memory, the last {} ago; see --max-memory",
-                    time(ago)
+                    "{writes} for lack of memory, the last {} ago; see --max-memory{}",
+                    time(ago),
+                    if self.tenants.is_empty() {
+                        ""
+                    } else {
+                        " and the quotas"
+                    }
                 ),
             ));
         }
@@ -129,6 +138,17 @@ impl Status {
             String::from_iter(lines)
         )
     }
+}
+
+fn tenant(tenant: &TenantUsage) -> String {
+    format!(
+        "{}: {} of {}, {}, {} refused",
+        string(&tenant.name),
+        size(tenant.used_bytes),
+        size(tenant.limit_bytes),
+        counted(tenant.connections, "connection"),
+        counted(tenant.refused_writes, "write")
+    )
 }
 
 fn prefix(prefix: &Prefix) -> String {

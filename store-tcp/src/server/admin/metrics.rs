@@ -1,7 +1,9 @@
 //! The status in the text format of Prometheus.
 
 use crate::http::Metrics;
-use crate::status::Status;
+use crate::status::{Status, TenantUsage};
+
+type Figure = fn(&TenantUsage) -> u64;
 
 pub(super) fn of(status: &Status) -> Metrics {
     let (mut metrics, memory) = (Metrics::default(), &status.memory);
@@ -60,6 +62,35 @@ pub(super) fn of(status: &Status) -> Metrics {
     );
     for (reason, count) in &status.dropped {
         metrics.sample(&[("reason", reason)], count);
+    }
+    let of_tenants: [(_, _, Figure); 5] = [
+        ("tenant_connections", "A tenant's open connections", |one| {
+            one.connections
+        }),
+        ("tenant_requests_total", "A tenant's requests", |one| {
+            one.requests
+        }),
+        (
+            "tenant_refused_writes_total",
+            "A tenant's writes that found no room",
+            |one| one.refused_writes,
+        ),
+        (
+            "tenant_used_bytes",
+            "What counts toward a tenant's limit",
+            |one| one.used_bytes,
+        ),
+        (
+            "tenant_limit_bytes",
+            "A tenant's quota, or its part of the memory",
+            |one| one.limit_bytes,
+        ),
+    ];
+    for (name, help, figure) in of_tenants.iter().filter(|_| !status.tenants.is_empty()) {
+        metrics.family(name, help);
+        for tenant in &status.tenants {
+            metrics.sample(&[("tenant", &tenant.name)], figure(tenant));
+        }
     }
     metrics
 }

@@ -59,6 +59,6 @@ fn peer_gave_up(cause: &io::Error) -> bool {
     matches!(cause.kind(), ConnectionAborted | ConnectionReset)
 }
 
-fn open_file_limit() -> Option<u64> {
+pub(super) fn open_file_limit() -> Option<u64> {
     rlimit::Resource::NOFILE.get_soft().ok()
 }

@@ -18,7 +18,7 @@ use tokio_rustls::server::TlsStream;
 
 use crate::scratch::with_scratch;
 use crate::server::sendfile;
-use crate::server::state::ServerState;
+use crate::server::tenant::Tenant;
 
 /// How long a connection that is ending may take to accept the replies that it is still owed.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -54,20 +54,24 @@ impl Stream for tokio::io::DuplexStream {}
 
 pub(crate) struct ConnectionTask<S: Stream> {
     stream: S,
-    server: Arc<ServerState>,
+    tenant: Arc<Tenant>,
     connection: Connection,
     has_left: bool,
 }
 
 impl<S: Stream> ConnectionTask<S> {
-    pub(crate) fn new(stream: S, address: SocketAddr, server: Arc<ServerState>) -> Self {
-        let connection = Connection::new(&mut server.service.lock(), address);
+    pub(crate) fn new(stream: S, address: SocketAddr, tenant: Arc<Tenant>) -> Self {
+        let connection = Connection::new(&mut tenant.service.lock(), address);
         Self {
             stream,
-            server,
+            tenant,
             connection,
             has_left: false,
         }
+    }
+
+    pub(super) fn go_on_from(&mut self, requests: Vec<u8>, output: &[u8]) {
+        self.connection.go_on_from(requests, output);
     }
 
     /// `handshake` is the deadline for the client's first request.
@@ -87,11 +91,11 @@ impl<S: Stream> ConnectionTask<S> {
     /// Says whether there are replies still to send.
     fn end(&mut self, ended: Result<(), Dropped>) -> bool {
         self.has_left = ended.is_ok();
-        let (reason, service) = (ended.err(), &mut self.server.service.lock());
+        let (reason, service) = (ended.err(), &mut self.tenant.service.lock());
         let (address, is_owed_replies) =
-            (self.connection).end(service, reason.as_ref(), self.server.now());
-        if let Some(reason) = reason.filter(|reason| !matches!(reason, Dropped::Unneeded)) {
-            self.server.drops.note(address, &reason);
+            (self.connection).end(service, reason.as_ref(), self.tenant.now());
+        if let Some(reason) = reason {
+            self.tenant.drops.note(address, &reason);
         }
         is_owed_replies
     }
@@ -104,23 +108,23 @@ impl<S: Stream> ConnectionTask<S> {
             polled => polled.map(Some),
         }));
         let ended = handshake.await;
-        let too_slow = Dropped::SlowHandshake(self.server.settings.handshake_timeout);
+        let too_slow = Dropped::SlowHandshake(self.tenant.handshake_timeout);
         ended
             .unwrap_or(Some(Err(too_slow)))
             .map(|ended| self.end(ended))
     }
 
     fn poll_serve(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Dropped>> {
-        (self.connection).take_news(&mut self.server.service.lock(), cx.waker())?;
+        (self.connection).take_news(&mut self.tenant.service.lock(), cx.waker())?;
         loop {
             let is_blocked = self.poll_flush(cx)?.is_pending();
-            (self.connection).report_usage(&mut self.server.service.lock())?;
+            (self.connection).report_usage(&mut self.tenant.service.lock())?;
             if is_blocked && self.connection.is_output_full() {
                 // The client does not read, so neither do we.
                 return Poll::Pending;
             }
             if self.connection.has_deferred() {
-                if (self.connection).is_held_back(&mut self.server.service.lock()) {
+                if (self.connection).is_held_back(&mut self.tenant.service.lock()) {
                     return Poll::Pending;
                 }
                 self.receive(&[])?;
@@ -158,10 +162,10 @@ impl<S: Stream> ConnectionTask<S> {
     }
 
     fn receive(&mut self, bytes: &[u8]) -> Result<(), Dropped> {
-        let server = &*self.server;
-        let service = &mut server.service.lock();
-        (self.connection).receive(service, bytes, server.now(), &|service| {
-            server.status(service).into()
+        let tenant = &*self.tenant;
+        let service = &mut tenant.service.lock();
+        (self.connection).receive(service, bytes, tenant.now(), &|service| {
+            tenant.status(service, true).to_json().into()
         })
     }
 }
@@ -173,7 +177,6 @@ impl<S: Stream> Drop for ConnectionTask<S> {
             let _ =
                 Pin::new(&mut self.stream).poll_shutdown(&mut Context::from_waker(Waker::noop()));
         }
-        (self.connection).close(&mut self.server.service.lock(), self.server.now());
-        self.server.on_disconnect.notify_waiters();
+        (self.connection).close(&mut self.tenant.service.lock(), self.tenant.now());
     }
 }

@@ -43,6 +43,8 @@ pub(super) fn of_figures(service: &Service, figures: Figures, now: Duration) -> 
     let mut waiting = Vec::from_iter(service.waits().waiting().map(|waiting| waiting.session));
     waiting.dedup();
     Status {
+        connections: service.connections() as u64,
+        connections_accepted: figures.accepted,
         sessions: figures.sessions as u64,
         requests: figures.requests,
         keys: in_table(Table::key_count),
@@ -64,8 +66,46 @@ pub(super) fn of_figures(service: &Service, figures: Figures, now: Duration) -> 
     }
 }
 
+/// Adds one tenant's figures to those of `all`.
+pub(super) fn add_figures(all: &mut Status, one: Status) {
+    for (sum, figure) in [
+        (&mut all.connections, one.connections),
+        (&mut all.connections_accepted, one.connections_accepted),
+        (&mut all.sessions, one.sessions),
+        (&mut all.requests, one.requests),
+        (&mut all.keys, one.keys),
+        (&mut all.queues, one.queues),
+        (&mut all.leases, one.leases),
+        (&mut all.waiting_clients, one.waiting_clients),
+        (&mut all.barrier_count, one.barrier_count),
+        (&mut all.refused_writes, one.refused_writes),
+        (&mut all.memory.data, one.memory.data),
+        (&mut all.memory.waits, one.memory.waits),
+        (&mut all.memory.buffers, one.memory.buffers),
+        (&mut all.memory.sessions, one.memory.sessions),
+        (&mut all.memory.limit, one.memory.limit),
+    ] {
+        *sum += figure;
+    }
+    for (reason, count) in one.dropped {
+        *all.dropped.entry(reason).or_default() += count;
+    }
+    let refusals = [
+        all.seconds_since_refused_write,
+        one.seconds_since_refused_write,
+    ];
+    all.seconds_since_refused_write = refusals.into_iter().flatten().min();
+    all.upstream = (all
+        .upstream
+        .take()
+        .filter(|upstream| upstream.cause.is_some()))
+    .or(one.upstream);
+    all.tenants.extend(one.tenants);
+}
+
 /// Adds who is there, who waits for what, and what holds the memory. The largest come first.
 pub(super) fn add_details(status: &mut Status, service: &Service, now: Duration) {
+    status.has_names = true;
     let groups = awaited_groups(service, now);
     status.awaited_group_count = groups.len() as u64;
     status.awaited = groups.into_iter().take(MOST_SHOWN).map(describe).collect();

@@ -87,6 +87,10 @@ impl Backend for Upstream {
         None
     }
 
+    fn set_max_memory(&mut self, max_memory: usize) {
+        self.fetches.set_memory(max_memory);
+    }
+
     fn bytes(&self) -> usize {
         self.fetches.held_bytes()
     }
@@ -127,8 +131,13 @@ impl UpstreamCall {
             (Command::Get(keys), Origin::Stock) => names(keys),
             (command, origin) => {
                 let turn = self.turn().await;
-                let reply = Box::pin(self.operations.carry_out(command, origin)).await;
-                return self.report(Step::Last(reply.map_err(refusal)), turn);
+                let carrying_out = Box::pin(self.operations.carry_out(command.clone(), origin));
+                let source = &self.operations.source;
+                let reply = match source.quota() {
+                    Some(quota) => Box::pin(quota.within(source, &command, carrying_out)).await,
+                    None => carrying_out.await.map_err(refusal),
+                };
+                return self.report(Step::Last(reply), turn);
             }
         };
         // A native client asks for the rest of its values itself. A stock one gets page after page in one reply.
@@ -158,7 +167,7 @@ impl UpstreamCall {
     }
 }
 
-fn refusal(error: Error) -> Refused {
+pub(super) fn refusal(error: Error) -> Refused {
     if error.source().is_some_and(|cause| cause.is::<NoRoom>()) {
         return Refused::new(RefusalKind::Full, error.to_string());
     }

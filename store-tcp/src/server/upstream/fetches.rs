@@ -30,7 +30,7 @@ const NAME_OVERHEAD: usize = 128;
 pub(super) struct NoRoom(usize);
 
 pub(super) struct Fetches {
-    memory: usize,
+    memory: AtomicUsize,
     turns_of_a_client: usize,
     /// Twice that, so that no client has them all.
     turns: Semaphore,
@@ -56,11 +56,15 @@ impl Fetches {
     pub(super) fn new(memory: usize, max_value_len: usize) -> Self {
         let turns = (memory / CLIENT_SHARE / max_value_len.max(1)).clamp(1, MOST_TURNS_OF_A_CLIENT);
         Self {
-            memory,
+            memory: memory.into(),
             turns_of_a_client: turns,
             turns: Semaphore::new(2 * turns),
             held: Arc::default(),
         }
+    }
+
+    pub(super) fn set_memory(&self, memory: usize) {
+        self.memory.store(memory, Relaxed);
     }
 
     pub(super) fn turns_of_a_client(&self) -> usize {
@@ -88,8 +92,9 @@ impl Fetches {
         keys: &[String],
     ) -> Result<Vec<Option<Bytes>>> {
         let _turn = self.turns.acquire().await;
-        let page_bytes = self.memory / CLIENT_SHARE / (2 * self.turns_of_a_client);
-        let is_short_of_memory = || self.held_bytes() > self.memory / 2;
+        let memory = self.memory.load(Relaxed);
+        let page_bytes = memory / CLIENT_SHARE / (2 * self.turns_of_a_client);
+        let is_short_of_memory = || self.held_bytes() > memory / 2;
         let page_len = if is_short_of_memory() {
             SHORT_PAGE
         } else {
@@ -102,7 +107,7 @@ impl Fetches {
             return Ok(values.map(|value| Some(self.counted(value?))).collect());
         }
         let store = source.store();
-        let longest = (self.memory / LARGE_VALUE).clamp(SHORTEST_LONG_LOOKUP, LONGEST_LOOKUP);
+        let longest = (memory / LARGE_VALUE).clamp(SHORTEST_LONG_LOOKUP, LONGEST_LOOKUP);
         let (mut values, mut bytes, mut largest) = (Vec::new(), 0, 1);
         let mut lookup_len = self.turns_of_a_client;
         loop {
@@ -134,7 +139,7 @@ impl Fetches {
         let fit = |count: usize, bytes: usize| match count
             .saturating_mul(NAME_OVERHEAD)
             .saturating_add(2 * bytes)
-            > self.memory / 2
+            > self.memory.load(Relaxed) / 2
         {
             true => Err(Error::new(ErrorKind::Io, "the server is full").with_source(NoRoom(count))),
             false => Ok(()),

@@ -7,9 +7,11 @@ mod hello;
 mod merged;
 mod operations;
 mod prefixes;
+mod quota;
 mod source;
 mod takers;
 mod tickets;
+mod usage;
 mod waits;
 
 pub(super) use backend::Upstream;

@@ -17,7 +17,7 @@ use super::waits::Waits;
 pub(super) type OwnedCommand = Command<Bytes, Bytes>;
 
 pub(super) struct Operations {
-    source: Arc<Source>,
+    pub(super) source: Arc<Source>,
     fetches: Arc<Fetches>,
     merged: Arc<Merged>,
     waits: Arc<Waits>,

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_core::backend::{Backoff, Deadline, unique_number};
-use store_core::{Error, ErrorKind, Registry, Result, Store, StoreExt, StoreUrl};
+use store_core::{Error, ErrorKind, PrefixStore, Registry, Result, Store, StoreExt, StoreUrl};
 use store_proto::names::{EPOCH, JOIN_KEY, name};
 use store_proto::{Hello, WireLimits, parse_counter};
 
 use super::hello::describe;
+use super::quota::Quota;
 use crate::client::ServerCalls;
 use crate::status::UpstreamStatus;
 
@@ -25,7 +26,12 @@ fn may_pass(error: &Error) -> bool {
 }
 
 pub(in crate::server) struct Source {
+    /// The handle that was opened.
+    opened: Arc<dyn Store>,
+    /// The part of it that has the data.
     store: Arc<dyn Store>,
+    /// A tenant has one, with or without a limit.
+    quota: Option<Quota>,
     /// If the store is a `tcp://` server, and this one so a relay.
     root: Option<Arc<dyn ServerCalls>>,
     epoch: u64,
@@ -49,13 +55,22 @@ impl Source {
         registry: &Registry,
         url: StoreUrl,
         own: SocketAddr,
+        tenant: Option<&str>,
     ) -> Result<Arc<Self>> {
         let url = registry.resolve(url)?;
         if url.scheme() == "tcp" && is_own_address(&url, own).await {
             let message = format!("a server cannot be its own upstream, as {url} is");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let store = registry.open_url(url.into_visitor()).await?;
+        let url =
+            (tenant.iter()).fold(url, |url, name| url.with_prefix(&format!("tenants/{name}")));
+        let opened = registry.open_url(url.into_visitor()).await?;
+        let part =
+            |prefix| Arc::new(PrefixStore::new(prefix, Arc::clone(&opened))) as Arc<dyn Store>;
+        let (store, quota) = match tenant {
+            Some(_) => (part("data"), Some(Quota::new(part("queues")))),
+            None => (Arc::clone(&opened), None),
+        };
         // Beneath a prefix, another server is a store like any other.
         let root = (store.extension::<dyn ServerCalls>().ok()).filter(|_| store.inner().is_none());
         let (epoch, ranks_joined) = match &root {
@@ -67,7 +82,9 @@ impl Source {
             None => (stored_epoch(&*store, unique_number()).await?, 0),
         };
         Ok(Arc::new(Self {
+            opened,
             store,
+            quota,
             root,
             epoch,
             ranks_joined: ranks_joined.into(),
@@ -77,6 +94,27 @@ impl Source {
 
     pub(in crate::server) fn store(&self) -> &dyn Store {
         &*self.store
+    }
+
+    pub(in crate::server) async fn close(&self) -> Result<()> {
+        self.opened.close().await
+    }
+
+    pub(super) fn quota(&self) -> Option<&Quota> {
+        self.quota.as_ref()
+    }
+
+    pub(in crate::server) fn set_quota(self: &Arc<Self>, limit: Option<usize>) {
+        if self.quota().is_some_and(|quota| quota.set_limit(limit)) {
+            let source = Arc::clone(self);
+            // For the status. If this fails, the first write tries again, and says why.
+            tokio::spawn(async move { source.quota()?.count(&source).await.ok() });
+        }
+    }
+
+    /// The bytes of a tenant's data, and its quota, if it has one.
+    pub(in crate::server) fn usage(&self) -> Option<(u64, u64)> {
+        self.quota()?.figures()
     }
 
     pub(super) fn root(&self) -> Option<&dyn ServerCalls> {
