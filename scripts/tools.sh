@@ -140,7 +140,8 @@ install_slurm() {
   fi
 }
 
-# The tests that have several hosts build their network with `ip`, and cut connections with `ss`.
+# The tests that have several hosts build their network with `ip`, cut connections with `ss`, and translate addresses
+# with `nft`.
 install_iproute() {
   PATH=$PATH:/usr/sbin:/sbin
   if ! has ip && is_debian; then
@@ -148,6 +149,11 @@ install_iproute() {
       libpcre2-8-0 libzstd1 zlib1g libtirpc3t64 libgssapi-krb5-2 libkrb5-3 libk5crypto3 libcom-err2 libkrb5support0 \
       libkeyutils1
     PATH=$PATH:$cache/iproute2/bin
+  fi
+  if ! has nft && is_debian; then
+    once nftables from_debian_with_libc trixie nftables libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 \
+      libgmp10 libedit2 libtinfo6 libbsd0 libmd0
+    PATH=$PATH:$cache/nftables/bin
   fi
 }
 

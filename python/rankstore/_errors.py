@@ -55,7 +55,7 @@ class ClosedError(StoreError):
 
 
 class CredentialsRefusedError(StoreError):
-    """The store refused the user, the password or a certificate."""
+    """The store refused the user, the password, the token or a certificate."""
 
 
 class CorruptDataError(StoreError):

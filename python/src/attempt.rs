@@ -32,6 +32,11 @@ impl Attempt {
     }
 
     #[getter]
+    fn secret(&self) -> &str {
+        &self.attempt.meeting().secret.0
+    }
+
+    #[getter]
     fn outer_address(&self) -> Option<String> {
         (self.attempt.meeting().outer_address).map(|address| address.to_string())
     }

@@ -9,7 +9,7 @@ use rankstore::backend::Deadline;
 use rankstore::{PrefixStore, Result};
 use store_coord::supervised::Outcome;
 use store_core::text::escaped;
-use store_job::{JobSettings, Offer, StallLimits, WorkerEnd, dial_tcp};
+use store_job::{JobSettings, Offer, Secret, StallLimits, WorkerEnd, dial_tcp};
 
 use crate::arguments::Timeout;
 use crate::attempt::Attempt;
@@ -48,6 +48,17 @@ pub(crate) struct Verdicts {
     max_restarts: Option<u32>,
     is_bad_host: bool,
     store_host: Option<String>,
+}
+
+#[derive(FromPyObject)]
+struct Servers {
+    hosts: Vec<String>,
+    addresses: Vec<String>,
+    port: u16,
+    is_guarded: bool,
+    line: Option<u16>,
+    id: String,
+    secret: String,
 }
 
 #[derive(FromPyObject)]
@@ -136,14 +147,17 @@ impl Job {
         &mut self,
         py: Python<'_>,
         generation: &Generation,
-        offer: Option<(Vec<String>, u16, Option<u16>, String)>,
+        offer: Option<Servers>,
     ) -> PyResult<Attempt> {
         let engine = self.session.runner.engine;
-        let offer = offer.map(|(hosts, port, line, id)| Offer {
-            hosts,
-            port,
-            line,
-            id,
+        let offer = offer.map(|servers| Offer {
+            hosts: servers.hosts,
+            addresses: servers.addresses,
+            port: servers.port,
+            is_guarded: servers.is_guarded,
+            line: servers.line,
+            id: servers.id,
+            secret: Secret(servers.secret),
             ..Offer::default()
         });
         let attempt = engine.run(py, self.job.begin(&generation.generation, offer))?;

@@ -19,7 +19,7 @@ mod ledger;
 mod membership;
 mod probes;
 mod recorder;
-mod relay;
+mod server;
 mod session;
 mod store;
 mod torch;
@@ -59,8 +59,8 @@ mod _native {
         ledger::Ledger,
         membership::{Generation, Membership},
         probes::Probes,
-        relay::Relay,
         run_command, schemes,
+        server::Server,
         store::{Store, open, open_async, unpickle_store},
         torch::{
             check_names, hosted_port, interfaces, leave, open_as, peek, place, prefixed, seconds,

@@ -29,6 +29,16 @@ impl Url {
     }
 
     #[getter]
+    fn has_user(&self) -> bool {
+        self.0.username().is_some()
+    }
+
+    #[getter]
+    fn password(&self) -> Option<&str> {
+        self.0.password()
+    }
+
+    #[getter]
     fn authority(&self) -> &str {
         self.0.authority()
     }
@@ -66,6 +76,10 @@ impl Url {
 
     fn with_authority(&self, authority: &str) -> Self {
         Self(self.0.clone().with_authority(authority))
+    }
+
+    fn with_password(&self, password: &str) -> Self {
+        Self(self.0.clone().with_password(password))
     }
 
     fn without_credentials(&self) -> Self {

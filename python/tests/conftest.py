@@ -17,6 +17,7 @@ os.environ.update(RES_OPTIONS="attempts:0", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THR
 ALL = ["*"]
 # The tests that --quick leaves out. A name without parameters stands for all of them.
 SLOW = {
+    "test_admission.py": ALL,
     "test_asyncio.py": [
         "test_a_thousand_cancelled_pops_lose_no_item[etcd]",
         "test_ten_thousand_tasks_wait_without_a_thread",
@@ -46,6 +47,7 @@ SLOW = {
         "test_a_frozen_node_is_named_and_the_stall_shows_on_the_dashboard",
         "test_unequal_sizes_are_a_failure_and_no_stall",
     ],
+    "test_full_server.py": ["test_a_torchrun_job_forms_recovers_and_ends"],
     "test_history.py": ["test_the_history_outlasts_a_store_that_comes_back_empty"],
     "test_hosts.py": ALL,
     "test_init_method.py": ["test_ranks_that_are_out_of_step_use_one_port_again_and_again"],

@@ -175,6 +175,13 @@ def test_urls_that_pytorch_takes(ours, url, warning, port, tmp_path, monkeypatch
     assert all(warning in text for text in warnings)
 
 
+def test_a_password_is_the_token_of_the_server_that_rank_0_hosts(port):
+    url = f"rankstore+tcp://:hunter2@127.0.0.1:{port}"
+    _store, *_ = next(dist.rendezvous(url, rank=0, world_size=1))
+    with pytest.raises(rankstore.CredentialsRefusedError):
+        rankstore.open(f"tcp://127.0.0.1:{port}")
+
+
 @pytest.mark.parametrize(
     "url",
     ["tcp://127.0.0.1:{port}?ssl=true", "tcp://127.0.0.1:{port}?tls_ca=x", "env://?prefx=job"],

@@ -160,6 +160,7 @@ def test_the_stall_limits(conf, limits):
         ("", {"store_type": "redis"}, "give a URL"),
         ("", {"store_type": "file"}, "a path that all nodes share"),
         ("localhost:0", {}, "give all nodes --rdzv-endpoint HOST:29400"),
+        ("", {"allow": "10.0.0.0/8+login-1"}, "allow=login-1: write addresses or networks"),
         ("", {"rank": "-1"}, "--node-rank -1"),
         ("", {"stall_restart": "0"}, "write none for never"),
         ("", {"stall_restart": "5m", "stall_warning": "10m"}, "less than stall_warning"),

@@ -165,7 +165,10 @@ impl Diagnosis {
     }
 
     async fn ask_workers_server(&mut self, registry: &Registry, address: &str) -> Result<Status> {
-        let url = format!("tcp://{address}").parse::<StoreUrl>()?;
+        let mut url = format!("tcp://{address}").parse::<StoreUrl>()?;
+        if let Some(offer) = self.report.offer.as_ref().filter(|offer| offer.is_guarded) {
+            url = url.with_password(&offer.secret.0);
+        }
         let server = registry
             .open_url(url.into_visitor().with_timeout(WORKER_SERVER_TIMEOUT))
             .await?;

@@ -1,7 +1,7 @@
 //! Finds a way to node 0, among the names and addresses that it offers.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use store_core::backend::Deadline;
-use store_core::{Endpoint, Error, ErrorKind, Registry, Result, Store};
+use store_core::{Endpoint, Error, ErrorKind, Registry, Result, Store, StoreUrl};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -20,20 +20,36 @@ use crate::hang::StallLimits;
 const HEAD_START: Duration = Duration::from_secs(1);
 /// Once one host has answered, those before it get this long.
 const WAIT_FOR_BETTER: Duration = Duration::from_millis(500);
-const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// The token of an attempt's servers. Whoever can read the job's store has it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret(***)")
+    }
+}
 
 /// What node 0 has set up for an attempt.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Offer {
     /// Its names and addresses, the best first.
     pub hosts: Vec<String>,
+    /// Those of all its interfaces, since a script may choose its own way there.
+    pub addresses: Vec<String>,
     /// Where the workers meet.
     pub port: u16,
+    /// Whether the server there is ours, and so admits only the machines that have proved the secret.
+    pub is_guarded: bool,
     /// The port of the agents' own server, if node 0 can host one.
     pub line: Option<u16>,
-    /// A random text, which that server has as a key.
+    /// A random text, which may be shown.
     pub id: String,
+    /// For both servers.
+    pub secret: Secret,
     /// Node 0's count for all.
     pub stall_limits: StallLimits,
 }
@@ -44,45 +60,46 @@ pub struct Dialled {
     /// A handle on the server.
     pub store: Arc<dyn Store>,
     /// Where the server was found.
-    pub address: IpAddr,
+    pub address: SocketAddr,
 }
 
 /// Makes one try at a host and a port. It fails as `Unreachable` only if another try would not help.
-pub type Dial = Arc<dyn Fn(&str, u16) -> BoxFuture<'static, Result<Dialled>> + Send + Sync>;
+pub type Dial =
+    Arc<dyn Fn(&str, u16, &Secret) -> BoxFuture<'static, Result<Dialled>> + Send + Sync>;
 
 /// Dials over TCP.
 pub fn dial_tcp() -> Dial {
-    Arc::new(|host, port| connect(Endpoint::new(host, port)).boxed())
+    Arc::new(|host, port, secret| connect(Endpoint::new(host, port), secret.clone()).boxed())
 }
 
-async fn connect(endpoint: Endpoint) -> Result<Dialled> {
+async fn connect(endpoint: Endpoint, secret: Secret) -> Result<Dialled> {
     let failed = |cause: io::Error| match cause.kind() {
         io::ErrorKind::ConnectionRefused => Error::new(ErrorKind::Unreachable, cause.to_string()),
         _ => Error::new(ErrorKind::Io, cause.to_string()),
     };
     // Opening a store would wait for a server to appear.
     let probe = TcpStream::connect((endpoint.host(), endpoint.port())).await;
-    let address = probe
-        .and_then(|probe| probe.peer_addr())
-        .map_err(failed)?
-        .ip();
+    let address = probe.and_then(|probe| probe.peer_addr()).map_err(failed)?;
     let mut registry = Registry::new();
     store_tcp::register(&mut registry);
-    let url = format!("tcp://{endpoint}").parse::<store_core::StoreUrl>()?;
-    let store = registry.open_url(url.into_visitor()).await?;
+    let url = format!("tcp://{endpoint}").parse::<StoreUrl>()?;
+    let opened = registry.open_url(url.with_password(&secret.0).into_visitor());
+    let store = opened.await.map_err(|error| match error.kind() {
+        // The same address may lead to another machine from here.
+        ErrorKind::CredentialsRefused => {
+            Error::new(ErrorKind::Unreachable, "another server answers").with_source(error)
+        }
+        _ => error,
+    })?;
     Ok(Dialled { store, address })
 }
 
 impl Offer {
-    /// Connects through the host at `index`. The same address may lead to another machine from here.
+    /// Connects through the host at `index`.
     pub(crate) async fn dial(&self, dial: &Dial, index: usize) -> Result<Dialled> {
-        let elsewhere = || Error::new(ErrorKind::Unreachable, "another server answers");
-        let (host, port) = self.hosts.get(index).zip(self.line).ok_or_else(elsewhere)?;
-        let dialling = async {
-            let dialled = dial(host, port).await?;
-            let is_ours = dialled.store.check(&[&self.id]).await?;
-            is_ours.then_some(dialled).ok_or_else(elsewhere)
-        };
+        let unoffered = || Error::new(ErrorKind::Unreachable, "node 0 offers no such line");
+        let (host, port) = self.hosts.get(index).zip(self.line).ok_or_else(unoffered)?;
+        let dialling = dial(host, port, &self.secret);
         let dialled = Deadline::after(DIAL_TIMEOUT).run(dialling).await;
         dialled.unwrap_or_else(|| Err(Error::new(ErrorKind::Timeout, "no answer")))
     }

@@ -13,8 +13,9 @@ use store_coord::Generation;
 use store_core::text::escaped;
 use store_core::{Error, ErrorKind, Result, Store, StoreExt};
 
-use crate::dial::{Dial, Offer};
+use crate::dial::{Dial, Offer, Secret};
 use crate::hang::StallLimits;
+use crate::introduction::introduce;
 
 /// For how long each round goes on trying. A first one may fail in a short outage of the network, and a new pod's
 /// name takes a while to appear.
@@ -29,6 +30,8 @@ pub struct Meeting {
     pub port: u16,
     /// A random text, which is the same on all nodes.
     pub id: String,
+    /// The token of the attempt's servers.
+    pub secret: Secret,
     /// An address at which another machine reaches node 0, if the attempt has several.
     pub outer_address: Option<IpAddr>,
     /// As node 0 was given them.
@@ -120,7 +123,7 @@ pub(crate) async fn meet(
                 index: *index,
                 outer_address: line
                     .iter()
-                    .map(|line| line.address)
+                    .map(|line| line.address.ip())
                     .find(|ip| !ip.is_loopback()),
             },
             Err(why) => Finding::Unreachable {
@@ -136,12 +139,19 @@ pub(crate) async fn meet(
                 },
                 Ok((own, line)),
             ) => {
-                let is_common = index == own || offer.dial(dial, index).await.is_ok();
-                let host = offer.hosts.get(if is_common { index } else { own });
+                let common = match index == own {
+                    true => None,
+                    false => offer.dial(dial, index).await.ok(),
+                };
+                let host = offer.hosts.get(if common.is_some() { index } else { own });
+                if let (Some(way), true) = (common.as_ref().or(line.as_ref()), offer.is_guarded) {
+                    introduce(&offer, way.address).await?;
+                }
                 let meeting = Meeting {
                     host: host.cloned().unwrap_or_default(),
                     port: offer.port,
                     id: offer.id,
+                    secret: offer.secret,
                     stall_limits: offer.stall_limits,
                     outer_address,
                 };

@@ -155,7 +155,7 @@ def _number(url: Url, name: str) -> int | None:
 
 def _without_what_pytorch_ignores(url: Url) -> Url:
     has_host = url.authority not in ("", "localhost" if url.scheme == "file" else "")
-    if url.scheme == "tcp" and url.has_credentials:
+    if url.scheme == "tcp" and url.has_user:
         _warn("the user in a tcp:// URL")
     elif url.scheme != "tcp" and (url.has_credentials or has_host):
         _warn(f"the host, which is what follows the two slashes of {url.scheme}://")
@@ -163,8 +163,9 @@ def _without_what_pytorch_ignores(url: Url) -> Url:
     if url.scheme != "file" and url.path:
         _warn(f"the path in {url.scheme}://; for a namespace write ?prefix=NAME")
         url = url.without_path()
+    token, url = url.password if url.scheme == "tcp" else None, url.without_credentials()
     # An `init_method` shares its port whatever `multi_tenant` says.
-    return without_pytorch_options(url.without_credentials())
+    return without_pytorch_options(url if token is None else url.with_password(token))
 
 
 def _warn(what: str) -> None:

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use store_coord::supervised::Reopen;
 use store_coord::{Generation, Membership};
-use store_core::{Bytes, Error, ErrorKind, Store};
+use store_core::{Error, ErrorKind, Store};
 use store_job::{Attempt, Dial, Dialled, Job, JobSettings, Offer, WorkerEnd};
 use test_support::world::{Health, Link, World};
 use tokio::time::{Instant, sleep};
@@ -136,11 +136,11 @@ impl Fleet {
             async move { store.check(&["any"]).await.map(|_| store) }.boxed()
         });
         let fleet = Arc::clone(self);
-        let dial: Dial = Arc::new(move |_, port| {
+        let dial: Dial = Arc::new(move |_, port, _| {
             let line = fleet.state.lock().lines.get(usize::from(port)).cloned();
             let dialled = line.map(|(host, world)| Dialled {
                 store: fleet.connect(&world, agent, host),
-                address: Ipv4Addr::LOCALHOST.into(),
+                address: (Ipv4Addr::LOCALHOST, port).into(),
             });
             async { dialled.ok_or_else(|| Error::new(ErrorKind::Unreachable, "refused")) }.boxed()
         });
@@ -162,7 +162,6 @@ impl Fleet {
             World::new(self.rng.lock().u64(..), false),
             &mut self.state.lock().lines,
         );
-        line.data.lock().keys.insert("id".into(), Bytes::new());
         lines.push((agent, line));
         Offer {
             hosts: vec!["host".into()],

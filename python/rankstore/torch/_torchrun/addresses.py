@@ -46,9 +46,9 @@ def is_this_machine(host: str, addresses: list[Address]) -> bool:
     return not set(addresses).isdisjoint(resolve(socket.gethostname()))
 
 
-def own_networks() -> str:
-    """The value of a URL's `allow` that admits this machine alone."""
-    return ",".join(["127.0.0.0/8", *map(str, _interfaces())])
+def own_networks() -> list[str]:
+    """Those that admit this machine alone."""
+    return ["127.0.0.0/8", *map(str, _interfaces())]
 
 
 def _source_towards(addresses: list[Address]) -> Address | None:

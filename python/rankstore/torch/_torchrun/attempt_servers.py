@@ -1,13 +1,11 @@
 """Node 0's servers for one attempt: the workers', at `MASTER_PORT`, and the agents' line."""
 
+import secrets
 import socket
-import uuid
 
 from torch.distributed.elastic.utils.distributed import get_free_port
 
-import rankstore
 from rankstore import _native
-from rankstore._native import Url
 
 from . import addresses
 from .job_store import JobStore
@@ -27,28 +25,29 @@ def _hosts(settings: Settings, job_store: JobStore) -> list[str]:
 
 
 class AttemptServers:
-    """Each attempt needs new ones, because PyTorch's keys are the same in all."""
+    """Each attempt needs new ones, because PyTorch's keys are the same in all.
+
+    Its public attributes are what node 0 offers to the others.
+    """
 
     def __init__(self, settings: Settings, job_store: JobStore) -> None:
         is_local = settings.local_addr in ("127.0.0.1", "localhost")
-        self._is_on_loopback = is_local and (settings.max_nodes == 1 or not settings.is_static)
-        self._handles: list[rankstore.Store] = []
-        is_alone, token = settings.max_nodes == 1, uuid.uuid4().hex[:12]
-        port = self._serve(is_alone) if is_hosted_by_agent() else get_free_port()
-        # A job of one node may have spares elsewhere, unless this agent hosts its store.
-        is_line_private = is_alone and job_store.is_host
-        line = None if has_pre_shared_key() else self._serve(is_line_private, token)
-        self.offer = (_hosts(settings, job_store), port, line, token)
-
-    def _serve(self, is_private: bool, mark: str | None = None) -> int:
-        url = Url("tcp://127.0.0.1:0?serve=true").with_options(mark=mark)
-        if not self._is_on_loopback:
-            # It listens on all interfaces, as c10d's does: libraries reach it by any name.
-            allow = addresses.own_networks() if is_private else None
-            url = url.with_options(bind=addresses.EVERY_INTERFACE, allow=allow)
-        self._handles.append(rankstore.open(str(url)))
-        return _native.hosted_port(self._handles[-1]) or 0
+        is_on_loopback = is_local and (settings.max_nodes == 1 or not settings.is_static)
+        # They listen on all interfaces, as c10d's does: libraries reach it by any name.
+        ip = "127.0.0.1" if is_on_loopback else addresses.EVERY_INTERFACE
+        self.hosts = _hosts(settings, job_store)
+        self.addresses = [] if is_on_loopback else addresses.outer_addresses()
+        self.id, self.secret = secrets.token_hex(6), secrets.token_hex(16)
+        self.is_guarded = is_hosted_by_agent()
+        self._workers = self._agents = None
+        if self.is_guarded:
+            allow = [*addresses.own_networks(), *settings.allow]
+            self._workers = _native.Server.for_workers(ip, self.secret, allow)
+        if not has_pre_shared_key():
+            self._agents = _native.Server.for_agents(ip, self.secret)
+        self.port: int = self._workers.port if self._workers else get_free_port()
+        self.line = self._agents.port if self._agents else None
 
     def stop(self) -> None:
-        while self._handles:
-            _native.leave(self._handles.pop(), 0)
+        for server in filter(None, (self._workers, self._agents)):
+            server.stop()

@@ -1,6 +1,7 @@
 """`rankstore run`: torchrun's own parser and launcher, with every line led to our backend."""
 
 import os
+import re
 import sys
 import uuid
 from argparse import ArgumentParser, Namespace
@@ -20,6 +21,9 @@ def _lead_to_rankstore(parser: ArgumentParser, args: Namespace) -> None:
             f"--rdzv-backend {args.rdzv_backend} is not ours. Leave it out, and name the store "
             "by its URL, as in --rdzv-endpoint etcd://HOST:2379"
         )
+    # torchrun would take each further network of `allow=A,B` for a key without a value.
+    networks = r"(?i)\ballow\s*=[^,]*(,\s*[\da-f]*[.:][^,=]*(?=,|$))+"
+    args.rdzv_conf = re.sub(networks, lambda found: found[0].replace(",", "+"), args.rdzv_conf)
     args.rankstore_flags = flags = Flags.read(args)
     is_unplaced = not (args.rdzv_endpoint or flags.master or os.environ.get("RANKSTORE_URL"))
     if args.standalone:

@@ -1,6 +1,7 @@
-"""The flags of a static launch line, which torchrun gives to no dynamic backend."""
+"""What a launch line says, and torchrun gives to no dynamic backend."""
 
 import os
+import re
 import sys
 from argparse import Namespace
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Flags:
     master: str | None = None
     # Whether the line has `--node-rank` and names no backend, so that node 0 hosts any endpoint.
     is_static: bool = False
+    # Each `allow` in `--rdzv-conf`, of which torchrun keeps only the last.
+    allow: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, args: Namespace) -> "Flags":
@@ -36,4 +39,5 @@ class Flags:
         has_master = master != _DEFAULT_MASTER or is_needed or _is_given(args, "master")
         has_rank = args.node_rank != 0 or _is_given(args, "node")
         endpoint = f"{bracketed(master[0])}:{port}" if has_master else None
-        return cls(args.node_rank, endpoint, names_no_backend and has_rank)
+        allow = re.findall(r"(?:^|,)\s*allow\s*=([^,]*)", args.rdzv_conf or "", re.IGNORECASE)
+        return cls(args.node_rank, endpoint, names_no_backend and has_rank, tuple(allow))

@@ -36,7 +36,7 @@ class Handler(rendezvous.RendezvousHandler):
         self._joined: Member | None = None
         self._attempt: _native.Attempt | None = None
         self._servers: AttemptServers | None = None
-        self._relay: _native.Relay | None = None
+        self._relay: _native.Server | None = None
         self._pauser: Pauser | None = None
         self._has_finished = self._was_signalled = self._has_left = False
         # Whether torchrun is told to restart, and whether that is since workers have failed.
@@ -137,7 +137,7 @@ class Handler(rendezvous.RendezvousHandler):
         """`pids` are by rank."""
         if self._attempt is not None:
             self._pauser = Pauser(self._attempt, pids.values())
-            port = (self._relay.port if self._relay else None) or self._attempt.port
+            port = self._relay.port if self._relay else self._attempt.port
             self._member.job.watch(probes, pids, port, world_size)
 
     def note_signal(self) -> None:
@@ -184,14 +184,14 @@ class Handler(rendezvous.RendezvousHandler):
         self._stop_servers()
         if generation.rank == 0:
             self._servers = AttemptServers(self._settings, self._store)
-        return self._member.job.begin(generation, self._servers.offer if self._servers else None)
+        return self._member.job.begin(generation, self._servers)
 
     def _address_for_workers(self, attempt: _native.Attempt) -> Any:
         if not self._settings.has_relay:
             return rendezvous.RendezvousStoreInfo(attempt.host, attempt.port)
         # If node 0 is lost just now, this fails in time for the next attempt.
-        server = f"tcp://{addresses.bracketed(attempt.host)}:{attempt.port}"
-        self._relay = _native.Relay(f"{server}?timeout={max(self._settings.ttl, 10)}")
+        server = f"tcp://:{attempt.secret}@{addresses.bracketed(attempt.host)}:{attempt.port}"
+        self._relay = _native.Server.relay(f"{server}?timeout={max(self._settings.ttl, 10)}")
         return rendezvous.RendezvousStoreInfo("127.0.0.1", self._relay.port)
 
     def _variables_for(

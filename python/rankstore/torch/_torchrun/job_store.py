@@ -32,9 +32,14 @@ def _mark_of(store: rankstore.Store) -> bytes | None:
 class JobStore:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._url = settings, settings.url
+        if settings.token is not None:
+            # In the URL, it is a token that the server must know too.
+            self._url = self._url.with_password(settings.token)
         self._server: rankstore.Store | None = None
         try:
             self.handle, mark = self._open_unless_ending()
+        except rankstore.CredentialsRefusedError as error:
+            raise RendezvousConnectionError(str(error)) from None
         except (ConnectionError, TimeoutError) as error:
             own = f"if {settings.endpoint_host} is its own machine"
             rule = "with --node-rank 0" if settings.is_static else own
@@ -116,7 +121,8 @@ class JobStore:
         host, _ = self._url.endpoint()
         # The machine's own name may mean loopback to us, and an interface to a worker's library.
         is_exact = is_loopback and host.lower() in ("localhost", "127.0.0.1", "::1")
-        options = {"bind": addresses.EVERY_INTERFACE, "allow": addresses.own_networks()}
+        allow = None if self._url.has_credentials else ",".join(addresses.own_networks())
+        options = {"bind": addresses.EVERY_INTERFACE, "allow": allow}
         server = self._host(self._url if is_exact else self._url.with_options(**options))
         server.set(_MARK, _FOR_ONE_NODE)
         return server
@@ -136,13 +142,15 @@ class JobStore:
             self._url, port = self._url.with_authority(f"{addresses.bracketed(host)}:0"), 0
             server = self._host_here(is_loopback)
         if port == 0:
-            log.warning("if the job hangs, run: rankstore status %s", self._url)
+            log.warning(
+                "if the job hangs, run: rankstore status %s", self._url.without_credentials()
+            )
         return server
 
     def _can_share(self, port: int) -> bool:
         """Whether to use the server that has the port. If not, a job of one node hosts its own."""
         is_alone, problem = self._settings.max_nodes == 1, ""
-        for url in (str(self._url), f"tcp://localhost:{port}"):
+        for url in (str(self._url), str(self._url.with_authority(f"localhost:{port}"))):
             try:
                 with rankstore.open(url, _SOON) as occupant:
                     mark, is_ours = _mark_of(occupant), "Leasing" in occupant.capabilities
@@ -188,12 +196,14 @@ class JobStore:
 
     @property
     def url(self) -> Url:
-        """As anyone but this agent would open the store. It has the password, if there is one."""
-        return self._url.with_options(**dict.fromkeys((*_AGENT_OPTIONS, "wait_for_workers")))
+        """As anyone but this agent would open the store. It has the password, if one was typed."""
+        url = self._url if self._settings.token is None else self._url.without_credentials()
+        return url.with_options(**dict.fromkeys((*_AGENT_OPTIONS, "wait_for_workers")))
 
     @property
     def shown_url(self) -> str:
-        return str(self.url) if self.is_host else self.handle.url
+        is_plain = self.is_host or self._settings.token is not None
+        return str(self.url.without_credentials()) if is_plain else self.handle.url
 
     def url_for_workers(self, prefix: str) -> Url:
         parts = [self._url.options.get("prefix"), prefix]

@@ -5,9 +5,10 @@ import ipaddress
 import logging
 import math
 import os
+import re
 import socket
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from torch.distributed.elastic.rendezvous import RendezvousParameters
@@ -105,6 +106,29 @@ def _node_rank(conf: _Conf, flags: Flags) -> int:
     return int(text)
 
 
+def _allow(conf: _Conf, flags: Flags) -> list[str]:
+    """Commas part the keys of `--rdzv-conf`, so a plus parts networks."""
+    given = [*flags.allow, conf.unread.pop("allow", "")]
+    networks = []
+    for text in re.findall(r"[^\s+,;'\"\[\]]+", " ".join(given)):
+        try:
+            networks.append(str(ipaddress.ip_network(text, strict=False)))
+        except ValueError:
+            hint = "write addresses or networks, as in allow=10.0.0.5+10.1.0.0/16"
+            raise ValueError(f"--rdzv-conf allow={text}: {hint}") from None
+    if networks and not is_hosted_by_agent():
+        log.warning("--rdzv-conf allow has no effect, since PyTorch's own server admits everyone")
+    return networks
+
+
+def _token(url: Url) -> str | None:
+    """That of the variable, if it is the one for the endpoint."""
+    token = os.environ.get("RANKSTORE_TOKEN", "").strip()
+    if token and url.scheme != "tcp":
+        log.warning("RANKSTORE_TOKEN does not close a %s:// store", url.scheme)
+    return token if token and url.scheme == "tcp" and not url.has_credentials else None
+
+
 def _is_ipv6(text: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(text).version == 6
@@ -152,6 +176,9 @@ class Settings:
     min_nodes: int
     max_nodes: int
     url: Url
+    token: str | None = field(repr=False)
+    # The networks that the attempt's server admits, beside the job's machines.
+    allow: list[str]
     # Whether the endpoint is a `HOST:PORT`, which the agent on that machine hosts if it can.
     is_bare: bool
     is_host: bool | None
@@ -193,6 +220,8 @@ class Settings:
             min_nodes=parameters.min_nodes,
             max_nodes=parameters.max_nodes,
             url=url,
+            token=_token(url),
+            allow=_allow(conf, flags),
             is_bare=is_bare,
             is_host=is_host,
             is_static=is_static and is_bare,
