@@ -1,4 +1,5 @@
-# The server, and a job of two nodes that uses it. Put in your own two images.
+# The server, and a job of two nodes that uses it. Put in your own two images, and first make their token:
+#   openssl rand -hex 16 | kubectl create secret generic rankstore --from-file=token=/dev/stdin
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -22,6 +23,9 @@ spec:
             - {name: RANKSTORE_LISTEN, value: "0.0.0.0:29500"}
             - {name: RANKSTORE_ADMIN, value: "0.0.0.0:29501"}
             - {name: RANKSTORE_MAX_MEMORY, value: 1Gi}
+            - name: RANKSTORE_TOKEN
+              valueFrom:
+                secretKeyRef: {name: rankstore, key: token}
           ports:
             - {name: store, containerPort: 29500}
             - {name: admin, containerPort: 29501}
@@ -81,3 +85,6 @@ spec:
             - name: JOB_UID
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
+            - name: RANKSTORE_TOKEN
+              valueFrom:
+                secretKeyRef: {name: rankstore, key: token}

@@ -15,15 +15,20 @@ grace_time=$(scontrol show partition "$SLURM_JOB_PARTITION" | sed -n 's/.*GraceT
 grace=$((${kill_wait:-0} + ${grace_time:-0}))
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-$((grace > 30 ? grace : 30))}
 
+# Only this job gets in. The token goes through no command line, and its file is for your eyes alone.
+export RANKSTORE_TOKEN=${RANKSTORE_TOKEN:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')}
+token_file=$(mktemp "$PWD/rankstore-$SLURM_JOB_ID-XXXX.token" || mktemp)
+echo "$RANKSTORE_TOKEN" >"$token_file"
+
 # A free port lets jobs share a machine. The server's first line names it. With SIGTERM ignored, it serves on too.
 coproc server {
   trap '' TERM
   exec rankstore serve --listen "${RANKSTORE_LISTEN:-0.0.0.0:0}"
 }
-trap 'kill -KILL $(jobs -p) 2>/dev/null || true' EXIT
+trap 'rm -f "$token_file"; kill -KILL $(jobs -p) 2>/dev/null || true' EXIT
 read -r listening <&"${server[0]}"
 endpoint=tcp://$SLURMD_NODENAME:${listening##*:}
-echo "If the job hangs, run: rankstore status $endpoint"
+echo "If the job hangs, run: RANKSTORE_TOKEN=\$(cat ${token_file@Q}) rankstore status $endpoint"
 
 # With --no-kill, Slurm requeues nothing by itself.
 give_up() {

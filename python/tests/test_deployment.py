@@ -27,6 +27,19 @@ def serve(spawn, command, variables):
     return {int(port): server.line().split("://")[1] for port in ports.values()}
 
 
+def variables_of(container):
+    """As Kubernetes would fill them in, with a secret that was made as the manifest says."""
+
+    def value(source):
+        if "fieldRef" in source:
+            return "c0ffee"
+        made = "generic {name} --from-file={key}=".format(**source["secretKeyRef"])
+        assert made in read("kubernetes.yaml")
+        return "0123456789abcdef\n"
+
+    return {it["name"]: it.get("value") or value(it["valueFrom"]) for it in container["env"]}
+
+
 def test_kubernetes(network, torchrun, tmp_path):
     deployment, service, job = yaml.safe_load_all(read("kubernetes.yaml"))
     template, name = deployment["spec"]["template"], service["metadata"]["name"]
@@ -34,35 +47,44 @@ def test_kubernetes(network, torchrun, tmp_path):
     ports = {port["name"]: port["containerPort"] for port in server["ports"]}
     assert service["spec"]["selector"] == template["metadata"]["labels"]
     assert exposed["port"] == ports[exposed["targetPort"]]
-    variables = {variable["name"]: variable["value"] for variable in server["env"]}
     host = network.add("server")
-    host.spawn("rankstore", *server["args"], **variables).line()
+    host.spawn("rankstore", *server["args"], **variables_of(server)).line()
     for probe in server["readinessProbe"]["httpGet"], server["livenessProbe"]["httpGet"]:
         url = f"http://{host.address}:{ports[probe['port']]}{probe['path']}"
         assert host.spawn(sys.executable, "-c", FETCH, url).finish() == ["ok"]
 
     (agent,) = job["spec"]["template"]["spec"]["containers"]
-    (uid,) = [variable["name"] for variable in agent["env"]]
-    command = [word.replace(f"$({uid})", "c0ffee") for word in agent["command"]]
+    variables = variables_of(agent)
+    command = [
+        re.sub(r"\$\((\w+)\)", lambda it: variables[it[1]], word) for word in agent["command"]
+    ]
     shutil.copy(TRAIN, tmp_path / "train.py")
 
     def start_pod(number):
         pod = network.add(f"train-{number}")
         pod.know({pod.name: pod.address, name: host.address})
-        return pod.spawn(*command, **{uid: "c0ffee"})
+        return pod.spawn(*command, **variables)
 
     first, second = map(start_pod, range(job["spec"]["parallelism"]))
     assert first.line().startswith("weights") and first.finish() == second.finish()[1:]
     late = start_pod(2)
     assert late.finish() == [] and "has succeeded without this node" in late.errors()
+    for line in (f"keys tcp://{host.address}:29500", f"status --json {host.address}:29501"):
+        seen = network.add(f"stranger-{len(line)}").shell(f"rankstore {line} 2>&1 || true")
+        assert "only with a token" in seen or '"prefixes":[]' in seen
 
 
 def test_the_dockerfiles_command(spawn):
-    lines = dict(re.findall(r"^(ENV|ENTRYPOINT|CMD|EXPOSE) (.*)", read("Dockerfile"), re.MULTILINE))
+    lines = dict(re.findall(r"^(ENTRYPOINT|CMD|EXPOSE) (.*)", read("Dockerfile"), re.MULTILINE))
+    words = " ".join(re.findall(r"^ENV (.*)", read("Dockerfile"), re.MULTILINE)).split()
+    variables = dict(word.split("=") for word in words)
     command = yaml.safe_load(lines["ENTRYPOINT"]) + yaml.safe_load(lines["CMD"])
-    served = serve(spawn, command, dict(word.split("=") for word in lines["ENV"].split()))
+    on_loopback = dict.fromkeys(["RANKSTORE_LISTEN", "RANKSTORE_ADMIN"], "127.0.0.1:0")
+    without_token = spawn(*command, **variables | on_loopback)
+    assert without_token.finish(status=2) == [] and "RANKSTORE_TOKEN" in without_token.errors()
+    served = serve(spawn, command, variables | {"RANKSTORE_TOKEN": "hunter2"})
     assert list(served) == list(map(int, lines["EXPOSE"].split()))
-    assert rankstore.open(f"tcp://{served[29500]}").add("n", 1) == 1
+    assert rankstore.open(f"tcp://:hunter2@{served[29500]}").add("n", 1) == 1
 
 
 def test_the_systemd_units_command(spawn, tmp_path):

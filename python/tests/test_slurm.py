@@ -120,12 +120,19 @@ def test_a_job_whose_spare_replaced_a_lost_node_is_completed(slurm):
     slurm.submit("MIN_NODES=2 MAX_NODES=2")
     # The first node runs the script and the server.
     lost = max(start.split()[1] for start in slurm.lines("starts", 2))
+    status = slurm.lines("log")[0].partition("run: ")[2]
+    assert "running, attempt 1" in slurm.shell(status)
+    assert "only with a token" in slurm.shell(f"{status.partition(') ')[2]} 2>&1 || true")
+    (token_file,) = slurm.folder.glob("*.token")
+    token = token_file.read_text().strip()
+    assert len(token) == 32 and token_file.stat().st_mode & 0o077 == 0
+    assert token not in slurm.shell("cat log /proc/[0-9]*/cmdline 2>/dev/null || true")
     slurm.lose(lost)
     others = [f"2 {name}" for name in slurm.nodes if name != lost]
     assert sorted(slurm.lines("starts", 4)[2:]) == others
     (slurm.folder / "stop").touch()
     assert slurm.ending() == "COMPLETED", slurm.lines("log")
-    assert "rankstore status tcp://node-1:" in slurm.lines("log")[0]
+    assert not token_file.exists()
 
 
 def test_a_job_whose_script_fails_is_failed(slurm):
