@@ -36,6 +36,22 @@ def test_a_membership_forms_again_and_again(url, key):
             assert generation.number == number
 
 
+def test_a_running_job_outlasts_a_sweep_that_fills_the_server_with_memberships(job, url):
+    job.url = url
+    flags, worker = "--nnodes 1:2 --rdzv-id 7", shell(f"echo $RANK/$WORLD_SIZE; {job.idles}")
+    survivor, lost = job.agents(2, flags, *worker)
+    assert places([survivor, lost]) == ["0/2", "1/2"]
+    sweep = rankstore.open(url)
+    # As trials do that die before they have tidied up.
+    fill(lambda number, value: sweep.set(f"membership/v1/6/{number:06}/1/1/store/loss", value))
+    with pytest.raises(rankstore.StoreIOError, match="full"):
+        sweep.set("membership/v1/record/next trial", bytes(1 << 10))
+    lost.process.kill()
+    assert survivor.line() == "0/1"
+    job.finish([survivor])
+    assert job.causes() == ["node_lost 127.0.0.2", None]
+
+
 def test_a_torchrun_job_forms_recovers_and_ends(job, url):
     job.url, busy = url, rankstore.open(url)
     fill(lambda _, item: busy.queue_push("backlog", item))

@@ -236,18 +236,20 @@ impl fmt::Display for Details {
         if self.missing_keys.len() > KEYS_SHOWN {
             write!(f, " and {} more", self.missing_keys.len() - KEYS_SHOWN)?;
         }
+        let store = (self.store.as_ref()).map(|store| format!(" (store {})", escaped(store)));
+        let store = store.unwrap_or_default();
         match &self.source {
-            Some(source) => write!(f, ": {}", escaped(&chain_of_causes(&**source)))?,
+            Some(source) => {
+                let causes = chain_of_causes(&**source);
+                write!(f, ": {}", escaped(causes.trim_end_matches(&store)))?;
+            }
             None if self.is_unanswered => f.write_str(": the store does not answer")?,
             None => {}
         }
         if self.outcome_unknown {
             f.write_str("; the write may or may not have been applied")?;
         }
-        match &self.store {
-            Some(store) => write!(f, " (store {})", escaped(store)),
-            None => Ok(()),
-        }
+        f.write_str(&store)
     }
 }
 
@@ -297,6 +299,16 @@ mod tests {
         assert_eq!(
             error.to_string(),
             r#"timed out after 1.500s waiting for "a", "b\n" (store hash://)"#
+        );
+    }
+
+    #[test]
+    fn a_store_that_the_cause_names_too_is_named_once() {
+        let cause = Error::new(ErrorKind::Io, "it is full").with_store("hash://");
+        let error = Error::new(ErrorKind::Timeout, "gave up").with_source(cause);
+        assert_eq!(
+            error.with_store("hash://").to_string(),
+            "gave up: it is full (store hash://)"
         );
     }
 

@@ -3,8 +3,9 @@
 //! Past its share, data grows only on loan. A loan belongs to a namespace, and may be no larger than what it
 //! leaves of its reserve. So the job that has filled the store takes half of one, and the next a quarter.
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+use super::memberships::membership_of;
 use crate::names::top_level;
 use crate::refusal::Refused;
 
@@ -14,15 +15,13 @@ pub const ENTRY_OVERHEAD: usize = 160;
 const DATA_RESERVE: usize = 64;
 /// Leases have a far smaller share, of which a job's members may take much.
 const LEASE_RESERVE: usize = 8;
-/// In the keys of a membership, this comes before the length of its name, and the name.
-const MEMBERSHIP: &[u8] = b"membership/v1/";
-/// Before the id of a job, in the key that says how its attempts have ended.
-const HISTORY: &[u8] = b"torchrun/history/";
 
-/// Memberships have one to themselves, since a job that writes under ever new prefixes empties the other.
+/// They are apart, since a job that writes under ever new names empties the one that those lead to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Reserve {
-    Memberships,
+    /// For the memberships that had a member before the store was full.
+    Running,
+    NewMemberships,
     Others,
 }
 
@@ -35,28 +34,9 @@ pub struct Budget {
     /// Empty while the data is within its share.
     loans: HashMap<Box<[u8]>, usize>,
     /// By [`Reserve`].
-    lent: [usize; 2],
-}
-
-/// A membership's keys are one namespace, under any prefix. Other names go by their first part.
-fn namespace(name: &[u8]) -> (Reserve, &[u8]) {
-    let find = |part: &[u8]| name.windows(part.len()).position(|window| window == part);
-    let Some(start) = find(MEMBERSHIP) else {
-        return match find(HISTORY) {
-            Some(_) => (Reserve::Memberships, name),
-            None => (Reserve::Others, top_level(name).unwrap_or_default()),
-        };
-    };
-    let start = start + MEMBERSHIP.len();
-    let digits = name[start..]
-        .iter()
-        .take_while(|byte| byte.is_ascii_digit());
-    let (digits, len) = digits.fold((0, 0_usize), |(count, len), digit| {
-        let len = len.saturating_mul(10);
-        (count + 1, len.saturating_add((digit - b'0').into()))
-    });
-    let end = (start + digits + 1).saturating_add(len);
-    (Reserve::Memberships, &name[..end.min(name.len())])
+    lent: [usize; 3],
+    /// Those of [`Reserve::Running`]. It does not change while there are loans.
+    running: HashSet<Box<[u8]>>,
 }
 
 impl Budget {
@@ -67,7 +47,8 @@ impl Budget {
             reserve_parts: DATA_RESERVE,
             used: 0,
             loans: HashMap::new(),
-            lent: [0; 2],
+            lent: [0; 3],
+            running: HashSet::new(),
         }
     }
 
@@ -96,6 +77,33 @@ impl Budget {
         self.used.saturating_add(growth) <= self.share
     }
 
+    /// Notes that `lease` is held, as one of so many `leases`. `has_members` tells of any membership.
+    pub(super) fn note_lease(
+        &mut self,
+        lease: &[u8],
+        leases: usize,
+        has_members: impl Fn(&[u8]) -> bool,
+    ) {
+        if self.used > self.share {
+            return;
+        }
+        self.running.extend(membership_of(lease));
+        if self.running.len() > 2 * leases {
+            self.running.retain(|membership| has_members(membership));
+        }
+    }
+
+    /// A membership is one namespace, under any prefix. Other names go by their first part.
+    fn namespace(&self, name: &[u8]) -> (Reserve, Box<[u8]>) {
+        match membership_of(name) {
+            Some(membership) if self.running.contains(&membership) => {
+                (Reserve::Running, membership)
+            }
+            Some(membership) => (Reserve::NewMemberships, membership),
+            None => (Reserve::Others, top_level(name).unwrap_or_default().into()),
+        }
+    }
+
     /// Whether a write may add `growth` bytes in all to these `names`.
     pub fn admit<'a>(
         &self,
@@ -104,8 +112,8 @@ impl Budget {
     ) -> Result<(), Refused> {
         let wanted = growth.min((self.used.saturating_add(growth)).saturating_sub(self.share));
         let may_borrow = |name| {
-            let (reserve, namespace) = namespace(name);
-            let loan = wanted + self.loans.get(namespace).unwrap_or(&0);
+            let (reserve, namespace) = self.namespace(name);
+            let loan = wanted + self.loans.get(&namespace).unwrap_or(&0);
             loan + self.lent[reserve as usize] + wanted <= self.share / self.reserve_parts
         };
         if wanted == 0 || names.into_iter().all(may_borrow) {
@@ -128,15 +136,15 @@ impl Budget {
 
     #[cold]
     fn settle(&mut self, name: &[u8], before: usize, after: usize) {
-        let (reserve, namespace) = namespace(name);
-        let old = self.loans.remove(namespace).unwrap_or(0);
+        let (reserve, namespace) = self.namespace(name);
+        let old = self.loans.remove(&namespace).unwrap_or(0);
         let new = match after.checked_sub(before) {
             Some(growth) => old + growth.min(self.used.saturating_sub(self.share)),
             None => old.saturating_sub(before - after),
         };
         self.lent[reserve as usize] = self.lent[reserve as usize] - old + new;
         if new > 0 {
-            self.loans.insert(namespace.into(), new);
+            self.loans.insert(namespace, new);
         }
         self.forgive_if_within_share();
     }
@@ -163,7 +171,11 @@ mod tests {
     }
 
     fn filled_by(name: impl Fn(usize) -> String) -> Budget {
-        let (mut budget, mut names) = (Budget::new(SHARE), (0..).map(name));
+        fill(Budget::new(SHARE), name)
+    }
+
+    fn fill(mut budget: Budget, name: impl Fn(usize) -> String) -> Budget {
+        let mut names = (0..).map(name);
         for len in [1 << 20, 1 << 10, 1] {
             while write(&mut budget, &names.next().unwrap(), len) {}
         }
@@ -195,6 +207,20 @@ mod tests {
     }
 
     #[test]
+    fn ever_new_memberships_leave_room_for_those_that_were_running() {
+        let key = |name: &str| format!("/membership/v1/{}/{name}/key", name.len());
+        let (mut budget, job) = (Budget::new(SHARE), key("job"));
+        for name in ["job", "gone", "gone too", "and this"] {
+            budget.note_lease(key(name).as_bytes(), 1, |it| job.as_bytes().starts_with(it));
+        }
+        assert!(budget.running.len() <= 2);
+        let budget = &mut fill(budget, |n| key(&format!("trial-{n}")));
+        budget.note_lease(key("late").as_bytes(), 2, |_| true);
+        assert!(!write(budget, &key("late"), 1 << 10));
+        assert!(write(budget, &job, 400 << 10));
+    }
+
+    #[test]
     fn another_prefix_goes_on_but_cannot_fill_the_store_further() {
         let budget = &mut filled_by(|n| format!("/busy/{n}/key"));
         assert!(write(budget, "/quiet/key", 100 << 10) && write(budget, "/flat", 10 << 10));
@@ -202,23 +228,5 @@ mod tests {
         assert!(budget.admit([&b"/new/a"[..], b"/busy/a"], 2).is_err());
         budget.resize(b"/busy/0/key", 2 << 20, 0);
         assert!(budget.loans.is_empty() && write(budget, "/busy/again", 1 << 20));
-    }
-
-    #[test]
-    fn any_name_has_a_namespace() {
-        for (name, expected) in [
-            ("/a/membership/v1/3/b/c/7/seat/1", "/a/membership/v1/3/b/c"),
-            ("/membership/v1/record/job", "/membership/v1/r"),
-            ("membership/v1/", "membership/v1/"),
-            (
-                "membership/v1/99999999999999999999999/",
-                "membership/v1/99999999999999999999999/",
-            ),
-            ("/a/torchrun/history/7", "/a/torchrun/history/7"),
-            ("/a/b/c", "/a/"),
-            ("/a", ""),
-        ] {
-            assert_eq!(namespace(name.as_bytes()).1, expected.as_bytes());
-        }
     }
 }

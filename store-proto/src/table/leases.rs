@@ -91,6 +91,19 @@ impl LeaseTable {
         token
     }
 
+    /// Says to its own budget, and to that of the `data`, that `name` has been granted.
+    pub(super) fn tell_budgets(&mut self, name: &[u8], data: &mut Budget) {
+        let has_any = |prefix: &[u8]| {
+            let mut from =
+                (self.held).range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded));
+            from.next()
+                .is_some_and(|(name, _)| name.starts_with(prefix))
+        };
+        for budget in [&mut self.budget, data] {
+            budget.note_lease(name, self.held.len(), has_any);
+        }
+    }
+
     /// Gives the token, if `holder` has the name.
     pub(super) fn renew(&mut self, name: &[u8], holder: u64, end: Duration) -> Option<u64> {
         let name = Arc::clone(self.held.get_key_value(name)?.0);

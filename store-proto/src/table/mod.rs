@@ -3,6 +3,7 @@
 mod budget;
 mod entries;
 mod leases;
+mod memberships;
 mod rules;
 mod writes;
 
@@ -169,7 +170,9 @@ impl Table {
             }
             LeaseCommand::Acquire(name, holder, value, ttl) => {
                 leases.budget.admit([name], leases::cost(name, value))?;
-                Reply::Number(leases.grant(name, value, holder, end(ttl), waits) as i64)
+                let token = leases.grant(name, value, holder, end(ttl), waits);
+                leases.tell_budgets(name, &mut self.entries.budget);
+                Reply::Number(token as i64)
             }
             LeaseCommand::Renew(name, holder, ttl) => {
                 Reply::Flag(leases.renew(name, holder, end(ttl)).is_some())
