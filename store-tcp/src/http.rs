@@ -46,11 +46,10 @@ pub fn text(code: StatusCode, body: impl Into<Bytes>) -> Page {
     page(code, "text/plain; charset=utf-8", body)
 }
 
-/// Answers GET and HEAD for ever, to the peers that it `admits`.
+/// Answers GET and HEAD for ever. `respond` is also told who asks.
 pub async fn serve<F: Future<Output = Page> + Send + 'static>(
     listener: TcpListener,
-    admits: impl Fn(SocketAddr) -> bool,
-    respond: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+    respond: impl Fn(Request<Incoming>, SocketAddr) -> F + Clone + Send + Sync + 'static,
 ) {
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
@@ -63,16 +62,13 @@ pub async fn serve<F: Future<Output = Page> + Send + 'static>(
             close_oldest(&mut connections).await;
             continue;
         };
-        if !admits(peer) {
-            continue;
-        }
         if connections.len() >= MOST_CONNECTIONS {
             close_oldest(&mut connections).await;
         }
         let respond = respond.clone();
         let service = service_fn(move |request: Request<Incoming>| {
             let is_read = [Method::GET, Method::HEAD].contains(request.method());
-            let responding = is_read.then(|| respond(request));
+            let responding = is_read.then(|| respond(request, peer));
             async move {
                 Ok::<_, Infallible>(match responding {
                     Some(responding) => responding.await,

@@ -175,6 +175,16 @@ fn configure(
     ) -> ServerBuilder {
         value.into_iter().fold(builder, set)
     }
+    // Another blank variable counts as unset, but this one would leave the server open to all.
+    let is_set = |name| std::env::var_os(name).is_some();
+    if tokens.is_none()
+        && allow.is_empty()
+        && is_set("RANKSTORE_TOKENS")
+        && !is_set("RANKSTORE_TOKEN")
+    {
+        let message = "RANKSTORE_TOKENS is set but blank; give it a file, or unset it";
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
     let admin = admin
         .map(|text| resolve("--admin", &text, "http://"))
         .transpose()?;

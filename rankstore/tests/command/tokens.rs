@@ -80,6 +80,11 @@ fn a_token_that_closes_nothing_is_not_passed_over_in_silence() {
         status == 2 && text.contains("RANKSTORE_TOKEN is set but blank"),
         "{text}"
     );
+    let mut command = rankstore!();
+    command.env("RANKSTORE_TOKENS", "");
+    let (status, _, errors) =
+        Process::spawn(command.args(["serve", "--listen=127.0.0.1:0"])).finish();
+    assert!(status.code() == Some(2) && errors[0].contains("RANKSTORE_TOKENS is set but blank"));
     let open = Served::by(rankstore!());
     let (status, text) = run(TOKEN, &format!("add {} n 1", open.url));
     assert!(status == 0 && text.contains("asks for no token"), "{text}");
@@ -111,7 +116,7 @@ fn sighup_reads_the_tenants_again_unless_the_file_is_bad() {
         ("token = hunter2-speech", ", line 5: "),
         (
             "token = 'hunter2-speech'\nquota = '4GiB'",
-            "--max-memory is 4294967296",
+            "--max-memory is 4.0 GiB",
         ),
     ] {
         write(&format!("{vision}[speech]\n{speech}"));

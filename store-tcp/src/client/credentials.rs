@@ -45,7 +45,8 @@ impl Credentials {
             (Some(_), true) => "the server does not know the token".into(),
             (Some(_), false) => format!("the server does not know the token in {VARIABLE}"),
             (None, _) => format!(
-                "the server admits this machine only with a token; set {VARIABLE}, or write tcp://:TOKEN@HOST:PORT"
+                "the server admits this machine only with a token; set {VARIABLE}, or write tcp://:TOKEN@HOST:PORT. \
+                 If a job's workers meet there, give its nodes --rdzv-conf allow=ADDRESS instead"
             ),
         })
     }

@@ -97,7 +97,7 @@ impl ServerBuilder {
     }
 
     /// Admits a network such as `10.0.0.0/8`, or one address. Once any is given, all others are
-    /// refused, on the admin port too, unless they have a [`token`](Self::token).
+    /// refused unless they have a [`token`](Self::token), and get only `/healthz` from the admin port.
     pub fn allow(mut self, network: &str) -> Result<Self> {
         let text = network.trim();
         let parsed = (text.parse()).or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
@@ -201,13 +201,15 @@ impl ServerBuilder {
         match token::of_variable().filter(|_| self.settings.token.is_none()) {
             // That is what a missing file or an empty secret leaves.
             Some(None) if self.settings.is_open_to_all() => {
-                let message = format!(
-                    "{VARIABLE} is set but blank; give it a token, or unset it to admit everyone"
-                );
+                let message = format!("{VARIABLE} is set but blank; give it a token, or unset it");
                 return Err(Error::new(ErrorKind::InvalidArgument, message));
             }
             Some(token) => self.settings.token = token,
             None => {}
+        }
+        // Such a token must open nothing once its tenant has another.
+        if let Some(tenants) = &self.settings.tenants {
+            self.settings.token.take_if(|token| tenants.lists(token));
         }
         let admin = (self.admin).map(|address| {
             listen(address).map_err(|cause| cannot_listen(address).with_source(cause))

@@ -64,7 +64,12 @@ impl ServerState {
 
     /// If this fails, nothing has changed.
     pub(super) async fn set_tenants(&self, tenants: &Tenants) -> Result<()> {
-        (self.install(tenants.allot(&self.settings, self.upstream.is_some())?)).await
+        let stored = |one: &Allotment| {
+            let tenant = self.directory.lock().find(&one.name);
+            tenant.map_or(0, |tenant| tenant.service.lock().figures().data_bytes)
+        };
+        let all = tenants.allot(&self.settings, self.upstream.is_some(), stored)?;
+        self.install(all).await
     }
 
     async fn install(&self, all: Vec<Allotment>) -> Result<()> {

@@ -1,9 +1,12 @@
 //! Who has a store at a server, and how much memory each gets.
 
+use std::cmp::Reverse;
+
 use store_core::{Error, ErrorKind, Result};
 use store_proto::handshake::Token;
 
 use super::settings::Settings;
+use crate::status::size;
 
 /// The tenant of the server's own token, and of the addresses that need none.
 pub(super) const DEFAULT: &str = "default";
@@ -63,9 +66,18 @@ impl Tenants {
         Err(invalid(format!("{name} {problem}")))
     }
 
-    /// Divides the memory, so that no tenant can take another's. In front of an upstream, a quota is for the data
-    /// that are kept there, and takes none of it.
-    pub(super) fn allot(&self, settings: &Settings, has_upstream: bool) -> Result<Vec<Allotment>> {
+    pub(super) fn lists(&self, token: &Token) -> bool {
+        self.0.iter().any(|listed| listed.token == *token)
+    }
+
+    /// Divides the memory, so that no tenant can take another's. What one has `stored` is promised to no other.
+    /// In front of an upstream, a quota is for the data that are kept there, and takes none of the memory.
+    pub(super) fn allot(
+        &self,
+        settings: &Settings,
+        has_upstream: bool,
+        stored: impl Fn(&Allotment) -> usize,
+    ) -> Result<Vec<Allotment>> {
         if self.0.is_empty() {
             return Err(invalid("there is no tenant"));
         }
@@ -78,26 +90,30 @@ impl Tenants {
         let listed = self.0.iter();
         let listed = listed.map(|one| allot(&one.name, vec![one.token.clone()], one.quota));
         let mut all = Vec::from_iter(listed);
-        let is_unlisted = |token: &Token| self.0.iter().all(|listed| listed.token != *token);
-        let own = Vec::from_iter(settings.token.clone().filter(is_unlisted));
+        let own = Vec::from_iter(settings.token.clone().filter(|token| !self.lists(token)));
         match (all.iter_mut()).find(|one| one.name.as_deref() == Some(DEFAULT)) {
             Some(default) => default.tokens.extend(own),
             None if own.is_empty() && settings.allowed.is_empty() => {}
             None => all.push(allot(DEFAULT, own, None)),
         }
         let fixed = |one: &Allotment| one.quota.filter(|_| !has_upstream);
-        let promised = (all.iter().filter_map(fixed)).fold(0, usize::saturating_add);
-        let others = all.iter().filter(|one| fixed(one).is_none()).count();
-        let needed = promised.saturating_add(others * LEAST_MEMORY);
+        let least = |one: &Allotment| fixed(one).unwrap_or(LEAST_MEMORY);
+        let needed =
+            (all.iter().map(|one| least(one).max(stored(one)))).fold(0, usize::saturating_add);
         if needed > settings.max_memory {
             return Err(invalid(format!(
-                "the tenants need {needed} bytes together, and --max-memory is {}; raise that, or lower \
-                 their quotas",
-                settings.max_memory
+                "the tenants' quotas, and their data beyond those, take {}, and --max-memory is {}; raise that, \
+                 lower quotas, or delete data",
+                size(needed as u64),
+                size(settings.max_memory as u64)
             )));
         }
-        for one in &mut all {
-            one.memory = fixed(one).unwrap_or_else(|| (settings.max_memory - promised) / others);
+        // Those with a quota come first, and then the fullest, so that each leaves the later ones enough.
+        all.sort_by_key(|one| (fixed(one).is_none(), Reverse(stored(one))));
+        let (mut left, count) = (settings.max_memory, all.len());
+        for (place, one) in all.iter_mut().enumerate() {
+            one.memory = fixed(one).unwrap_or(left / (count - place));
+            left = left.saturating_sub(one.memory.max(stored(one)));
         }
         Ok(all)
     }
@@ -131,12 +147,36 @@ mod tests {
                 max_memory,
                 ..Settings::default()
             };
-            let all = tenants.allot(&settings, has_upstream).unwrap();
+            let all = tenants.allot(&settings, has_upstream, |_| 0).unwrap();
             Vec::from_iter(all.iter().map(|one| one.memory >> 20))
         };
         assert_eq!(memories("", false), [1024, 2048]);
         assert_eq!(memories("v", false), [1024, 2048]);
         assert_eq!(memories("own", false), [1024, 1024, 1024]);
         assert_eq!(memories("", true), [1536, 1536]);
+    }
+
+    #[test]
+    fn what_a_tenant_has_stored_is_promised_to_no_other() {
+        let memories = |quota: usize, stored: [usize; 3]| {
+            let mut tenants = Tenants::default();
+            for (name, quota) in [("0", Some(quota << 20)), ("1", None), ("2", None)] {
+                tenants.add(name, name, quota).unwrap();
+            }
+            let settings = Settings {
+                max_memory: 100 << 20,
+                ..Settings::default()
+            };
+            let place = |one: &Allotment| one.name.as_ref().unwrap().parse::<usize>().unwrap();
+            let mut all = tenants
+                .allot(&settings, false, |one| stored[place(one)] << 20)
+                .ok()?;
+            all.sort_by_key(place);
+            Some(Vec::from_iter(all.iter().map(|one| one.memory >> 20)))
+        };
+        assert_eq!(memories(20, [10, 30, 0]).unwrap(), [20, 40, 40]);
+        assert_eq!(memories(20, [60, 0, 0]).unwrap(), [20, 20, 20]);
+        assert_eq!(memories(20, [0, 0, 70]).unwrap(), [20, 10, 40]);
+        assert_eq!(memories(40, [0, 0, 70]), None);
     }
 }

@@ -13,6 +13,7 @@ use store_core::backend::Deadline;
 use store_core::{Error, ErrorKind, Result, Store, StoreExt};
 
 use crate::client::ServerCalls;
+pub(crate) use render::size;
 
 /// The status of a server.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -248,7 +248,7 @@ fn time(seconds: u64) -> String {
     humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }
 
-fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     match bytes.max(1).ilog2() / 10 {
         0 => format!("{bytes} B"),
         1 => format!("{:.1} KiB", bytes as f64 / f64::from(1 << 10)),

@@ -256,7 +256,7 @@ fn mistakes_in_the_url_fail_before_any_connection() {
         ),
         ("tcp://127.0.0.1:1,127.0.0.1:2", "one host"),
         ("tcp://127.0.0.1:1/job", "?prefix=job"),
-        ("tcp://me:secret@127.0.0.1:1", "no user or password"),
+        ("tcp://me:secret@127.0.0.1:1", "takes no user"),
         ("tcp://127.0.0.1:0", "port 0"),
         (
             "tcp://127.0.0.1:1?wait_for_workers=true",

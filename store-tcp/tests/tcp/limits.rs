@@ -356,8 +356,12 @@ fn only_allowed_addresses_are_admitted() {
     admitted.send(VALIDATE);
     admitted.let_server_catch_up();
     assert!(connect(2, guarded.server.local_addr()).is_closed());
-    assert!(connect(2, guarded.server.admin_addr().unwrap()).is_closed());
-    guarded.has_dropped("not_allowed", 2);
+    for (path, code) in [("healthz", 200), ("status", 403), ("metrics", 403)] {
+        let mut probe = connect(2, guarded.server.admin_addr().unwrap());
+        probe.send(format!("GET /{path} HTTP/1.1\r\n\r\n").as_bytes());
+        assert_eq!(probe.receive(12), format!("HTTP/1.1 {code}").as_bytes());
+    }
+    guarded.has_dropped("not_allowed", 3);
     assert_fails(
         Server::builder().allow("10.0.0.0/33"),
         ErrorKind::InvalidArgument,

@@ -233,7 +233,8 @@ fn a_quota_holds_in_an_upstream_for_every_kind_of_write_and_over_a_restart() {
 fn new_tenants_take_the_place_of_the_old_and_those_who_stay_keep_their_data() {
     for builder in [Server::builder(), with_upstream().0] {
         let all = [("stays", Some(8 * MIB)), ("goes", None), ("rotates", None)];
-        let server = start(builder, &all);
+        // Its shell may have a tenant's token in the variable.
+        let server = start(builder.token("rotates").unwrap(), &all);
         patiently(async {
             let mut stores = Vec::new();
             for (token, _) in all {
@@ -251,6 +252,8 @@ fn new_tenants_take_the_place_of_the_old_and_those_who_stay_keep_their_data() {
                 let read = revoked.try_get("k").await.map(drop);
                 assert_fails(read, ErrorKind::CredentialsRefused, "token");
             }
+            let old = try_open(url(&server, "rotates")).await.map(drop);
+            assert_fails(old, ErrorKind::CredentialsRefused, "token");
             let rotated = open(url(&server, "new")).await;
             assert_eq!(rotated.get("k").await.unwrap().len(), 2 * MIB);
             assert!(
@@ -286,6 +289,21 @@ fn new_tenants_take_the_place_of_the_old_and_those_who_stay_keep_their_data() {
             assert!(stays.check(&["more"]).await.unwrap());
         });
     }
+}
+
+#[test]
+fn new_tenants_are_not_promised_the_memory_that_an_old_one_still_holds() {
+    let builder = Server::builder().max_memory(8 * MIB);
+    let server = start(builder, &[("old", Some(7 * MIB))]);
+    patiently(async {
+        let old = open(url(&server, "old")).await;
+        old.set("k", &vec![7; 3 * MIB]).await.unwrap();
+        let changed = tenants(&[("old", Some(MIB)), ("new", Some(7 * MIB))]);
+        let outcome = server.set_tenants(changed.clone()).await;
+        assert_fails(outcome, ErrorKind::InvalidArgument, "take 10.0 MiB");
+        old.set("k", b"").await.unwrap();
+        server.set_tenants(changed).await.unwrap();
+    });
 }
 
 #[test]

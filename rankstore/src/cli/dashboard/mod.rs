@@ -56,11 +56,9 @@ pub async fn run(
     output::line(format!("listening on http://{address}"))?;
 
     let shared = Arc::clone(&board);
-    tokio::spawn(http::serve(
-        listener,
-        |_| true,
-        move |request| Arc::clone(&shared).respond(request),
-    ));
+    tokio::spawn(http::serve(listener, move |request, _| {
+        Arc::clone(&shared).respond(request)
+    }));
     let mut open = Some(first);
     loop {
         board.is_wanted.notified().await;

@@ -117,8 +117,11 @@ impl Usage {
                 for (key, len) in self.keys.extract_if(|key, _| key.starts_with(prefix)) {
                     self.budget.resize(&key, key_cost(&key, Some(len)), 0);
                 }
-                for (name, queue) in self.queues.extract_if(|name, _| name.starts_with(prefix)) {
-                    self.budget.resize(&name, queue.cost(&name), 0);
+                // An emptied queue's note stays until the next count, and so must still cost something.
+                let queues = self.queues.iter_mut();
+                for (name, queue) in queues.filter(|(name, _)| name.starts_with(prefix)) {
+                    let before = std::mem::take(queue).cost(name);
+                    self.budget.resize(name, before, queue.cost(name));
                 }
             }
             (Command::Pop(name), Reply::Popped { item, .. })
