@@ -68,7 +68,7 @@ run_agent() {
 agent="$(declare -f give_up nodes_left run_agent); run_agent \"\$@\""
 export endpoint first_node=$SLURMD_NODENAME
 
-srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c "$agent" agent \
+srun --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0 bash -c "$agent" agent \
   --rdzv-backend rankstore --rdzv-endpoint "$endpoint" --rdzv-id "$SLURM_JOB_ID" \
   --nnodes "$min_nodes:${MAX_NODES:-$SLURM_JOB_NUM_NODES}" \
   --nproc-per-node "${WORKERS_PER_NODE:-auto}" --max-restarts 3 "$@" && exit

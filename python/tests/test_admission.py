@@ -171,3 +171,14 @@ def test_an_agent_with_a_token_does_not_join_at_an_open_server(job, url_of):
     agent = job.agent("--nnodes 1", *shell("true"), RANKSTORE_TOKEN=TOKEN)
     agent.finish(status=1)
     assert "the server asks for none" in agent.errors() and "hunter2" not in agent.errors()
+
+
+def test_a_token_that_is_typed_into_the_endpoint_is_not_shown(spawn):
+    server = spawn("rankstore", "serve", "--listen", "127.0.0.1:0", RANKSTORE_TOKEN=TOKEN)
+    address = server.line().rpartition("/")[2]
+    for scheme, status, said in [("tcp://", 0, "rdzv_endpoint"), ("", 2, "set RANKSTORE_TOKEN")]:
+        endpoint = f"--rdzv-endpoint={scheme}:{TOKEN}@{address}"
+        agent = spawn(*RUN, endpoint, *shell("true"), LOGLEVEL="INFO")
+        agent.finish(status=status)
+        assert said in agent.errors()
+        assert "hunter2" not in agent.errors()

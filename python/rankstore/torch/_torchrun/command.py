@@ -30,6 +30,9 @@ def _lead_to_rankstore(parser: ArgumentParser, args: Namespace) -> None:
         args.standalone, args.rdzv_endpoint, args.rdzv_id = False, "localhost:0", str(uuid.uuid4())
     elif args.rdzv_backend == "static" and is_unplaced:
         args.rdzv_endpoint = "localhost:0"
+    elif "@" in args.rdzv_endpoint:
+        # torchrun would log the password.
+        os.environ["RANKSTORE_URL"], args.rdzv_endpoint = args.rdzv_endpoint, ""
     # torchrun would warn that it ignores `--node-rank`, and `--master-addr` without an endpoint.
     args.rdzv_backend, args.node_rank = "rankstore", 0
     args.rdzv_endpoint = args.rdzv_endpoint or " "

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import socket
+import string
 import tempfile
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -123,7 +124,7 @@ def _allow(conf: _Conf, flags: Flags) -> list[str]:
 
 def _token(url: Url) -> str | None:
     """That of the variable, if it is the one for the endpoint."""
-    token = os.environ.get("RANKSTORE_TOKEN", "").strip()
+    token = os.environ.get("RANKSTORE_TOKEN", "").strip(string.whitespace + "\"'\ufeff")
     if token and url.scheme != "tcp":
         log.warning("RANKSTORE_TOKEN does not close a %s:// store", url.scheme)
     return token if token and url.scheme == "tcp" and not url.has_credentials else None
@@ -136,6 +137,9 @@ def _is_ipv6(text: str) -> bool:
 
 
 def _host_and_port(text: str) -> Url:
+    # torchrun's parser would quote the token in its error.
+    if "@" in text:
+        raise ValueError("--rdzv-endpoint HOST:PORT takes no token; set RANKSTORE_TOKEN instead")
     # torchrun's parser would take the end of a bare IPv6 address for a port.
     if _is_ipv6(text) and not _is_ipv6(text.rpartition(":")[0]):
         text = f"[{text}]"
