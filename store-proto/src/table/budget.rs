@@ -229,4 +229,12 @@ mod tests {
         budget.resize(b"/busy/0/key", 2 << 20, 0);
         assert!(budget.loans.is_empty() && write(budget, "/busy/again", 1 << 20));
     }
+
+    #[test]
+    fn a_name_of_no_membership_goes_by_its_first_part() {
+        for (name, expected) in [("/a/b/c", "/a/"), ("/a", "")] {
+            let namespace = Budget::new(SHARE).namespace(name.as_bytes());
+            assert_eq!(namespace, (Reserve::Others, expected.as_bytes().into()));
+        }
+    }
 }

@@ -33,6 +33,16 @@ pub(super) fn cost(name: &[u8], value: &[u8]) -> usize {
     LEASE_OVERHEAD + name.len() + value.len()
 }
 
+/// The leases that start with `prefix`, in order, from `first` on.
+fn under<'m>(
+    held: &'m BTreeMap<Arc<[u8]>, Held>,
+    prefix: &[u8],
+    first: &[u8],
+) -> impl Iterator<Item = (&'m Arc<[u8]>, &'m Held)> {
+    let from = held.range::<[u8], _>((Bound::Included(prefix.max(first)), Bound::Unbounded));
+    from.take_while(move |(name, _)| name.starts_with(prefix))
+}
+
 impl LeaseTable {
     pub(super) fn new(token_floor: u64, share: usize) -> Self {
         Self {
@@ -93,12 +103,7 @@ impl LeaseTable {
 
     /// Says to its own budget, and to that of the `data`, that `name` has been granted.
     pub(super) fn tell_budgets(&mut self, name: &[u8], data: &mut Budget) {
-        let has_any = |prefix: &[u8]| {
-            let mut from =
-                (self.held).range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded));
-            from.next()
-                .is_some_and(|(name, _)| name.starts_with(prefix))
-        };
+        let has_any = |prefix: &[u8]| under(&self.held, prefix, &[]).next().is_some();
         for budget in [&mut self.budget, data] {
             budget.note_lease(name, self.held.len(), has_any);
         }
@@ -140,11 +145,7 @@ impl LeaseTable {
         prefix: &[u8],
         first: &[u8],
     ) -> impl Iterator<Item = (&'m Arc<[u8]>, u64, &'m Bytes)> {
-        let from = self
-            .held
-            .range::<[u8], _>((Bound::Included(prefix.max(first)), Bound::Unbounded));
-        (from.take_while(move |(name, _)| name.starts_with(prefix)))
-            .map(|(name, held)| (name, held.token, &held.value))
+        under(&self.held, prefix, first).map(|(name, held)| (name, held.token, &held.value))
     }
 
     pub(super) fn digest(&self, prefix: &[u8]) -> LeaseDigest {
