@@ -19,6 +19,8 @@ use super::settings::Settings;
 use super::tidying::{delete_under, tidy};
 use crate::parts::{Liveness, look_interval};
 
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
 /// Opens a membership's store again, after that has lost its data.
 pub type Reopen = Arc<dyn Fn() -> BoxFuture<'static, Result<Arc<dyn Store>>> + Send + Sync>;
 
@@ -34,6 +36,8 @@ pub(super) struct Task {
     waits: Vec<KeyWait>,
     /// When the last request for the record that was answered was sent.
     read_at: Option<Instant>,
+    /// When the log last told of a request that the store had refused.
+    warned_at: Option<Instant>,
 }
 
 /// Why the task needs another handle on its store.
@@ -73,6 +77,7 @@ impl Task {
             place: None,
             waits: Vec::new(),
             read_at: None,
+            warned_at: None,
         }
     }
 
@@ -252,6 +257,7 @@ impl Task {
                     Some(Err(error)) if self.can_reopen_after(&error) => return Err(error),
                     Some(response) => {
                         self.note_contact(response.as_ref().err());
+                        self.warn_of_refusal(response.as_ref().err());
                         self.read_at = record_sent.filter(|_| response.is_ok()).or(self.read_at);
                         self.machine.respond(response, now());
                         self.handle_events();
@@ -292,6 +298,16 @@ impl Task {
             }
             false
         });
+    }
+
+    /// The machine tries again, so a member of a full store would seem to hang for no reason.
+    fn warn_of_refusal(&mut self, trouble: Option<&Error>) {
+        if let Some(error) = trouble.filter(|error| error.kind() == ErrorKind::Io)
+            && (self.warned_at).is_none_or(|last| last.elapsed() >= WARNING_INTERVAL)
+        {
+            self.warned_at = Some(Instant::now());
+            tracing::warn!("a request of this member has failed, and is tried again: {error}");
+        }
     }
 
     fn handle_events(&mut self) {

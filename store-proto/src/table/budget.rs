@@ -2,10 +2,11 @@
 //!
 //! Past its share, data grows only on loan. A loan belongs to a namespace, and may be no larger than what it
 //! leaves of its reserve. So the job that has filled the store takes half of one, and the next a quarter.
+//! A dozen would leave nothing, so each membership that was running also has a part that no other can take.
 
 use hashbrown::{HashMap, HashSet};
 
-use super::memberships::membership_of;
+use super::memberships::{membership_of, workers_prefix};
 use crate::names::top_level;
 use crate::refusal::Refused;
 
@@ -33,10 +34,12 @@ pub struct Budget {
     used: usize,
     /// Empty while the data is within its share.
     loans: HashMap<Box<[u8]>, usize>,
-    /// By [`Reserve`].
+    /// By [`Reserve`], and without the memberships' own parts.
     lent: [usize; 3],
     /// Those of [`Reserve::Running`]. It does not change while there are loans.
     running: HashSet<Box<[u8]>>,
+    /// How many of `running` had members when they were last asked.
+    last_running: usize,
 }
 
 impl Budget {
@@ -49,6 +52,7 @@ impl Budget {
             loans: HashMap::new(),
             lent: [0; 3],
             running: HashSet::new(),
+            last_running: 0,
         }
     }
 
@@ -63,6 +67,10 @@ impl Budget {
     pub fn set_share(&mut self, share: usize) {
         self.share = share;
         self.forgive_if_within_share();
+        let (own, _) = self.terms(Reserve::Running);
+        let loans = (self.loans.iter()).filter(|(borrower, _)| self.running.contains(*borrower));
+        self.lent[Reserve::Running as usize] =
+            loans.map(|(_, loan)| loan.saturating_sub(own)).sum();
     }
 
     /// The bytes that are counted.
@@ -77,30 +85,38 @@ impl Budget {
         self.used.saturating_add(growth) <= self.share
     }
 
-    /// Notes that `lease` is held, as one of so many `leases`. `has_members` tells of any membership.
-    pub(super) fn note_lease(
-        &mut self,
-        lease: &[u8],
-        leases: usize,
-        has_members: impl Fn(&[u8]) -> bool,
-    ) {
+    /// Notes that `lease` is held. `has_members` tells of any membership.
+    pub(super) fn note_lease(&mut self, lease: &[u8], has_members: impl Fn(&[u8]) -> bool) {
         if self.used > self.share {
             return;
         }
         self.running.extend(membership_of(lease));
-        if self.running.len() > 2 * leases {
+        if self.running.len() > 2 * self.last_running {
             self.running.retain(|membership| has_members(membership));
+            self.last_running = self.running.len();
         }
     }
 
-    /// A membership is one namespace, under any prefix. Other names go by their first part.
+    /// What each borrower from `reserve` has for itself, and what they all share.
+    fn terms(&self, reserve: Reserve) -> (usize, usize) {
+        let whole = self.share / self.reserve_parts;
+        match reserve {
+            Reserve::Running => (whole / 2 / self.running.len().max(1), whole / 2),
+            Reserve::NewMemberships | Reserve::Others => (0, whole),
+        }
+    }
+
+    /// A membership is one namespace under any prefix, and so are a job's workers. Other names go by their first part.
     fn namespace(&self, name: &[u8]) -> (Reserve, Box<[u8]>) {
         match membership_of(name) {
             Some(membership) if self.running.contains(&membership) => {
                 (Reserve::Running, membership)
             }
             Some(membership) => (Reserve::NewMemberships, membership),
-            None => (Reserve::Others, top_level(name).unwrap_or_default().into()),
+            None => {
+                let prefix = workers_prefix(name).or_else(|| top_level(name));
+                (Reserve::Others, prefix.unwrap_or_default().into())
+            }
         }
     }
 
@@ -113,8 +129,10 @@ impl Budget {
         let wanted = growth.min((self.used.saturating_add(growth)).saturating_sub(self.share));
         let may_borrow = |name| {
             let (reserve, namespace) = self.namespace(name);
-            let loan = wanted + self.loans.get(&namespace).unwrap_or(&0);
-            loan + self.lent[reserve as usize] + wanted <= self.share / self.reserve_parts
+            let (own, shared) = self.terms(reserve);
+            let loan = self.loans.get(&namespace).copied().unwrap_or(0);
+            let [old, new] = [loan, loan + wanted].map(|loan| loan.saturating_sub(own));
+            new == 0 || new + (self.lent[reserve as usize] - old + new) <= shared
         };
         if wanted == 0 || names.into_iter().all(may_borrow) {
             return Ok(());
@@ -142,7 +160,8 @@ impl Budget {
             Some(growth) => old + growth.min(self.used.saturating_sub(self.share)),
             None => old.saturating_sub(before - after),
         };
-        self.lent[reserve as usize] = self.lent[reserve as usize] - old + new;
+        let ((own, _), lent) = (self.terms(reserve), &mut self.lent[reserve as usize]);
+        *lent = *lent - old.saturating_sub(own) + new.saturating_sub(own);
         if new > 0 {
             self.loans.insert(namespace, new);
         }
@@ -206,18 +225,38 @@ mod tests {
         }
     }
 
+    fn key(membership: &str) -> String {
+        format!("/membership/v1/{}/{membership}/key", membership.len())
+    }
+
     #[test]
     fn ever_new_memberships_leave_room_for_those_that_were_running() {
-        let key = |name: &str| format!("/membership/v1/{}/{name}/key", name.len());
         let (mut budget, job) = (Budget::new(SHARE), key("job"));
         for name in ["job", "gone", "gone too", "and this"] {
-            budget.note_lease(key(name).as_bytes(), 1, |it| job.as_bytes().starts_with(it));
+            budget.note_lease(key(name).as_bytes(), |it| job.as_bytes().starts_with(it));
         }
         assert!(budget.running.len() <= 2);
         let budget = &mut fill(budget, |n| key(&format!("trial-{n}")));
-        budget.note_lease(key("late").as_bytes(), 2, |_| true);
+        budget.note_lease(key("late").as_bytes(), |_| true);
         assert!(!write(budget, &key("late"), 1 << 10));
         assert!(write(budget, &job, 400 << 10));
+    }
+
+    #[test]
+    fn running_memberships_that_take_all_they_can_leave_another_its_part() {
+        let mut budget = Budget::new(SHARE);
+        let keys = Vec::from_iter((0..32).map(|n| key(&n.to_string())));
+        (keys.iter()).for_each(|key| budget.note_lease(key.as_bytes(), |_| true));
+        let (job, trials) = keys.split_first().unwrap();
+        for trial in trials {
+            budget = fill(budget, |_| trial.clone());
+        }
+        assert!(write(&mut budget, job, 16 << 10) && !write(&mut budget, job, 1 << 10));
+
+        // A lower quota makes the own parts smaller, and loans are still paid back.
+        budget.set_share(SHARE / 2);
+        budget.resize(job.as_bytes(), 16 << 10, 0);
+        assert!(write(&mut budget, job, 8 << 10) && !write(&mut budget, job, 1));
     }
 
     #[test]
@@ -231,8 +270,12 @@ mod tests {
     }
 
     #[test]
-    fn a_name_of_no_membership_goes_by_its_first_part() {
-        for (name, expected) in [("/a/b/c", "/a/"), ("/a", "")] {
+    fn a_name_of_no_membership_goes_by_its_job_or_its_first_part() {
+        for (name, expected) in [
+            ("/a/b/c", "/a/"),
+            ("/a", ""),
+            ("/a/job/attempt-1/b/attempt-2", "/a/job/attempt-"),
+        ] {
             let namespace = Budget::new(SHARE).namespace(name.as_bytes());
             assert_eq!(namespace, (Reserve::Others, expected.as_bytes().into()));
         }

@@ -105,7 +105,7 @@ impl LeaseTable {
     pub(super) fn tell_budgets(&mut self, name: &[u8], data: &mut Budget) {
         let has_any = |prefix: &[u8]| under(&self.held, prefix, &[]).next().is_some();
         for budget in [&mut self.budget, data] {
-            budget.note_lease(name, self.held.len(), has_any);
+            budget.note_lease(name, has_any);
         }
     }
 

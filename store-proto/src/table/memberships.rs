@@ -1,4 +1,4 @@
-//! Tells by its name which membership a key or a lease is of. The layouts are `store-coord`'s and `store-job`'s.
+//! Tells by its name which membership or job a key or a lease is of. The layouts are `store-coord`'s and `store-job`'s.
 
 /// Before the length of a membership's name, and the name.
 const MEMBERSHIP: &[u8] = b"membership/v1/";
@@ -8,11 +8,22 @@ const RECORD: &[u8] = b"record/";
 const HISTORY: &[u8] = b"torchrun/history/";
 /// Before the id of a job, in the name of its membership.
 const JOB: &[u8] = b"torchrun/";
+/// After the id of a job, in the prefix that its workers get for keys of their own.
+const ATTEMPT: &[u8] = b"/attempt-";
+
+fn find(part: &[u8], key: &[u8]) -> Option<usize> {
+    key.windows(part.len()).position(|window| window == part)
+}
+
+/// Gives what the keys of that job's workers start with, in all attempts.
+pub(super) fn workers_prefix(key: &[u8]) -> Option<&[u8]> {
+    Some(&key[..find(ATTEMPT, key)? + ATTEMPT.len()])
+}
 
 /// Gives what the leases of that membership start with.
 pub(super) fn membership_of(key: &[u8]) -> Option<Box<[u8]>> {
     let around = |part: &[u8]| {
-        let start = key.windows(part.len()).position(|window| window == part)?;
+        let start = find(part, key)?;
         Some((&key[..start], &key[start + part.len()..]))
     };
     let (prefix, name) = match around(MEMBERSHIP) {
