@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_core::{Error, ErrorKind, Registry, Result, StoreUrl};
@@ -24,12 +25,25 @@ struct Signals {
     stopped: CancellationToken,
 }
 
+const REBALANCE_INTERVAL: Duration = Duration::from_secs(1);
+
 /// New tenants, and where to say whether they have been taken.
 type Change = (Tenants, oneshot::Sender<Result<()>>);
 
 async fn make_changes(mut changes: mpsc::UnboundedReceiver<Change>, server: Arc<ServerState>) {
-    while let Some((tenants, outcome)) = changes.recv().await {
-        let _ = outcome.send(server.set_tenants(&tenants).await);
+    // The tenants in force, while one of them may hold memory that is due to others.
+    let mut unbalanced = None;
+    loop {
+        tokio::select! {
+            change = changes.recv() => {
+                let Some((tenants, outcome)) = change else { return };
+                let made = server.set_tenants(&tenants).await;
+                let _ = outcome.send(made.inspect(|()| unbalanced = Some(tenants)));
+            }
+            () = tokio::time::sleep(REBALANCE_INTERVAL), if unbalanced.is_some() => {
+                unbalanced.take_if(|tenants| server.rebalance(tenants));
+            }
+        }
     }
 }
 

@@ -64,12 +64,31 @@ impl ServerState {
 
     /// If this fails, nothing has changed.
     pub(super) async fn set_tenants(&self, tenants: &Tenants) -> Result<()> {
-        let stored = |one: &Allotment| {
-            let tenant = self.directory.lock().find(&one.name);
-            tenant.map_or(0, |tenant| tenant.service.lock().figures().data_bytes)
+        self.install(self.allot(tenants)?).await
+    }
+
+    /// Gives the `tenants` in force the memory that those with too much data have freed since. Says whether
+    /// all now have their full parts.
+    pub(super) fn rebalance(&self, tenants: &Tenants) -> bool {
+        let Ok(all) = self.allot(tenants) else {
+            return false;
         };
-        let all = tenants.allot(&self.settings, self.upstream.is_some(), stored)?;
-        self.install(all).await
+        for one in &all {
+            let tenant = self.directory.lock().find(&one.name);
+            tenant.inspect(|tenant| tenant.allot(one));
+        }
+        all.iter().all(|one| self.stored(one) <= one.memory)
+    }
+
+    fn allot(&self, tenants: &Tenants) -> Result<Vec<Allotment>> {
+        tenants.allot(&self.settings, self.upstream.is_some(), |one| {
+            self.stored(one)
+        })
+    }
+
+    fn stored(&self, allotment: &Allotment) -> usize {
+        let tenant = self.directory.lock().find(&allotment.name);
+        tenant.map_or(0, |tenant| tenant.service.lock().figures().data_bytes)
     }
 
     async fn install(&self, all: Vec<Allotment>) -> Result<()> {

@@ -98,16 +98,18 @@ impl Tenants {
         }
         let fixed = |one: &Allotment| one.quota.filter(|_| !has_upstream);
         let least = |one: &Allotment| fixed(one).unwrap_or(LEAST_MEMORY);
-        let needed =
-            (all.iter().map(|one| least(one).max(stored(one)))).fold(0, usize::saturating_add);
-        if needed > settings.max_memory {
-            return Err(invalid(format!(
-                "the tenants' quotas, and their data beyond those, take {}, and --max-memory is {}; raise that, \
-                 lower quotas, or delete data",
-                size(needed as u64),
-                size(settings.max_memory as u64)
-            )));
-        }
+        all.iter().try_fold(settings.max_memory, |left, one| {
+            let needed = least(one).max(stored(one));
+            left.checked_sub(needed).ok_or_else(|| {
+                let name = one.name.as_deref().unwrap_or_default();
+                let [needed, all, taken] = [needed, settings.max_memory, settings.max_memory - left]
+                    .map(|bytes| size(bytes as u64));
+                invalid(format!(
+                    "{name} needs {needed}, and --max-memory of {all} has no room for that beside the {taken} of \
+                     the tenants before it; raise --max-memory, lower quotas, or delete data"
+                ))
+            })
+        })?;
         // Those with a quota come first, and then the fullest, so that each leaves the later ones enough.
         all.sort_by_key(|one| (fixed(one).is_none(), Reverse(stored(one))));
         let (mut left, count) = (settings.max_memory, all.len());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use store_core::{ErrorKind, Result, Store, StoreExt};
 use store_tcp::{Barrier, Server, ServerBuilder, Tenants};
-use test_support::{assert_fails, patiently};
+use test_support::{assert_fails, eventually, patiently};
 
 use crate::native::status;
 use crate::{open, try_open};
@@ -300,10 +300,25 @@ fn new_tenants_are_not_promised_the_memory_that_an_old_one_still_holds() {
         old.set("k", &vec![7; 3 * MIB]).await.unwrap();
         let changed = tenants(&[("old", Some(MIB)), ("new", Some(7 * MIB))]);
         let outcome = server.set_tenants(changed.clone()).await;
-        assert_fails(outcome, ErrorKind::InvalidArgument, "take 10.0 MiB");
+        let text = assert_fails(outcome, ErrorKind::InvalidArgument, "new needs 7.0 MiB");
+        assert!(text.contains("beside the 3.0 MiB"), "{text}");
         old.set("k", b"").await.unwrap();
         server.set_tenants(changed).await.unwrap();
     });
+}
+
+#[test]
+fn a_new_tenant_gets_its_equal_part_once_an_old_one_has_freed_it() {
+    let server = start(Server::builder().max_memory(8 * MIB), &[("old", None)]);
+    let (old, new) = (url(&server, "old"), url(&server, "new"));
+    let set = |url: &String, len| {
+        patiently(async { open(url.clone()).await.set("k", &vec![7; len]).await })
+    };
+    set(&old, 6 * MIB).unwrap();
+    patiently(server.set_tenants(tenants(&[("old", None), ("new", None)]))).unwrap();
+    assert!(set(&new, 2 * MIB).is_err());
+    set(&old, 0).unwrap();
+    eventually("the new one has room", || set(&new, 2 * MIB).is_ok());
 }
 
 #[test]
