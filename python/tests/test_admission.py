@@ -154,6 +154,9 @@ assert os.environ["RANKSTORE_TOKEN"] not in os.environ["RANKSTORE_URL"].replace(
     (intruder,) = start([stranger], "--nnodes=2 --rdzv-endpoint=head", shell("true"))
     intruder.finish(status=1)
     assert "set RANKSTORE_TOKEN" in intruder.errors() and "Traceback" not in intruder.errors()
+    neighbour = head.spawn(*RUN, "--nnodes=2", "--rdzv-endpoint=head", *shell("true"))
+    neighbour.finish(status=1)
+    assert "the same token as that server" in neighbour.errors()
 
     asked = ["status tcp://head:29400", "status --json tcp://head:29400", "stacks tcp://head:29400"]
     shown = [command(stranger, line, TOKEN) for line in asked]
@@ -176,9 +179,13 @@ def test_an_agent_with_a_token_does_not_join_at_an_open_server(job, url_of):
 def test_a_token_that_is_typed_into_the_endpoint_is_not_shown(spawn):
     server = spawn("rankstore", "serve", "--listen", "127.0.0.1:0", RANKSTORE_TOKEN=TOKEN)
     address = server.line().rpartition("/")[2]
-    for scheme, status, said in [("tcp://", 0, "rdzv_endpoint"), ("", 2, "set RANKSTORE_TOKEN")]:
-        endpoint = f"--rdzv-endpoint={scheme}:{TOKEN}@{address}"
-        agent = spawn(*RUN, endpoint, *shell("true"), LOGLEVEL="INFO")
+    for flag, status, said in [
+        (f"--rdzv-endpoint=tcp://:{TOKEN}@{address}", 0, "rdzv_endpoint"),
+        (f"--rdzv-endpoint=:{TOKEN}@{address}", 2, "set RANKSTORE_TOKEN"),
+        ("--rdzv-endpoint=tcp://:@localhost:0", 2, "token is blank"),
+        (f"--rdzv-conf=token={TOKEN}", 2, "set RANKSTORE_TOKEN"),
+    ]:
+        agent = spawn(*RUN, flag, *shell("true"), LOGLEVEL="INFO")
         agent.finish(status=status)
         assert said in agent.errors()
         assert "hunter2" not in agent.errors()

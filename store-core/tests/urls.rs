@@ -129,6 +129,18 @@ fn credentials_are_decoded() {
 }
 
 #[test]
+fn a_token_that_an_unset_variable_has_left_blank_is_an_error() {
+    for text in [
+        "tcp://:@host:1",
+        "TCP://@host:1",
+        "rankstore+tcp://:@host:1",
+    ] {
+        assert!(complaint(text.parse::<StoreUrl>()).contains("token is blank"));
+    }
+    assert_eq!(url("redis://:@host:1").password(), None);
+}
+
+#[test]
 fn a_password_is_never_shown() {
     for text in [
         "redis://user:hunter2@host:1",
@@ -167,6 +179,7 @@ fn a_password_is_never_shown() {
         "host:6380,password=hunter2,ssl=True",
         "host,password=hunter2",
         "user:hunter2",
+        "tcp://a/hunter2@host",
     ] {
         let shown = match text.parse::<StoreUrl>() {
             Ok(url) if url.authority().is_empty() => url.to_string(),

@@ -10,7 +10,7 @@ use store_core::text::shown_address;
 
 use super::exit::{Answer, Failure};
 use super::tls::Tls;
-use super::{output, tokens};
+use super::{output, tokens, variables};
 use crate::{Error, ErrorKind, Registry, Result, Server, ServerBuilder, StoreUrl};
 
 #[derive(clap::Args)]
@@ -102,6 +102,9 @@ pub async fn run(
         .as_deref()
         .map(str::parse::<StoreUrl>)
         .transpose()?;
+    if serve.tokens.is_none() && serve.allow.is_empty() && !serve.tls.is_given() {
+        variables::check_meant_open(&addresses)?;
+    }
     let tokens = serve.tokens.clone();
     let mut builder = configure(serve)?;
     if let Some(url) = upstream {
@@ -174,16 +177,6 @@ fn configure(
         set: fn(ServerBuilder, T) -> ServerBuilder,
     ) -> ServerBuilder {
         value.into_iter().fold(builder, set)
-    }
-    // Another blank variable counts as unset, but this one would leave the server open to all.
-    let is_set = |name| std::env::var_os(name).is_some();
-    if tokens.is_none()
-        && allow.is_empty()
-        && is_set("RANKSTORE_TOKENS")
-        && !is_set("RANKSTORE_TOKEN")
-    {
-        let message = "RANKSTORE_TOKENS is set but blank; give it a file, or unset it";
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
     }
     let admin = admin
         .map(|text| resolve("--admin", &text, "http://"))

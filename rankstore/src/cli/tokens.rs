@@ -31,8 +31,11 @@ pub fn read(path: &Path) -> Result<Tenants> {
 }
 
 fn parse(text: &str) -> Result<Tenants, Mistake> {
-    let file = DeTable::parse(text)
-        .map_err(|error| (error.span().unwrap_or_default(), error.message().to_owned()))?;
+    let file = DeTable::parse(text).map_err(|error| {
+        // A token without quotes passes for a bad number, and the parser's words alone would mislead.
+        let mistake = format!("{}; {EXAMPLE}, with the quotes", error.message());
+        (error.span().unwrap_or_default(), mistake)
+    })?;
     let mut sections = Vec::from_iter(file.get_ref());
     if sections.is_empty() {
         return Err((0..0, format!("there is no tenant; {EXAMPLE}")));
@@ -112,6 +115,7 @@ mod tests {
                 "line 2: string values must be quoted",
             ),
             ("[a]\ntoken = \"hunter2", "line 2: "),
+            ("[a]\ntoken = 6e1c0e5b", "quotes"),
             ("[a]\n\ntoken = 1234", "line 3: put the value in quotes"),
             ("a = \"hunter2\"", "line 1: this is outside any tenant"),
             (

@@ -80,12 +80,21 @@ fn a_token_that_closes_nothing_is_not_passed_over_in_silence() {
         status == 2 && text.contains("RANKSTORE_TOKEN is set but blank"),
         "{text}"
     );
-    let mut command = rankstore!();
-    command.env("RANKSTORE_TOKENS", "");
-    let (status, _, errors) =
-        Process::spawn(command.args(["serve", "--listen=127.0.0.1:0"])).finish();
-    assert!(status.code() == Some(2) && errors[0].contains("RANKSTORE_TOKENS is set but blank"));
-    let open = Served::by(rankstore!());
+    for (name, value, host, complaint) in [
+        ("RANKSTORE_TOKENS", "", "127.0.0.1", "is set but blank"),
+        ("RANKSTORE_TOKEN_FILE", TOKEN, "127.0.0.1", "is unknown"),
+        ("RANKSTORE_ALLOW", " ", "0.0.0.0", "is set but blank"),
+        ("RANKSTORE_TLS_CA", "", "0.0.0.0", "is set but blank"),
+    ] {
+        let (mut command, listen) = (rankstore!(), format!("--listen={host}:0"));
+        let (status, _, errors) =
+            Process::spawn(command.env(name, value).args(["serve", &listen])).finish();
+        assert_eq!(status.code(), Some(2));
+        assert!(errors[0].contains(&format!("{name} {complaint}")) && !errors[0].contains(TOKEN));
+    }
+    let mut on_loopback = rankstore!();
+    on_loopback.env("RANKSTORE_ALLOW", "");
+    let open = Served::by(on_loopback);
     let (status, text) = run(TOKEN, &format!("add {} n 1", open.url));
     assert!(status == 0 && text.contains("asks for no token"), "{text}");
     for flag in ["--token ", "--token=", "--tokens "] {
@@ -116,7 +125,7 @@ fn sighup_reads_the_tenants_again_unless_the_file_is_bad() {
         ("token = hunter2-speech", ", line 5: "),
         (
             "token = 'hunter2-speech'\nquota = '4GiB'",
-            "--max-memory is 4.0 GiB",
+            "speech needs 4.0 GiB, and --max-memory of 4.0 GiB",
         ),
     ] {
         write(&format!("{vision}[speech]\n{speech}"));

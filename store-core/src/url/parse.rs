@@ -29,7 +29,13 @@ fn parse(text: &str) -> Result<StoreUrl> {
         None => ("", location),
     };
     let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
-    if ends_inside_password(authority, hosts, path, query) {
+    // Such a URL has no path, and its token may stand without a colon.
+    let takes_token = scheme.to_ascii_lowercase().rsplit('+').next() == Some("tcp");
+    if takes_token && matches!(credentials, "" | ":") && authority.contains('@') {
+        // An unset variable leaves this, and the server would be open.
+        return Err(bad_url("the URL's token is blank"));
+    }
+    if ends_inside_password(authority, hosts, path, query) || (takes_token && path.contains('@')) {
         return Err(bad_url(
             "the URL has an @ out of place; write SCHEME://USER:PASSWORD@HOST, in a password / as \
              %2F and ? as %3F, and elsewhere @ as %40",

@@ -41,12 +41,16 @@ impl Credentials {
     }
 
     pub(super) fn refused(&self) -> io::Error {
+        let at_workers =
+            "If a job's workers meet there, give its nodes --rdzv-conf allow=ADDRESS instead";
         refusal(match (&self.token, self.is_mutual) {
             (Some(_), true) => "the server does not know the token".into(),
-            (Some(_), false) => format!("the server does not know the token in {VARIABLE}"),
+            (Some(_), false) => {
+                format!("the server does not know the token in {VARIABLE}. {at_workers}")
+            }
             (None, _) => format!(
                 "the server admits this machine only with a token; set {VARIABLE}, or write tcp://:TOKEN@HOST:PORT. \
-                 If a job's workers meet there, give its nodes --rdzv-conf allow=ADDRESS instead"
+                 {at_workers}"
             ),
         })
     }

@@ -42,8 +42,8 @@ def main(arguments: list[str]) -> int:
     parser = torchrun.get_args_parser()
     parser.prog = "rankstore run"
     args = parser.parse_args(arguments)
-    _lead_to_rankstore(parser, args)
     try:
+        _lead_to_rankstore(parser, args)
         record(torchrun.run)(args)
     except (RendezvousError, rankstore.StoreError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

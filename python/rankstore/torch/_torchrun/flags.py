@@ -30,6 +30,8 @@ class Flags:
 
     @classmethod
     def read(cls, args: Namespace) -> "Flags":
+        if re.search(r"(^|,)\s*token\s*=", args.rdzv_conf or "", re.IGNORECASE):
+            raise ValueError("--rdzv-conf takes no token, since ps shows it; set RANKSTORE_TOKEN")
         port = _DEFAULT_MASTER[1] if args.master_port is None else args.master_port
         master = (args.master_addr.strip(), port)
         names_no_backend = args.rdzv_backend == "static"

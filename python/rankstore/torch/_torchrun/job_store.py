@@ -149,13 +149,15 @@ class JobStore:
 
     def _can_share(self, port: int) -> bool:
         """Whether to use the server that has the port. If not, a job of one node hosts its own."""
-        is_alone, problem = self._settings.max_nodes == 1, ""
+        is_alone, problem, remedy = self._settings.max_nodes == 1, "", "another port"
         for url in (str(self._url), str(self._url.with_authority(f"localhost:{port}"))):
             try:
                 with rankstore.open(url, _SOON) as occupant:
                     mark, is_ours = _mark_of(occupant), "Leasing" in occupant.capabilities
             except rankstore.StoreError as error:
                 problem = problem or str(error)
+                if isinstance(error, rankstore.CredentialsRefusedError):
+                    remedy = "the same token as that server, or another port"
                 if isinstance(error, TimeoutError) and not is_alone and url != str(self._url):
                     # It may only be busy, or on its way out.
                     return True
@@ -172,7 +174,7 @@ class JobStore:
         if is_alone:
             return False
         raise RendezvousConnectionError(
-            f"port {port} of this machine is in use, and {problem}; give all nodes another port"
+            f"port {port} of this machine is in use, and {problem}; give all nodes {remedy}"
         )
 
     def _host_in_case(self) -> rankstore.Store:
