@@ -18,6 +18,11 @@ def _is_given(args: Namespace, start: str) -> bool:
     return is_typed or any(name.startswith(f"PET_{start.upper()}_") for name in os.environ)
 
 
+def _conf_values(args: Namespace, key: str) -> tuple[str, ...]:
+    """Every value that `--rdzv-conf` gives to `key`."""
+    return tuple(re.findall(rf"(?:^|,)\s*{key}\s*=([^,]*)", args.rdzv_conf or "", re.IGNORECASE))
+
+
 @dataclass(frozen=True)
 class Flags:
     node_rank: int = 0
@@ -30,7 +35,7 @@ class Flags:
 
     @classmethod
     def read(cls, args: Namespace) -> "Flags":
-        if re.search(r"(^|,)\s*token\s*=", args.rdzv_conf or "", re.IGNORECASE):
+        if _conf_values(args, "token"):
             raise ValueError("--rdzv-conf takes no token, since ps shows it; set RANKSTORE_TOKEN")
         port = _DEFAULT_MASTER[1] if args.master_port is None else args.master_port
         master = (args.master_addr.strip(), port)
@@ -41,5 +46,5 @@ class Flags:
         has_master = master != _DEFAULT_MASTER or is_needed or _is_given(args, "master")
         has_rank = args.node_rank != 0 or _is_given(args, "node")
         endpoint = f"{bracketed(master[0])}:{port}" if has_master else None
-        allow = re.findall(r"(?:^|,)\s*allow\s*=([^,]*)", args.rdzv_conf or "", re.IGNORECASE)
-        return cls(args.node_rank, endpoint, names_no_backend and has_rank, tuple(allow))
+        allow = _conf_values(args, "allow")
+        return cls(args.node_rank, endpoint, names_no_backend and has_rank, allow)
