@@ -98,18 +98,21 @@ impl Tenants {
         }
         let fixed = |one: &Allotment| one.quota.filter(|_| !has_upstream);
         let least = |one: &Allotment| fixed(one).unwrap_or(LEAST_MEMORY);
-        all.iter().try_fold(settings.max_memory, |left, one| {
+        let mut taken = 0;
+        for one in &all {
             let needed = least(one).max(stored(one));
-            left.checked_sub(needed).ok_or_else(|| {
-                let name = one.name.as_deref().unwrap_or_default();
-                let [needed, all, taken] = [needed, settings.max_memory, settings.max_memory - left]
-                    .map(|bytes| size(bytes as u64));
-                invalid(format!(
-                    "{name} needs {needed}, and --max-memory of {all} has no room for that beside the {taken} of \
-                     the tenants before it; raise --max-memory, lower quotas, or delete data"
-                ))
-            })
-        })?;
+            if needed > settings.max_memory - taken {
+                return Err(invalid(format!(
+                    "{} needs {}, and --max-memory of {} has no room for that beside the {} of the tenants before \
+                     it; raise --max-memory, lower quotas, or delete data",
+                    one.name.as_deref().unwrap_or_default(),
+                    size(needed as u64),
+                    size(settings.max_memory as u64),
+                    size(taken as u64)
+                )));
+            }
+            taken += needed;
+        }
         // Those with a quota come first, and then the fullest, so that each leaves the later ones enough.
         all.sort_by_key(|one| (fixed(one).is_none(), Reverse(stored(one))));
         let (mut left, count) = (settings.max_memory, all.len());
