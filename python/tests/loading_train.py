@@ -9,10 +9,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from loaders import Stateful, Stream
+from torch.utils.data import WeightedRandomSampler
 
 import rankstore.torch
 
-url, folder, slow, late_for, dies_after = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
+url, folder, data = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
+slow, late_for, dies_after = map(int, sys.argv[4:])
 overtaken = folder / f"overtook-{slow}"
 
 
@@ -22,14 +25,19 @@ class Numbers:
 
     def __getitem__(self, index):
         while index == slow and not overtaken.exists():
+            (folder / f"awaited-{slow}").touch()
             time.sleep(0.01)
         return index
 
 
 dist.init_process_group("gloo", init_method=f"rankstore+{url}")
-loader = rankstore.torch.ResumableLoader(
-    Numbers(), rankstore.open(url), "train", batch_size=4, num_workers=2, in_order=False
-)
+dataset, options = Numbers(), {"batch_size": 4, "num_workers": 2, "in_order": False}
+if data == "weighted":
+    options["sampler"] = WeightedRandomSampler(range(1, 204), 150)
+elif data != "plain":
+    stream = Stateful if data == "stateful" else Stream
+    dataset = stream(range(dist.get_rank(), 203, dist.get_world_size()), dataset.__getitem__)
+loader = rankstore.torch.ResumableLoader(dataset, rankstore.open(url), "train", **options)
 if (folder / "saved").exists():
     dcp.load({"loader": loader}, checkpoint_id=folder / "saved")
 for epoch in range(loader.epoch, 2):

@@ -11,36 +11,23 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from loaders import alone, samples
 from support import eventually
-from torch.utils.data import ChainDataset, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, WeightedRandomSampler, get_worker_info
 
 import rankstore
 from rankstore.torch import ResumableLoader
-from rankstore.torch._loader.plan import Plan, Progress
+from rankstore.torch._loader.indices.plan import Plan, Progress
 
 SCRIPT = Path(__file__).with_name("loading_train.py")
 
 
-def alone(dataset, **options):
-    store = rankstore.open("hash://")
-    return ResumableLoader(dataset, store, "train", rank=0, world_size=1, **options)
-
-
-def samples(batches):
-    return [int(sample) for batch in batches for sample in batch]
-
-
 def test_killed_on_two_ranks_and_resumed_on_three_it_sees_each_sample_once(spawn, url_of, tmp_path):
     def start(size, *arguments):
-        command = [sys.executable, SCRIPT, url_of("tcp"), tmp_path, *arguments]
-        return [spawn(*command, RANK=rank, WORLD_SIZE=size) for rank in range(size)]
+        return start_job(spawn, url_of("tcp"), tmp_path, "plain", size, *arguments)
 
-    before = []
-    ranks = start(2, 9, -1, 7)
-    for rank in ranks:
-        before += [json.loads(line)[1] for line in iter(rank.line, "saved")]
-    for rank in ranks:
-        os.killpg(rank.process.pid, signal.SIGKILL)
+    before = [batch for _, batch in until_killed(start(2, 9, -1, 7))]
     assert len(before) == 14 and 9 not in samples(before) and max(samples(before)) > 56
 
     after = [list(map(json.loads, rank.finish())) for rank in start(3, 100, 8, -1)]
@@ -48,6 +35,43 @@ def test_killed_on_two_ranks_and_resumed_on_three_it_sees_each_sample_once(spawn
     assert [list(map(len, ranks)) for ranks in epochs] == [[13] * 3, [17] * 3]
     assert sorted(samples(before) + samples(sum(epochs[0], []))) == list(range(203))
     assert sorted(samples(sum(epochs[1], []))) == list(range(203))
+
+
+@pytest.mark.parametrize("data", ["weighted", "stream", "stateful"])
+def test_killed_with_a_slow_sample_outstanding_it_sees_what_an_undisturbed_job_does(
+    spawn, url_of, tmp_path, data
+):
+    def start(folder, *arguments):
+        return start_job(spawn, url_of("tcp"), tmp_path / folder, data, 2, *arguments)
+
+    def until_done(ranks):
+        return [json.loads(line) for rank in ranks for line in rank.finish()]
+
+    def counts(lines):
+        return Counter((epoch, sample) for epoch, batch in lines for sample in batch)
+
+    slow = 18
+    if data == "weighted":
+        order = list(alone(range(203), sampler=WeightedRandomSampler(range(1, 204), 150)).sampler)
+        slow = next(index for index in order[16:] if order.count(index) == 1)
+    undisturbed = counts(until_done(start("whole", -1, -1, -1)))
+    before = counts(until_killed(start("killed", slow, -1, 9)))
+    assert (tmp_path / "killed" / f"awaited-{slow}").exists()
+    assert before.total() == 2 * 9 * 4 and (0, slow) not in before and (0, slow) in undisturbed
+    assert before + counts(until_done(start("killed", -1, -1, -1))) == undisturbed
+
+
+def start_job(spawn, url, folder, data, size, *arguments):
+    folder.mkdir(exist_ok=True)
+    command = [sys.executable, SCRIPT, url, folder, data, *arguments]
+    return [spawn(*command, RANK=rank, WORLD_SIZE=size) for rank in range(size)]
+
+
+def until_killed(ranks):
+    lines = [json.loads(line) for rank in ranks for line in iter(rank.line, "saved")]
+    for rank in ranks:
+        os.killpg(rank.process.pid, signal.SIGKILL)
+    return lines
 
 
 def test_any_chain_of_resumes_deals_each_sample_once_but_for_the_tail():
@@ -66,12 +90,12 @@ def check_a_chain_of_resumes(seed):
         for rank, progress in enumerate(ranks):
             for step in chance.sample(range(plan.steps), steps):
                 progress.finish(step)
-                dealt.append(plan.positions(step, rank))
+                dealt.append(samples(plan.positions(step, rank, length)))
         assert all(1 <= len(batch) <= batch_size for batch in dealt)
         may_repeat = plan.size % size and (batch_size == 1 or plan.size < size)
-        unfinished = [range(*run) for run in plan.unfinished(ranks)]
+        before, unfinished = unfinished, [range(*run) for run in plan.unfinished(ranks)]
         if may_repeat:
-            seen.update(set(samples(dealt)) - set(samples(unfinished)))
+            seen.update(set(samples(dealt)) & set(samples(before)) - set(samples(unfinished)))
         else:
             seen.update(samples(dealt))
     assert seen == Counter(range(length)), seed
@@ -143,20 +167,51 @@ def test_the_other_arguments_reach_pytorchs_loader():
     assert list(loader) == [21, 25]
 
 
+def test_it_is_a_dataloader_whose_attributes_count():
+    loader = alone(Shifted(), batch_size=2, num_workers=1)
+    loader.collate_fn, loader.worker_init_fn = sum, set_shift
+    assert isinstance(loader, DataLoader) and list(loader) == [21, 25]
+    assert (loader.batch_size, loader.drop_last, loader.num_workers) == (2, False, 1)
+    store = rankstore.open("hash://")
+    second = ResumableLoader(range(7), store, "t", 2, rank=1, world_size=2)
+    assert list(second.batch_sampler) == [[2, 3], [6]] and list(second.sampler) == [2, 3, 6]
+    assert (len(second.batch_sampler), len(second.sampler), second.sampler.rank) == (2, 3, 1)
+    second.sampler.set_epoch(4)
+    assert second.epoch == 4
+
+
+def test_a_distributed_checkpoint_of_version_1_loads(tmp_path):
+    state = {"version": 1, "length": 9, "seed": None, "epoch": 4, "unfinished": [[1, 2], [7, 9]]}
+    dcp.save({"loader": state}, checkpoint_id=tmp_path)
+    loader = alone(range(9))
+    dcp.load({"loader": loader}, checkpoint_id=tmp_path)
+    assert samples(loader) == [1, 7, 8]
+
+
 def test_mistakes_are_named():
     state = alone(range(9)).state_dict()
     for loader, changes, complaint in [
         (alone(range(8)), {}, "dataset of 9 samples, and this has 8"),
         (alone(range(9), shuffle=True), {}, "saved with shuffle=False"),
-        (alone(range(9)), {"version": 2}, "later rankstore"),
+        (alone(range(9)), {"version": 3}, "later rankstore"),
         (alone(range(9)), {"unfinished": [[5, 12]]}, "out of range"),
     ]:
         with pytest.raises(rankstore.InvalidArgumentError, match=complaint):
             loader.load_state_dict(state | changes)
-    with pytest.raises(TypeError, match="iterable dataset"):
-        alone(ChainDataset([]))
-    with pytest.raises(ValueError, match="takes no sampler"):
-        alone(range(9), sampler=[1])
+    for dataset, options, complaint in [
+        (ChainDataset([]), {"shuffle": True}, "its own order; leave shuffle out"),
+        (ChainDataset([]), {"sampler": [1]}, "its own order; leave sampler out"),
+        (range(9), {"sampler": [1], "shuffle": True}, "shuffle and sampler both"),
+        (range(9), {"batch_sampler": [[1]], "batch_size": 2}, "leave batch_size out"),
+        (range(9), {"sampler": iter([1])}, "anew for each epoch"),
+        (range(9), {"sampler": 5}, "sampler must be an iterable"),
+        (iter([1]), {}, "or be an IterableDataset"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=complaint):
+            alone(dataset, **options)
+    for name in "batch_size", "num_workers", "sampler", "world_size":
+        with pytest.raises(ValueError, match=name):
+            setattr(alone(range(9)), name, 2)
 
 
 def test_ranks_that_differ_or_stay_away_are_named():

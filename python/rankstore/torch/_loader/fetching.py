@@ -1,81 +1,71 @@
-"""Has PyTorch's `DataLoader` give each batch with its step, which it otherwise keeps to itself."""
+"""Has PyTorch's `DataLoader` run the workers, over a dataset of ours that makes whole batches."""
 
+import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
-from torch.utils.data import DataLoader, default_collate, default_convert
+from torch.utils.data import DataLoader, IterableDataset
 
-
-class Task(NamedTuple):
-    step: int
-    indices: list[int]
+# The arguments of `DataLoader` that say how to fetch, and `collate_fn`.
+Options = dict[str, Any]
 
 
-class _Tasks:
-    """The sampler. Persistent workers keep one for all epochs."""
+class StandIn:
+    """`get_worker_info().dataset` is this, so it passes attributes on to the user's dataset."""
 
-    def __init__(self) -> None:
-        self.make: Callable[[], Iterator[Task]] = lambda: iter(())
-
-    def __iter__(self) -> Iterator[Task]:
-        return self.make()
-
-
-class _Batches:
-    """The dataset. `get_worker_info().dataset` is this, so other attributes are passed on."""
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
-        vars(self)["_rankstore_arguments"] = dataset, collate, is_batched
-
-    def __getitem__(self, task: Any) -> Any:
-        dataset, collate, is_batched = self._rankstore_arguments
-        if not isinstance(task, Task):
-            return dataset[task]
-        if not is_batched:
-            return task.step, collate(dataset[task.indices[0]])
-        if get_all := getattr(dataset, "__getitems__", None):
-            return task.step, collate(get_all(task.indices))
-        return task.step, collate([dataset[index] for index in task.indices])
+    def __init__(self, dataset: Any, reader: Any) -> None:
+        vars(self).update(_rankstore_dataset=dataset, _rankstore_reader=reader)
 
     def __len__(self) -> int:
-        return len(self._rankstore_arguments[0])
+        return len(self._rankstore_dataset)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._rankstore_arguments[0], name)
+        return getattr(self._rankstore_dataset, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._rankstore_arguments[0], name, value)
+        setattr(self._rankstore_dataset, name, value)
 
-    def __reduce__(self) -> tuple[type["_Batches"], tuple[object, ...]]:
-        return _Batches, self._rankstore_arguments
+    def __reduce__(self) -> tuple[type["StandIn"], tuple[object, ...]]:
+        return type(self), (self._rankstore_dataset, self._rankstore_reader)
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class Fetcher:
-    def __init__(self, dataset: Any, is_batched: bool, options: dict[str, Any]) -> None:
-        default = default_collate if is_batched else default_convert
-        batches = _Batches(dataset, options.pop("collate_fn", None) or default, is_batched)
-        fixed = {"batch_size": None, "collate_fn": _unchanged}
-        self._new_loader = partial(DataLoader, batches, **fixed, **options)
-        # This loader has any persistent workers, and is `None` while a loop uses it.
-        self._idle: DataLoader[Any] | None = self._new_loader(sampler=_Tasks())
-        self.keeps_order = options.get("in_order", True) or self._idle.num_workers == 0
+def plain_loader(dataset: StandIn, options: Options, **more: Any) -> "DataLoader[Any]":
+    return DataLoader(dataset, **options | more | {"batch_size": None, "collate_fn": _unchanged})
 
-    def fetch(self, make_tasks: Callable[[], Iterator[Task]]) -> Iterator[tuple[int, Any]]:
-        """A loop beside another gets workers of its own, which persist unless it is a look."""
-        loader, self._idle = self._idle, None
-        is_kept = loader is not None
-        if loader is None:
-            loader = self._new_loader(sampler=_Tasks())
-        cast(_Tasks, loader.sampler).make = make_tasks
+
+def iterate(loader: "DataLoader[Any]") -> Any:
+    """With no workers and no pinning, a `DataLoader` would only add to each batch's time."""
+    if loader.num_workers or loader.pin_memory or loader.timeout:
+        return loader
+    if isinstance(loader.dataset, IterableDataset):
+        return loader.dataset
+    return map(loader.dataset.__getitem__, loader.sampler)
+
+
+class Workers:
+    """Keeps a loader with persistent workers from one loop to the next."""
+
+    def __init__(self) -> None:
+        self._idle: DataLoader[Any] | None = None
+        self._lent: weakref.ref[DataLoader[Any]] | None = None
+
+    def fetch(self, prepare: Callable[["DataLoader[Any] | None"], Any]) -> Iterator[Any]:
+        """`prepare` gives the loader to use, and is offered the idle one.
+
+        A loop beside another gets workers of its own, which persist unless it is a look.
+        """
+        loader, self._idle = prepare(self._idle), None
+        is_kept = self._lent is None or self._lent() in (None, loader)
+        if is_kept:
+            self._lent = weakref.ref(loader)
         try:
-            for batch in loader:
+            for batch in iterate(loader):
                 yield batch
                 is_kept = True
         finally:
-            if is_kept:
-                self._idle = loader
+            if is_kept and loader.persistent_workers:
+                self._idle, self._lent = loader, weakref.ref(loader)

@@ -1,37 +1,43 @@
 import contextlib
-import copy
-import dataclasses
-import hashlib
 import itertools
 import operator
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 import rankstore
-from rankstore import _native
 from rankstore._errors import wrong_type
 
 from .._store import Store
-from .access import StoreAccess
-from .fetching import Fetcher, Task
-from .meeting import Meeting
-from .plan import Pass, Plan
-from .reports import Reports
+from . import arguments
+from .fetching import Options
+from .frameworks import accelerate, lightning, trainer
+from .indices.source import Indices
+from .passes import STATE_VERSION, Pass, Settings, Source, has_length
+from .peers import Peers
+from .reports import ANSWER, PROGRESS
+from .streams.source import Stream
+from .views import RankBatches, RankSampler, loader_of
 
-_STATE_VERSION = 1
+# Frameworks set some of these after the loader is made, so each loop reads them anew.
+_OPTIONS = (
+    *("collate_fn", "generator", "multiprocessing_context", "num_workers", "persistent_workers"),
+    *("pin_memory", "pin_memory_device", "prefetch_factor", "timeout", "worker_init_fn"),
+)
+# A state depends on these.
+_FIXED = "in_order", "name", "num_workers", "rank", "seed", "store", "world_size"
 
 
-class ResumableLoader:
+class ResumableLoader(DataLoader):
     """A `DataLoader` for the ranks of one job, whose state is the samples that are left.
 
-    Other arguments, such as `num_workers` and `in_order`, go to PyTorch's `DataLoader`.
+    Other arguments, such as `sampler`, `num_workers` and `in_order`, are `DataLoader`'s.
     """
+
+    # accelerate then saves its state with a checkpoint.
+    use_stateful_dataloader = True
 
     def __init__(
         self,
@@ -47,53 +53,100 @@ class ResumableLoader:
         world_size: int | None = None,
         **options: Any,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise TypeError(
-                "ResumableLoader needs a dataset with __len__ and __getitem__, since it resumes "
-                f"by index; {type(dataset).__name__} is an iterable dataset, or has no length"
-            )
-        if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")):
-            raise wrong_type("dataset must have __getitem__", dataset)
-        for option in ("sampler", "batch_sampler"):
-            if options.pop(option, None) is not None:
-                raise ValueError(f"ResumableLoader takes no {option}; use shuffle and seed")
-        if batch_size is not None and _whole("batch_size", batch_size) < 1:
+        samplers = {key: options.pop(key, None) for key in ("sampler", "batch_sampler")}
+        for original in map(loader_of, list(samplers.values())):
+            if original is not None:
+                batch_size, shuffle, samplers = original._ordering
+        self._ordering: tuple[Any, Any, dict[str, Any]] = batch_size, shuffle, samplers
+        if batch_size is not None and arguments.whole("batch_size", batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        shuffle = arguments.switch("shuffle", shuffle)
+        argument = arguments.order_argument(dataset, batch_size, shuffle, samplers)
         handle = store.handle if isinstance(store, Store) else store
         if not isinstance(handle, rankstore.Store):
             raise wrong_type("store must come from rankstore.open(url)", store)
         if not isinstance(name, str):
             raise wrong_type("name must be a str", name)
-        _switch("in_order", options.get("in_order"))
-        if dist.is_available() and dist.is_initialized():
-            rank = dist.get_rank() if rank is None else rank
-            world_size = dist.get_world_size() if world_size is None else world_size
-        self._rank, self._world_size = _native.place(rank, world_size)
-        self.dataset, self._length, self._name = dataset, len(dataset), name
-        self._seed = _whole("seed", seed) if _switch("shuffle", shuffle) else None
-        self._shape = self._world_size, int(batch_size or 1), _switch("drop_last", drop_last)
-        self._fetcher = Fetcher(dataset, batch_size is not None, options)
-        self.batch_size, self.drop_last = batch_size, drop_last
-        self.num_workers: int = options.get("num_workers", 0)
-        self._meeting: Meeting | None = None
-        self._reports: Reports | None = None
-        if self._world_size > 1:
-            self._connect(StoreAccess(handle))
+        in_order = arguments.switch("in_order", options.get("in_order", True))
+        self.store, self.name, self.seed = store, name, arguments.whole("seed", seed)
+        self.rank, self.world_size, has_replicas = arguments.place(rank, world_size)
+        self._is_batched = batch_size is not None or argument == "batch_sampler"
+        if options.get("collate_fn") is None:
+            options["collate_fn"] = default_collate if self._is_batched else default_convert
+        super().__init__(dataset, **options)
+        batch_size = None if batch_size is None or argument == "batch_sampler" else int(batch_size)
+        drop_last = arguments.switch("drop_last", drop_last)
+        # `DataLoader` would want other values for these, and lets none be set.
+        self.__dict__.update(batch_size=batch_size, drop_last=drop_last)
+        if has_replicas and self.num_workers > 1 and not in_order:
+            warnings.warn(
+                f"the loader {name!r} keeps its order in spite of in_order=False, since the job "
+                "has more processes than ranks, and those of one rank must get the same batches",
+                stacklevel=2,
+            )
+        keeps_order = in_order or has_replicas or self.num_workers == 0
+        place = name, self.rank, self.world_size
+        settings = Settings(
+            *place, batch_size, drop_last, self.seed, self.num_workers, keeps_order, has_replicas
+        )
+        sampler, self._peers = samplers.get(argument or ""), Peers()
+        topics: tuple[str, ...]
+        if isinstance(dataset, IterableDataset):
+            source: Source = Stream(dataset, settings, self._peers)
+            topics = PROGRESS, ANSWER
+        else:
+            source = Indices(dataset, argument, sampler, settings, self._peers)
+            topics = () if keeps_order else (PROGRESS,)
+        if self.world_size > 1:
+            needs = {
+                "has_replicas": has_replicas,
+                "compares": sampler is not None or ANSWER in topics,
+            }
+            self._peers.connect(self, handle, place, topics=topics, **needs)
+        self._source = source
+        self._placement: accelerate.Placement | None = None
         self._next_number = 0
         # The pass of the open loop that is past its first batch.
         self._running: Pass | None = None
         # The passes of the open loops that are at their first batch, and so may be only looks.
         self._first_steps: list[Pass] = []
-        self._start(0, [range(self._length)])
+        self._start(0)
 
-    def _connect(self, access: StoreAccess) -> None:
-        place = access, self._name, self._rank, self._world_size
-        # In order, the number of a rank's batches says which they were.
-        if not self._fetcher.keeps_order:
-            self._reports = Reports(*place)
-            weakref.finalize(self, self._reports.close)
-        self._meeting = Meeting(*place, self._reports.start if self._reports else None)
-        weakref.finalize(self, self._meeting.cancel)
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and "_source" in vars(self):
+            raise ValueError(f"{name} cannot be set once the loader is made")
+        super().__setattr__(name, value)
+
+    @property
+    def sampler(self) -> Any:
+        """Without one, Lightning goes on in an endless stream, where it would begin it anew."""
+        if isinstance(self._source, Stream) and not has_length(self.dataset):
+            return None
+        return RankSampler(self, self._ordering[2]["sampler"])
+
+    @sampler.setter
+    def sampler(self, _: object) -> None:
+        """`DataLoader` sets one of its own as it is made, and refuses any later."""
+
+    @property
+    def batch_sampler(self) -> Any:
+        if isinstance(self._source, Stream) or not self._is_batched:
+            return None
+        return RankBatches(self, self._ordering[2]["batch_sampler"])
+
+    @batch_sampler.setter
+    def batch_sampler(self, _: object) -> None:
+        """As for `sampler`."""
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """accelerate asks this in `prepare`, and then neither shards nor wraps the loader."""
+        self._placement = accelerate.placement_for(self._source.settings) or self._placement
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """accelerate marks all that it has prepared."""
 
     @property
     def epoch(self) -> int:
@@ -102,11 +155,12 @@ class ResumableLoader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch, also while only a part is left."""
-        return Plan([range(self._length)], *self._shape).steps
+        trainer.attach(self)
+        return self._source.steps()
 
     def set_epoch(self, epoch: int) -> None:
         """Starts that epoch, unless it is the current one."""
-        epoch = _whole("epoch", epoch)
+        epoch = arguments.whole("epoch", epoch)
         if epoch == self.epoch:
             return
         if self._is_resuming:
@@ -115,114 +169,92 @@ class ResumableLoader:
                 "to resume, start the loop at loader.epoch",
                 stacklevel=2,
             )
-        self._start(epoch, [range(self._length)])
+        self._start(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """What is left once each rank has yielded as many batches as this one has."""
-        current = self._current
-        ranks = [current.progress] * self._world_size
-        if self._meeting and self._reports and current.progress.count:
-            self._meeting.attend(current.digest, to_save=True)
-            ranks = self._reports.collect(current)
-        return {
-            "version": _STATE_VERSION,
-            "length": self._length,
-            "seed": self._seed,
-            "epoch": current.epoch,
-            "unfinished": current.plan.unfinished(ranks),
-        }
+        return self._current.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Every rank must load the same state."""
         if not isinstance(state, Mapping):
             raise wrong_type("state must be the dict that state_dict() gave", state)
         try:
-            if state["version"] != _STATE_VERSION:
+            if state["version"] not in range(1, STATE_VERSION + 1):
                 raise ValueError(f"it has version {state['version']}, so use a later rankstore")
-            if state["length"] != self._length:
-                raise ValueError(
-                    f"it is for a dataset of {state['length']} samples, and this has {self._length}"
-                )
-            if state["seed"] != self._seed:
-                orders = _describe(state["seed"]), _describe(self._seed)
-                raise ValueError(f"it was saved with {orders[0]}, and this loader has {orders[1]}")
-            unfinished = [range(start, end) for start, end in state["unfinished"]]
-            bounds = [
-                0,
-                *(end for run in unfinished for end in (run.start, run.stop)),
-                self._length,
-            ]
-            if bounds != sorted(bounds):
-                raise ValueError("its unfinished ranges are out of order, or out of range")
-            epoch = operator.index(state["epoch"])
+            loaded = self._source.resume(self._next_number, operator.index(state["epoch"]), state)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            message = f"the loader {self._name!r} cannot load this state: {cause}"
+            message = f"the loader {self.name!r} cannot load this state: {cause}"
             raise rankstore.InvalidArgumentError(message) from None
-        self._start(epoch, unfinished)
-        self._is_resuming = self._pass.plan.steps > 0
+        self._enter(loaded)
+        self._is_resuming = not loaded.is_at_end
+        if has_length(self):
+            self._is_resuming &= loaded.steps_before < len(self)
+            lightning.align(loaded.steps_before)
 
     def __iter__(self) -> Iterator[Any]:
         """Yields the rest of the current epoch. A loop that ends at its first batch is a look."""
-        base, count = self._pass, self._pass.progress.count
-        if 0 < count == base.plan.steps:
+        base, count = self._pass, self._pass.count
+        if count > len(base.held) == 0 and base.is_at_end:
             # The last loop took every batch, and did not ask for one more.
-            own = self._new_pass(base.epoch + 1, [range(self._length)])
+            own = self._source.start(self._next_number, base.epoch + 1).fork()
         else:
-            own = dataclasses.replace(base, progress=copy.deepcopy(base.progress))
-        batches = self._fetch(own)
+            own = base.fork()
+        own.held = lightning.held_batches()
+        batches = own.batches(self._options())
+        if self._placement:
+            batches = self._placement.placed(batches, own.has_more)
         try:
-            for step, batch in itertools.islice(batches, 1):
-                own.progress.finish(step)
+            for batch in itertools.islice(batches, 1):
                 with self._at_first_step(own):
                     yield batch
-                self._check(self._pass is base and base.progress.count == count)
+                self._check(self._pass is base and base.count == count)
+            # Other ranks may read the report of a stream that has given no batch.
+            if own.count or not own.is_at_end:
                 self._begin(own)
-            for step, batch in batches:
-                own.progress.finish(step)
+            for batch in batches:
                 self._report(own)
                 yield batch
                 self._check(self._pass is own)
+        except GeneratorExit:
+            if self._running is own:
+                own.pause()
+            raise
         finally:
             if self._running is own:
                 self._running = None
-        self._start(own.epoch + 1, [range(self._length)])
+        self._start(own.epoch + 1)
 
-    def _fetch(self, own: Pass) -> Iterator[tuple[int, Any]]:
-        order, plan, rank = self._order(own.epoch), own.plan, self._rank
-        before = copy.deepcopy(own.progress)
-
-        # The tasks must not hold `self`: in a cycle, persistent workers take seconds each to stop.
-        def make_tasks() -> Iterator[Task]:
-            for step in before.left_of(plan.steps):
-                positions = plan.positions(step, rank)
-                yield Task(step, positions if order is None else order[positions].tolist())
-
-        return self._fetcher.fetch(make_tasks)
+    def _options(self) -> Options:
+        options = {name: getattr(self, name) for name in _OPTIONS}
+        return options if self._source.settings.keeps_order else options | {"in_order": False}
 
     def _report(self, own: Pass) -> None:
-        if self._reports:
-            self._reports.send(own)
+        if self._peers.reports:
+            own.report()
+            self._peers.reports.check()
 
     @contextlib.contextmanager
     def _at_first_step(self, own: Pass) -> Iterator[None]:
         """Counts a loop's first batch, unless a running loop shows it to be a look."""
+        meeting = self._peers.meeting
         if self._running is None:
             self._first_steps.append(own)
             self._report(own)
-            if self._meeting:
-                self._meeting.expect(own.digest)
+            if meeting:
+                meeting.expect(own.digest)
         try:
             yield
         except GeneratorExit:
             # A look during another loop's first step has replaced that one's report.
             if self._current is own and len(self._first_steps) > 1:
-                self._report(self._first_steps[-2])
+                self._first_steps[-2].report()
             raise
         finally:
             self._first_steps = [other for other in self._first_steps if other is not own]
-            if self._meeting:
-                self._meeting.is_at_first_step = bool(self._first_steps)
+            if meeting:
+                meeting.is_at_first_step = bool(self._first_steps)
 
     @staticmethod
     def _check(is_current: bool) -> None:
@@ -233,50 +265,18 @@ class ResumableLoader:
         """A loop has asked for its second batch, so it is no look."""
         self._pass, self._running, self._first_steps = own, own, []
         self._next_number, self._is_resuming = own.number + 1, False
-        if self._reports:
-            self._reports.begin(own.number)
-        self._report(own)
-        if self._meeting:
-            self._meeting.attend(own.digest, to_save=False)
+        self._peers.begin(own.number, own.digest, own.report)
 
-    def _start(self, epoch: int, unfinished: list[range]) -> None:
-        self._pass, self._first_steps = self._new_pass(epoch, unfinished), []
+    def _start(self, epoch: int) -> None:
+        self._enter(self._source.start(self._next_number, epoch))
+
+    def _enter(self, new: Pass) -> None:
+        self._pass, self._first_steps = new, []
         self._running, self._is_resuming = None, False
-        if self._reports:
-            self._reports.leave()
-
-    def _new_pass(self, epoch: int, unfinished: list[range]) -> Pass:
-        basis = self._length, self._seed, self._shape, self._fetcher.keeps_order, epoch, unfinished
-        digest = hashlib.sha256(repr(basis).encode()).hexdigest()[:16]
-        return Pass(self._next_number, epoch, Plan(unfinished, *self._shape), digest)
+        if self._peers.reports:
+            self._peers.reports.leave()
 
     @property
     def _current(self) -> Pass:
         """A loop's first batch counts for as long as that loop is open."""
         return self._first_steps[-1] if self._first_steps else self._pass
-
-    def _order(self, epoch: int) -> Any:
-        if self._seed is None:
-            return None
-        generator = torch.Generator().manual_seed(self._seed + epoch)
-        return torch.randperm(self._length, generator=generator, device="cpu")
-
-
-def _whole(name: str, value: Any) -> int:
-    try:
-        if not isinstance(value, bool):
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise wrong_type(f"{name} must be an int", value)
-
-
-def _switch(name: str, value: object) -> bool:
-    # Any text would be true, even "False".
-    if value not in (True, False, None):
-        raise wrong_type(f"{name} must be True or False", value)
-    return bool(value)
-
-
-def _describe(seed: object) -> str:
-    return "shuffle=False" if seed is None else f"shuffle=True and seed={seed}"

@@ -2,15 +2,24 @@
 
 A look at one batch must need no other rank, so they meet only when one asks for its second batch,
 or for the others' reports. That rank calls the others, which may be long at their first step.
+
+Where several processes may have one rank, nobody knows how many will come. They take the id from
+the process group's store, which is new for each run, and wait for no one.
 """
 
 import contextlib
+import hashlib
+import os
+import secrets
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from urllib.parse import quote
+
+import torch.distributed as dist
 
 import rankstore
 
@@ -24,10 +33,22 @@ _TO_SAVE = " save"
 
 # Of a process's loaders with one store, name and rank, only the one that was last in use answers.
 _latest = weakref.WeakValueDictionary[tuple[str, str, int], "Meeting"]()
+# How many of them have trained, so that replicas, which make the same loaders, name each alike.
+_trained = Counter[tuple[str, str, int]]()
+
+
+def _id_of_the_run() -> str | None:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    # torchrun may keep the store over a restart.
+    key = f"rankstore/loader/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+    store = dist.distributed_c10d._get_default_store()
+    return hashlib.sha256(store.compare_set(key, "", secrets.token_hex(8))).hexdigest()[:16]
 
 
 class Meeting:
-    """A loader that keeps keys gives `on_met`, which gets the prefix for those of this run."""
+    """A loader that keeps keys gives `on_met`, which gets the prefix for those of this run, and
+    whether each rank is known to be one process."""
 
     def __init__(
         self,
@@ -35,14 +56,17 @@ class Meeting:
         name: str,
         rank: int,
         size: int,
-        on_met: Callable[[str], None] | None,
+        has_replicas: bool,
+        on_met: Callable[[str, bool], None] | None,
     ) -> None:
         self._access, self._name, self._rank, self._size = access, name, rank, size
         self._on_met, self._place = on_met, (access.url, name, rank)
         self._prefix = f"loader/v1/{quote(name, safe='')}/"
-        self._call_key = f"{self._prefix}call"
+        self._has_replicas = has_replicas
+        # The id, if it is known before the ranks meet.
+        self._run: str | None = None
         self._digest, self._lock = "", threading.Lock()
-        self._has_met = self._is_cancelled = self.is_at_first_step = False
+        self._has_met = self._has_trained = self._is_cancelled = self.is_at_first_step = False
         self._disagreement: rankstore.DisagreementError | None = None
         self._listener: threading.Thread | None = None
         _latest[self._place] = self
@@ -51,6 +75,7 @@ class Meeting:
         """From now on, joins in the background if a rank with that digest calls."""
         self._digest, self.is_at_first_step, _latest[self._place] = digest, True, self
         if not (self._has_met or self._listener and self._listener.is_alive()):
+            self._find_run()
             self._listener = threading.Thread(
                 target=self._listen, name="rankstore-loader", daemon=True
             )
@@ -64,10 +89,30 @@ class Meeting:
                 raise error
             if not self._has_met:
                 self._digest = digest
+                self._find_run()
                 self._access.call(partial(self._call_and_join, digest + _TO_SAVE * to_save))
+
+    def begin(self, digest: str) -> None:
+        """This rank trains with the loader, which it may so far only have looked at."""
+        self.attend(digest, to_save=False)
+        if not self._has_trained:
+            self._has_trained = True
+            _trained[self._place] += 1
 
     def cancel(self) -> None:
         self._is_cancelled = True
+
+    def _find_run(self) -> None:
+        if self._has_replicas and self._run is None:
+            self._run = _id_of_the_run()
+
+    @property
+    def _call_key(self) -> str:
+        return f"{self._open_prefix if self._run else self._prefix}call"
+
+    @property
+    def _open_prefix(self) -> str:
+        return f"{self._prefix}{self._run}/{_trained[self._place]}/"
 
     @property
     def _is_expected(self) -> bool:
@@ -107,6 +152,17 @@ class Meeting:
         self._join(store)
 
     def _join(self, store: rankstore.Store) -> None:
+        if self._run:
+            prefix = self._open_prefix
+            if self._rank == 0 and not _trained[self._place]:
+                remove_earlier_runs(store, self._prefix, [self._run])
+        else:
+            prefix = f"{self._prefix}{self._gather(store)}/"
+        self._has_met = True
+        if self._on_met:
+            self._on_met(prefix, not self._run)
+
+    def _gather(self, store: rankstore.Store) -> str:
         try:
             group = rankstore.Group(store, f"loader-{self._name}", self._rank, self._size)
         except rankstore.StoreError as error:
@@ -123,14 +179,21 @@ class Meeting:
         group.close()
         for rank, digest in enumerate(digests):
             if digest != digests[0]:
-                raise disagreement(self._name, 0, rank)
-        self._has_met = True
-        if self._on_met:
-            self._on_met(f"{self._prefix}{group.id}/")
+                raise disagreement(self._name, (0, digests[0].decode()), (rank, digest.decode()))
+        return group.id
 
 
-def disagreement(name: str, rank: int, other: int) -> rankstore.DisagreementError:
-    return rankstore.DisagreementError(
-        f"ranks {rank} and {other} differ in the loader {name!r}: give all ranks the same "
-        "dataset, arguments, epoch and loaded state"
-    )
+def disagreement(
+    name: str, one: tuple[int, str], other: tuple[int, str]
+) -> rankstore.DisagreementError:
+    """It is given two ranks with their digests, in which a sampler's order follows a dash."""
+    who = f"ranks {one[0]} and {other[0]}"
+    if one[0] == other[0]:
+        who = f"two processes of rank {one[0]}"
+    cause = "give all ranks the same dataset, arguments, epoch and loaded state"
+    if one[1].partition("-")[0] == other[1].partition("-")[0]:
+        cause = (
+            "their samplers give different orders. A sampler must give the order of the whole job, "
+            "so give it the same seed and weights on all ranks, and do not split it by rank"
+        )
+    return rankstore.DisagreementError(f"{who} differ in the loader {name!r}: {cause}")

@@ -1,20 +1,20 @@
 """Tells the other ranks which batches this one has yielded, and learns the same of them.
 
-A rank has one key for each pass. The last rank to leave a pass deletes the keys of all.
+A rank has one key for each pass and topic. The last rank to leave a pass deletes the keys of all.
+Replicas cannot tell which of them is the last, so they delete those of a pass long past.
 """
 
 import contextlib
-import json
 import logging
 import threading
 import time
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import rankstore
 
 from .access import StoreAccess
 from .meeting import disagreement
-from .plan import Pass, Progress
 
 _log = logging.getLogger("rankstore")
 # How long a step waits for its report. A store that is away must not stop the training.
@@ -23,34 +23,70 @@ _PATIENCE = 1.0
 _PATIENCE_AT_END = 2.0
 # How often a rank that takes no steps looks whether the store still has its report, in seconds.
 _LOOK = 1.0
+# For how many passes replicas keep their keys.
+_PASSES_KEPT = 16
+
+# A rank writes the first topic at each step, and the second when it is asked for a step.
+PROGRESS, ANSWER = "", ".answer"
 
 
 class Reports:
     """A thread does the writing, from `start` until `close`."""
 
-    def __init__(self, access: StoreAccess, name: str, rank: int, size: int) -> None:
+    def __init__(
+        self, access: StoreAccess, name: str, rank: int, size: int, topics: tuple[str, ...]
+    ) -> None:
         self._access, self._name, self._rank, self._size = access, name, rank, size
+        self._topics, self._counts_ranks = topics, True
         self._prefix, self._writer = "", threading.Thread()
         self._changed = threading.Condition()
-        # By the number of the pass: this rank's reports, and those that the store is known to have.
-        self._own: dict[int, str] = {}
-        self._stored: dict[int, str] = {}
+        # By pass and topic: this rank's reports, and those that the store is known to have.
+        self._own: dict[tuple[int, str], str] = {}
+        self._stored: dict[tuple[int, str], str] = {}
+        # By pass: what gives this rank's answer for a step, once it has taken that.
+        self._answerers: dict[int, Callable[[int], str | None]] = {}
+        self._answered_at = 0.0
+        # The pass and the digest that are still to be compared, and what a comparison has found.
+        self._uncompared: tuple[int, str] | None = None
+        self._disagreement: rankstore.DisagreementError | None = None
         # The passes below `_left` have been left, and those below `_leaving` are to be.
         self._left = self._leaving = self._resets = 0
         # The latest pass in which this rank has trained.
         self._begun = -1
         self._is_closed = self._is_behind = False
 
-    def start(self, prefix: str) -> None:
-        self._prefix = prefix
+    def start(self, prefix: str, counts_ranks: bool) -> None:
+        self._prefix, self._counts_ranks = prefix, counts_ranks
         self._writer = threading.Thread(target=self._write, name="rankstore-loader", daemon=True)
         self._writer.start()
 
-    def send(self, current: Pass) -> None:
-        report = json.dumps([current.digest, vars(current.progress)])
+    def send(self, number: int, topic: str, report: str, *, waits: bool = True) -> None:
         with self._changed:
-            self._own[current.number] = report
+            self._own[number, topic] = report
+            self._changed.notify_all()
+            if waits:
+                self._flush()
+
+    def flush(self) -> None:
+        with self._changed:
             self._flush()
+
+    def answer_with(self, number: int, answerer: Callable[[int], str | None]) -> None:
+        with self._changed:
+            self._answerers[number] = answerer
+
+    def compare(self, number: int, digest: str) -> None:
+        """Compares the digest with that of the first rank to begin this pass."""
+        with self._changed:
+            self._uncompared = number, digest
+            self._flush()
+        self.check()
+
+    def check(self) -> None:
+        """Raises what a comparison has found, which is late if the store was away."""
+        if self._disagreement:
+            error, self._disagreement = self._disagreement, None
+            raise error
 
     def begin(self, number: int) -> None:
         """This rank trains in that pass, and so will save none before it."""
@@ -75,15 +111,15 @@ class Reports:
                 self._writer.join(_PATIENCE_AT_END)
 
     def _is_idle(self) -> bool:
-        return self._own == self._stored and self._left == self._leaving
+        return self._own == self._stored and self._left == self._leaving and not self._uncompared
 
     def _flush(self) -> None:
         self._changed.notify_all()
         if self._writer.is_alive() and not self._is_behind:
             self._is_behind = not self._changed.wait_for(self._is_idle, _PATIENCE)
 
-    def _key(self, number: int, rank: int | str) -> str:
-        return f"{self._prefix}{number}/{rank}"
+    def _key(self, number: int, rank: int | str, topic: str = PROGRESS) -> str:
+        return f"{self._prefix}{number}/{rank}{topic}"
 
     def _write(self) -> None:
         has_warned = False
@@ -119,27 +155,60 @@ class Reports:
 
     def _catch_up(self, store: rankstore.Store) -> None:
         """Makes the store hold what it should. With nothing to write, it still sees a reset."""
+        self._answer(store)
         with self._changed:
             if self._resets != self._access.resets:
                 # A slower rank may yet save the last pass that this one has left.
                 self._resets, self._stored = self._access.resets, {}
-                self._left = min([self._left, *self._own])
+                self._left = min([self._left, *(number for number, _ in self._own)])
             own, leaving, is_idle = dict(self._own), self._leaving, self._is_idle()
+            uncompared = self._uncompared
         if is_idle:
             store.check([self._key(self._left, self._rank)])
-        for number, report in own.items():
-            if self._stored.get(number) != report:
-                store.set(self._key(number, self._rank), report)
+        if uncompared:
+            self._compare(store, *uncompared)
+        for (number, topic), report in own.items():
+            if self._stored.get((number, topic)) != report:
+                store.set(self._key(number, self._rank, topic), report)
         for number in range(self._left, leaving):
             self._leave(store, number)
         with self._changed:
-            for number in [number for number in own if number < self._left - 1]:
-                del own[number], self._own[number]
+            for number, topic in [key for key in own if key[0] < self._left - 1]:
+                del own[number, topic], self._own[number, topic]
+                self._answerers.pop(number, None)
             self._stored = own
+            if self._uncompared is uncompared:
+                self._uncompared = None
             self._is_behind &= not self._is_idle()
             self._changed.notify_all()
 
+    def _answer(self, store: rankstore.Store) -> None:
+        if time.monotonic() < self._answered_at + _LOOK / 2:
+            return
+        with self._changed:
+            self._answered_at, answerers = time.monotonic(), dict(self._answerers)
+        for number, answerer in answerers.items():
+            step = store.try_get(self._key(number, "asked"))
+            if step and (answer := answerer(int(step))):
+                self.send(number, ANSWER, answer, waits=False)
+
+    def _compare(self, store: rankstore.Store, number: int, digest: str) -> None:
+        first = store.compare_set(self._key(number, "digest"), "", f"{self._rank} {digest}")
+        rank, _, other = (first or b"").decode().partition(" ")
+        if other != digest:
+            self._disagreement = disagreement(self._name, (int(rank), other), (self._rank, digest))
+
+    def _delete(self, store: rankstore.Store, number: int, ranks: Iterable[int]) -> None:
+        keys = [self._key(number, rank, topic) for rank in ranks for topic in self._topics]
+        for key in *keys, self._key(number, "digest"), self._key(number, "asked"):
+            store.delete_key(key)
+
     def _leave(self, store: rankstore.Store, number: int) -> None:
+        if not self._counts_ranks:
+            if number >= _PASSES_KEPT:
+                self._delete(store, number - _PASSES_KEPT, [self._rank])
+            self._left = number + 1
+            return
         try:
             count = store.add(self._key(number, "left"), 1)
         except rankstore.StoreError as error:
@@ -151,44 +220,46 @@ class Reports:
             # After a reset, only some ranks may have left the pass before again.
             for done in number, number - 1:
                 if store.delete_key(self._key(done, "left")):
-                    for rank in range(self._size):
-                        store.delete_key(self._key(done, rank))
+                    self._delete(store, done, range(self._size))
 
-    def collect(self, current: Pass) -> list[Progress]:
-        """Each rank's progress when it had yielded as many batches as this one has."""
-        count, found = current.progress.count, {self._rank: current.progress}
+    def collect(
+        self,
+        number: int,
+        late: Callable[[], list[int]],
+        take: Callable[[int, bytes], None],
+        complaint: str,
+        step: int | None = None,
+    ) -> None:
+        """Gives `take` the progress of the ranks that `late` lists, until it lists none.
+
+        With a step, it gets their answers in place of that.
+        """
         deadline, pause = time.monotonic() + self._access.timeout, 0.001
-        while late := [rank for rank in range(self._size) if rank not in found]:
-            for rank, report in self._access.call(
-                partial(self._read, current.number, late)
-            ).items():
-                digest, fields = json.loads(report)
-                progress = Progress(**fields)
-                if digest == current.digest and progress.count >= count:
-                    found[rank] = progress.rewound_to(count)
-                # One batch may have been a look at another epoch.
-                elif digest != current.digest and progress.count > 1:
-                    raise disagreement(self._name, rank, self._rank)
-            if missing := [rank for rank in late if rank not in found]:
+        while ranks := late():
+            for rank, report in self._access.call(partial(self._read, number, ranks, step)):
+                take(rank, report)
+            if ranks := late():
                 if time.monotonic() > deadline:
-                    raise self._timeout(missing, count)
+                    raise self._timeout(complaint, ranks)
                 time.sleep(pause)
                 pause = min(2 * pause, 0.1)
-        return [found[rank] for rank in range(self._size)]
 
-    def _read(self, number: int, ranks: list[int], store: rankstore.Store) -> dict[int, bytes]:
-        keys = [self._key(number, rank) for rank in ranks]
+    def _read(
+        self, number: int, ranks: list[int], step: int | None, store: rankstore.Store
+    ) -> Iterable[tuple[int, bytes]]:
+        if step is not None:
+            store.set(self._key(number, "asked"), str(step))
+        keys = [self._key(number, rank, PROGRESS if step is None else ANSWER) for rank in ranks]
         try:
-            return dict(zip(ranks, store.multi_get(keys), strict=True))
+            return zip(ranks, store.multi_get(keys), strict=True)
         except rankstore.StoreTimeoutError as error:
             absent = set(error.missing_keys)
             error.missing_ranks = [r for r, key in zip(ranks, keys, strict=True) if key in absent]
             raise
 
-    def _timeout(self, missing: list[int], count: int) -> rankstore.StoreTimeoutError:
+    def _timeout(self, complaint: str, missing: list[int]) -> rankstore.StoreTimeoutError:
         error = rankstore.StoreTimeoutError(
-            f"cannot save the loader {self._name!r}: rank {self._rank} has taken {count} batches, "
-            f"and after {self._access.timeout:g}s the ranks {missing} have taken fewer"
+            f"{complaint}, and after {self._access.timeout:g}s the ranks {missing} have taken fewer"
         )
         error.missing_ranks = missing
         return error

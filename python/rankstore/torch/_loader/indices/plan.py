@@ -33,15 +33,17 @@ class Progress:
         else:
             self.skipped += range(self.top, step)
             self.top = step + 1
-        self.recent = [*self.recent, step][-_RECENT:]
+        self.recent.append(step)
+        del self.recent[:-_RECENT]
 
     def rewound_to(self, count: int) -> "Progress":
         """Only steps that are known to have been among the first `count` stay finished."""
         if self.count - count > len(self.recent):
             top = max(0, count - self.delay)
             return Progress(top, [step for step in self.skipped if step < top])
-        surplus = self.recent[len(self.recent) - (self.count - count) :]
-        return Progress(self.top, sorted(self.skipped + surplus))
+        kept = len(self.recent) - (self.count - count)
+        skipped = sorted(self.skipped + self.recent[kept:])
+        return Progress(self.top, skipped, self.recent[:kept], self.delay)
 
     def left_of(self, steps: int) -> Iterator[int]:
         return itertools.chain(tuple(self.skipped), range(self.top, steps))
@@ -63,13 +65,15 @@ class Plan:
             full_steps -= 1
         self._full_batches = full_steps * world_size
 
-    def positions(self, step: int, rank: int) -> list[int]:
+    def positions(self, step: int, rank: int, length: int) -> list[range]:
+        """`length` is that of the epoch's whole order."""
         number = step * self._world_size + rank
         start, end = self._start_of(number), self._start_of(number + 1)
         if start == end:
-            # A rank must not miss a step, so it repeats a sample.
-            start, end = number % self.size, number % self.size + 1
-        return [position for run in self._positions(start, end) for position in run]
+            # A rank must not miss a step. It repeats the same sample as in an undisturbed epoch.
+            position = (number - self.size) % length
+            return [range(position, position + 1)]
+        return list(self._positions(start, end))
 
     def unfinished(self, ranks: Sequence[Progress]) -> list[list[int]]:
         """The first position of each run of unfinished ones, and the one after its last."""
@@ -104,16 +108,3 @@ class Plan:
             run = self._ranges[index][start - self._starts[index] : end - self._starts[index]]
             yield run
             start += len(run)
-
-
-@dataclass
-class Pass:
-    """One rank's way through an epoch, or through its resumed part."""
-
-    # All ranks count alike, because a pass that was only looked at leaves its number to the next.
-    number: int
-    epoch: int
-    plan: Plan
-    # The digest is equal on ranks that deal out the same samples.
-    digest: str
-    progress: Progress = field(default_factory=Progress)

@@ -1,0 +1,1 @@
+"""A dataset that is read by index."""

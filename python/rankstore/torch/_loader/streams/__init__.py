@@ -1,0 +1,1 @@
+"""An iterable dataset, of which each rank and worker reads its own part."""

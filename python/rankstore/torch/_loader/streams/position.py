@@ -1,0 +1,54 @@
+"""How far one rank has come in its stream. A lane is the part that one of its workers reads."""
+
+import base64
+import operator
+from typing import Any, NamedTuple
+
+
+class Lane(NamedTuple):
+    samples: int = 0
+    has_ended: bool = False
+    # The dataset's own state after those samples, if it has one.
+    snapshot: bytes | None = None
+
+
+class Position(NamedTuple):
+    lanes: tuple[Lane, ...]
+    # The lane that gave the last batch. In order, those after it come first.
+    last: int = -1
+    # The batches that were repeated after the stream's end.
+    repeats: int = 0
+
+    @classmethod
+    def start(cls, lanes: int) -> "Position":
+        return cls((Lane(),) * lanes)
+
+    @property
+    def is_start(self) -> bool:
+        return self.last < 0
+
+    def after(self, number: int, lane: Lane) -> "Position":
+        return Position((*self.lanes[:number], lane, *self.lanes[number + 1 :]), number)
+
+    def as_lists(self) -> list[Any]:
+        """Distributed checkpoints take a `dict` apart, and then want the same keys at loading."""
+        lanes = [
+            [samples, has_ended, snapshot and base64.b64encode(snapshot).decode()]
+            for samples, has_ended, snapshot in self.lanes
+        ]
+        return [lanes, self.last, self.repeats]
+
+    @classmethod
+    def from_lists(cls, saved: Any) -> "Position":
+        lanes, last, repeats = saved
+        found = tuple(
+            Lane(_count(samples), bool(ended), snapshot and base64.b64decode(snapshot))
+            for samples, ended, snapshot in lanes
+        )
+        return cls(found, operator.index(last), _count(repeats))
+
+
+def _count(saved: Any) -> int:
+    if operator.index(saved) < 0:
+        raise ValueError(f"it has the count {saved}")
+    return int(saved)
