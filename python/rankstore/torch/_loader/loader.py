@@ -188,25 +188,29 @@ class ResumableLoader(DataLoader):
             message = f"the loader {self.name!r} cannot load this state: {cause}"
             raise rankstore.InvalidArgumentError(message) from None
         self._enter(loaded)
-        self._is_resuming = not loaded.is_at_end
+        self._is_resuming = self._has_rest(loaded)
         if has_length(self):
-            self._is_resuming &= loaded.steps_before < len(self)
             lightning.align(loaded.steps_before)
 
     def __iter__(self) -> Iterator[Any]:
         """Yields the rest of the current epoch. A loop that ends at its first batch is a look."""
+        if (held := lightning.held_batches()) is not None:
+            self._follow_lightning()
         base, count = self._pass, self._pass.count
         if count > len(base.held) == 0 and base.is_at_end:
             # The last loop took every batch, and did not ask for one more.
             own = self._source.start(self._next_number, base.epoch + 1).fork()
         else:
             own = base.fork()
-        own.held = lightning.held_batches()
+        own.held = () if held is None else held
         batches = own.batches(self._options())
         if self._placement:
             batches = self._placement.placed(batches, own.has_more)
         try:
-            for batch in itertools.islice(batches, 1):
+            # Lightning takes no looks, and may end its epoch after one batch.
+            for batch in itertools.islice(batches, int(held is None)):
+                # A framework that counts its steps asks for no more after the last.
+                self._is_resuming = self._is_resuming and self._has_rest(own)
                 with self._at_first_step(own):
                     yield batch
                 self._check(self._pass is base and base.count == count)
@@ -225,6 +229,16 @@ class ResumableLoader(DataLoader):
             if self._running is own:
                 self._running = None
         self._start(own.epoch + 1)
+
+    def _follow_lightning(self) -> None:
+        if lightning.is_evaluating():
+            # Its sanity check takes two batches, and the validation after it needs them too.
+            self._start(self.epoch)
+        elif not has_length(self) and (state := lightning.unloaded_state(self)):
+            self.load_state_dict(state)
+
+    def _has_rest(self, own: Pass) -> bool:
+        return not has_length(self) or own.steps_before + own.count < len(self)
 
     def _options(self) -> Options:
         options = {name: getattr(self, name) for name in _OPTIONS}

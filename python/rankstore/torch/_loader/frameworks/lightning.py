@@ -1,14 +1,33 @@
 """Lightning saves and loads a loader's state by itself, but counts batches in its own way."""
 
 from collections.abc import Sized
+from typing import Any
 
 from .callers import caller
 
 
-def held_batches() -> Sized:
-    """Lightning's list of the batches that it has read ahead, as it does without a length."""
-    held: Sized = getattr(caller(".loops.fetchers", "__next__"), "batches", ())
-    return held
+def held_batches() -> Sized | None:
+    """If Lightning runs the loop, its list of the batches that it has read ahead."""
+    fetcher = caller(".loops.fetchers", "__next__")
+    return None if fetcher is None else getattr(fetcher, "batches", ())
+
+
+def is_evaluating() -> bool:
+    return caller(".loops.evaluation_loop", "run") is not None
+
+
+def unloaded_state(loader: object) -> Any:
+    """Lightning loads none from the end of one of its epochs, though the loader may be midway."""
+    loop = caller(".loops.fit_loop", "setup_data") or caller(".loops.fit_loop", "advance")
+    if not (loop and loop._combined_loader_states_to_load):
+        return None
+    states = loop._combined_loader_states_to_load
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+    for number, each in enumerate(stateful[: len(states)]):
+        if each is loader:
+            state, states[number] = states[number], None
+            return state
+    return None
 
 
 def align(steps_before: int) -> None:
@@ -18,4 +37,4 @@ def align(steps_before: int) -> None:
         batches = loop.epoch_loop.batch_progress.current
         shift = steps_before - batches.ready
         for name in "ready", "started", "processed", "completed":
-            setattr(batches, name, max(0, getattr(batches, name) + shift))
+            setattr(batches, name, getattr(batches, name) + shift)

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import copy
+import functools
 import random
 import sys
 import zlib
@@ -53,6 +54,10 @@ class Sampling:
     def knows_epochs(self) -> bool:
         return hasattr(self.sampler, "set_epoch")
 
+    @functools.cached_property
+    def has_length(self) -> bool:
+        return has_length(self.sampler)
+
     def length(self) -> int:
         with self._unsharded():
             return len(self.sampler)
@@ -86,7 +91,7 @@ class Sampling:
         return Order(items, f"{len(items)}:{checksum:08x}")
 
     def _all_items(self) -> list[Any]:
-        if has_length(self.sampler):
+        if self.has_length:
             # A batch sampler may fill one list again and again.
             return list(map(copy.copy, self.sampler) if self._has_batches else iter(self.sampler))
         samples = len(self._dataset) if has_length(self._dataset) else 0

@@ -34,7 +34,7 @@ class Indices(Source):
         self.drawn_steps: int | None = None
 
     def steps(self) -> int:
-        if self.drawn_steps is not None:
+        if self.drawn_steps is not None and (not self.sampling or self.sampling.has_length):
             return self.drawn_steps
         return self.plan(self.whole(self.sampling.length() if self.sampling else self.length)).steps
 
@@ -142,7 +142,10 @@ class _Pass(Pass):
 
     @property
     def steps_before(self) -> int:
-        return self._source.steps() - self._plan.steps if self._plan else 0
+        if self._plan is None:
+            return 0
+        whole = self._source.drawn_steps
+        return (self._source.steps() if whole is None else whole) - self._plan.steps
 
     @property
     def is_at_end(self) -> bool:
