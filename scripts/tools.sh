@@ -108,7 +108,7 @@ install_other_versions() {
 # Leaves empty the variable of each peer that only the full run installs, unless the caller has set it.
 do_without_other_versions() {
   local name
-  for name in RANKSTORE_TEST_{OLD_PYTHON,OLD_TORCHRUN,OLD_RECORDER,TLS_PYTHON,REDIS_6,ETCD_3_5,SLURM}; do
+  for name in RANKSTORE_TEST_{OLD_PYTHON,OLD_TORCHRUN,OLD_RECORDER,TLS_PYTHON,FRAMEWORKS,REDIS_6,ETCD_3_5,SLURM}; do
     export "$name=${!name:-}"
   done
 }
@@ -279,14 +279,24 @@ beside_pytorch() {
   local folder=$1 python=$2 where='import sysconfig; print(sysconfig.get_path("purelib"))'
   shift 2
   "$python" -m venv "$folder"
-  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+  # This comes first, or pip would fetch another PyTorch for a package that needs one.
   "$python" -c "$where" >"$("$folder/bin/python" -c "$where")/pytorch.pth"
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
 install_python_tools() {
   install_pytorch
   once python-tools beside_pytorch "$RANKSTORE_TEST_PYTHON" maturin mypy prometheus-client pytest pyyaml
   export RANKSTORE_TEST_TOOLS=$cache/python-tools
+}
+
+# What the recipes in docs/frameworks.md run on, and the loader's peer in the benchmark.
+install_frameworks() {
+  if [[ -z ${RANKSTORE_TEST_FRAMEWORKS:-} ]]; then
+    install_pytorch
+    once frameworks beside_pytorch "$RANKSTORE_TEST_PYTHON" accelerate transformers lightning torchdata
+    export RANKSTORE_TEST_FRAMEWORKS=$cache/frameworks/bin/python
+  fi
 }
 
 # Builds the wheel in a cargo profile, and puts it on the paths until the script ends. It gets a folder

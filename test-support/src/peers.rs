@@ -11,6 +11,8 @@ pub enum Peer {
     OldTorch,
     /// Python with PyTorch 2.16 or later, which has TLS.
     TlsTorch,
+    /// Python with a current PyTorch, torchdata and the training frameworks.
+    Frameworks,
     /// `redis-server`, 7 or later, with TLS.
     Redis,
     /// `redis-server` 6, the oldest that is supported.
@@ -35,6 +37,7 @@ impl Peer {
             Self::Torch => ("PyTorch", "RANKSTORE_TEST_PYTHON"),
             Self::OldTorch => ("PyTorch 2.3", "RANKSTORE_TEST_OLD_PYTHON"),
             Self::TlsTorch => ("PyTorch 2.16", "RANKSTORE_TEST_TLS_PYTHON"),
+            Self::Frameworks => ("the training frameworks", "RANKSTORE_TEST_FRAMEWORKS"),
             Self::Redis => ("Redis", "RANKSTORE_TEST_REDIS"),
             Self::Redis6 => ("Redis 6", "RANKSTORE_TEST_REDIS_6"),
             Self::Etcd => ("etcd", "RANKSTORE_TEST_ETCD"),

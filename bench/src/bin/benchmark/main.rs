@@ -17,6 +17,7 @@ use std::num::NonZeroUsize;
 
 use contenders::{Contenders, Side};
 use report::{Report, median};
+use test_support::{Peer, Torch};
 
 const RUNS: usize = 5;
 /// For loads that are over in a moment, and that noise would otherwise decide.
@@ -104,6 +105,11 @@ fn main() {
     }
     if "hangs".contains(&benchmark.word) {
         hangs::report(RUNS);
+    }
+    if "loader".contains(&benchmark.word) {
+        let mut python = Torch(Peer::Frameworks.locate().unwrap()).python();
+        python.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/python/loaders.py"));
+        assert!(python.status().unwrap().success());
     }
     if "recovery of members".contains(&benchmark.word) {
         recovery::report_members();
