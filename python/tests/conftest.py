@@ -47,6 +47,7 @@ SLOW = {
         "test_a_frozen_node_is_named_and_the_stall_shows_on_the_dashboard",
         "test_unequal_sizes_are_a_failure_and_no_stall",
     ],
+    "test_frameworks.py": ALL,
     "test_full_server.py": [
         "test_a_running_job_outlasts_a_sweep_that_fills_the_server",
         "test_a_torchrun_job_forms_recovers_and_ends",
@@ -65,8 +66,11 @@ SLOW = {
     "test_launches.py": ALL,
     "test_loader.py": [
         "test_killed_on_two_ranks_and_resumed_on_three_it_sees_each_sample_once",
+        "test_killed_with_a_slow_sample_outstanding_it_sees_what_an_undisturbed_job_does",
         "test_it_removes_its_keys_and_those_of_a_killed_run",
     ],
+    "test_loader_replicas.py": ALL,
+    "test_loader_streams.py": ["test_neither_memory_nor_the_state_grows_with_the_stream"],
     "test_manual.py": [
         "test_mypy_passes_the_examples_and_finds_mistakes",
         "test_the_loaders_page",

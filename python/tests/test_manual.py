@@ -39,12 +39,14 @@ def test_the_page_on_asyncio(run):
 
 
 def test_the_loaders_page(run):
-    (code,) = examples_of("docs/loader.md")
+    code, sampled, streamed = examples_of("docs/loader.md")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     torchrun += ["--nproc-per-node", "2"]
     assert "".join(run(code, *torchrun)).count("samples") == 2 * 3 * 8
     resumed = "".join(run(code, *torchrun))
     assert resumed.count("epoch 2") == resumed.count("samples") == 2 * 3
+    for example, steps in (sampled, 5), (streamed, 6):
+        assert "".join(run(example, *torchrun)) == f"{steps} steps" * 2
 
 
 MISTAKES = """
@@ -64,6 +66,8 @@ def test_mypy_passes_the_examples_and_finds_mistakes(spawn, tmp_path, monkeypatc
         (tmp_path / f"example_{number}.py").write_text(code)
     (tmp_path / "mistakes.py").write_text(MISTAKES)
     mypy = [sys.executable, "-m", "mypy", "--config-file", ROOT / "python" / "pyproject.toml", "."]
+    # Our settings have mypy take PyTorch's classes for `Any`.
+    mypy.append("--allow-subclassing-any")
     errors = [line for line in spawn(*mypy).finish(status=1) if ": error:" in line]
     assert [line.split(": ")[0] for line in errors] == [f"mistakes.py:{n}" for n in (5, 6, 7)], (
         errors
