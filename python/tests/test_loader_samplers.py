@@ -15,7 +15,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-import rankstore
+import rankstore.torch
 
 DATA = range(60)
 
@@ -129,6 +129,14 @@ def test_a_distributed_sampler_does_not_shard_twice_or_pad(in_batches, length):
         whole.set_epoch(epoch)
         assert samples(sum(zip(*at_once(lists, loaders), strict=True), ())) == list(whole)
     assert [(sampler.rank, len(sampler)) for sampler in samplers] == [(0, 8), (1, 8), (2, 8)]
+
+
+def test_a_distributed_sampler_gives_the_data_rank():
+    sampler = BatchSampler(DistributedSampler(range(8), 2, 1, shuffle=False), 2, False)
+    loader = rankstore.torch.ResumableLoader(
+        DATA, rankstore.open("hash://"), "t", batch_sampler=sampler
+    )
+    assert (loader.rank, loader.world_size, list(loader.batch_sampler)) == (1, 2, [[2, 3], [6, 7]])
 
 
 def test_a_distributed_samplers_drop_last_counts():

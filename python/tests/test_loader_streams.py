@@ -16,6 +16,7 @@ from support import eventually
 from torch.utils.data import DataLoader, IterableDataset
 
 import rankstore
+from rankstore.torch import ResumableLoader
 
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 
@@ -203,6 +204,25 @@ def test_other_numbers_of_ranks_or_workers_are_refused_within_an_epoch_only():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_draw_alike_only_if_they_are_seeded_alike_and_a_state_has_their_seeds(workers):
+    def make(rank, seed):
+        random.seed(seed), numpy.random.seed(seed), torch.manual_seed(seed)
+        place = {"rank": rank, "world_size": 2, "num_workers": workers}
+        return ResumableLoader(Shuffled(range(30)), store, "t", 30, **place)
+
+    store = rankstore.open("hash://")
+    orders = [next(iter(make(*place))).tolist() for place in [(0, 5), (1, 5), (1, 6)]]
+    assert orders[0] == orders[1] != orders[2]
+    loader = alone(Shuffled(range(30)), num_workers=workers)
+    list(islice(loader, 9))
+    state = saved(loader)
+    random.seed(7), numpy.random.seed(7), torch.manual_seed(7)
+    resumed = alone(Shuffled(range(30)), num_workers=workers)
+    resumed.load_state_dict(state)
+    assert [samples(resumed), samples(resumed)] == [samples(loader), samples(loader)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_collate_fn_that_draws_changes_no_shuffled_stream(workers):
     def collate(batch):
         random.random(), torch.rand(1)
@@ -334,4 +354,4 @@ def test_neither_memory_nor_the_state_grows_with_the_stream():
         early, late = after(1400), after(1500)
     finally:
         tracemalloc.stop()
-    assert late[0] - early[0] < 30_000 and late[1] == early[1] < 400
+    assert late[0] - early[0] < 30_000 and late[1] == early[1] < 500

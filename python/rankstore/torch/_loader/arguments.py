@@ -11,6 +11,7 @@ import rankstore
 from rankstore import _native
 from rankstore._errors import wrong_type
 
+from .indices.order import sharding_parts
 from .passes import has_length
 
 
@@ -30,8 +31,10 @@ def switch(name: str, value: object) -> bool:
     return bool(value)
 
 
-def place(rank: int | None, world_size: int | None) -> tuple[int, int, bool]:
+def place(rank: int | None, world_size: int | None, sampler: Any) -> tuple[int, int, bool]:
     """The rank, the world size, and whether the job has more processes than that."""
+    if rank is None and world_size is None and (sharding := sharding_parts(sampler)):
+        rank, world_size = sharding[0].rank, sharding[0].num_replicas
     if dist.is_available() and dist.is_initialized():
         processes = dist.get_world_size()
         rank = dist.get_rank() if rank is None else rank

@@ -69,7 +69,8 @@ class ResumableLoader(DataLoader):
             raise wrong_type("name must be a str", name)
         in_order = arguments.switch("in_order", options.get("in_order", True))
         self.store, self.name, self.seed = store, name, arguments.whole("seed", seed)
-        self.rank, self.world_size, has_replicas = arguments.place(rank, world_size)
+        sampler = samplers.get(argument or "")
+        self.rank, self.world_size, has_replicas = arguments.place(rank, world_size, sampler)
         self._is_batched = batch_size is not None or argument == "batch_sampler"
         if options.get("collate_fn") is None:
             options["collate_fn"] = default_collate if self._is_batched else default_convert
@@ -89,7 +90,7 @@ class ResumableLoader(DataLoader):
         settings = Settings(
             *place, batch_size, drop_last, self.seed, self.num_workers, keeps_order, has_replicas
         )
-        sampler, self._peers = samplers.get(argument or ""), Peers()
+        self._peers = Peers()
         topics: tuple[str, ...]
         if isinstance(dataset, IterableDataset):
             source: Source = Stream(dataset, settings, self._peers)
@@ -98,11 +99,10 @@ class ResumableLoader(DataLoader):
             source = Indices(dataset, argument, sampler, settings, self._peers)
             topics = () if keeps_order else (PROGRESS,)
         if self.world_size > 1:
-            needs = {
-                "has_replicas": has_replicas,
-                "compares": sampler is not None or ANSWER in topics,
-            }
-            self._peers.connect(self, handle, place, topics=topics, **needs)
+            compares = sampler is not None or isinstance(source, Stream)
+            self._peers.connect(
+                self, handle, place, has_replicas=has_replicas, compares=compares, topics=topics
+            )
         self._source = source
         self._placement: accelerate.Placement | None = None
         self._next_number = 0
@@ -119,7 +119,7 @@ class ResumableLoader(DataLoader):
 
     @property
     def sampler(self) -> Any:
-        """Without one, Lightning goes on in an endless stream, where it would begin it anew."""
+        """A stream without a length has none, or Lightning would begin it anew in each epoch."""
         if isinstance(self._source, Stream) and not has_length(self.dataset):
             return None
         return RankSampler(self, self._ordering[2]["sampler"])

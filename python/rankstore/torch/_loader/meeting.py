@@ -8,8 +8,6 @@ the process group's store, which is new for each run, and wait for no one.
 """
 
 import contextlib
-import hashlib
-import os
 import secrets
 import threading
 import time
@@ -19,12 +17,11 @@ from collections.abc import Callable
 from functools import partial
 from urllib.parse import quote
 
-import torch.distributed as dist
-
 import rankstore
 
 from .._runs import remove_earlier_runs
 from .access import StoreAccess
+from .agreement import first_of_the_run
 
 # How soon the thread that waits for a call notices that it is not needed, in seconds.
 _LOOK = 1.0
@@ -35,15 +32,6 @@ _TO_SAVE = " save"
 _latest = weakref.WeakValueDictionary[tuple[str, str, int], "Meeting"]()
 # How many of them have trained, so that replicas, which make the same loaders, name each alike.
 _trained = Counter[tuple[str, str, int]]()
-
-
-def _id_of_the_run() -> str | None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    # torchrun may keep the store over a restart.
-    key = f"rankstore/loader/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
-    store = dist.distributed_c10d._get_default_store()
-    return hashlib.sha256(store.compare_set(key, "", secrets.token_hex(8))).hexdigest()[:16]
 
 
 class Meeting:
@@ -104,7 +92,7 @@ class Meeting:
 
     def _find_run(self) -> None:
         if self._has_replicas and self._run is None:
-            self._run = _id_of_the_run()
+            self._run = first_of_the_run("id", secrets.token_hex(8))
 
     @property
     def _call_key(self) -> str:

@@ -27,14 +27,16 @@ def seed_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little")
 
 
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if _numpy:
-        _numpy.seed(seed)
+def seeds_of_the_program(for_workers: bool) -> list[int]:
+    """One for each global generator. They are equal on ranks that the program has seeded alike."""
+    of_python, _, of_numpy = state_of_globals()
+    # PyTorch seeds all of a worker's generators from its own.
+    if for_workers:
+        return [seed_of(torch.initial_seed())] * 3
+    return [seed_of(of_python), seed_of(torch.initial_seed()), seed_of(of_numpy)]
 
 
-def state_of_globals() -> object:
+def state_of_globals() -> tuple[object, object, object]:
     """It stays equal until something draws from one of them."""
     of_numpy = pickle.dumps(_numpy and _numpy.get_state())
     return random.getstate(), torch.default_generator.get_state().tolist(), of_numpy
@@ -43,12 +45,17 @@ def state_of_globals() -> object:
 class OwnRandom:
     """In a `with` block, the global generators are these. The program's own do not move."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, *seeds: int) -> None:
+        """It takes one seed for all, or those of Python, PyTorch and numpy."""
+        of_python, of_torch, of_numpy = seeds * 3 if len(seeds) == 1 else seeds
         self._absent = [get() for get, _ in _GLOBALS]
         if _numpy and isinstance(self._absent[-1], _numpy.BitGenerator):
             self._absent[-1] = _numpy.MT19937()
         with self:
-            _seed_globals(seed)
+            random.seed(of_python)
+            torch.default_generator.manual_seed(of_torch)
+            if _numpy:
+                _numpy.seed(of_numpy)
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

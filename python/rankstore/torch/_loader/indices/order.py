@@ -70,7 +70,7 @@ class Sampling:
 
     def draw(self, epoch: int) -> Order:
         with OwnRandom(seed_of(self._seed, epoch)), contextlib.ExitStack() as changes:
-            for part in self._parts():
+            for part in _parts(self.sampler):
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(epoch)
                 own = _generators_for(getattr(part, "__dict__", {}), self._seed + epoch)
@@ -106,20 +106,23 @@ class Sampling:
                 )
         return items
 
-    def _parts(self) -> Iterator[Any]:
-        """The sampler, and those that it wraps."""
-        part = self.sampler
-        while part is not None:
-            yield part
-            part = getattr(part, "batch_sampler", getattr(part, "sampler", None))
-
     @contextlib.contextmanager
     def _unsharded(self) -> Iterator[None]:
         with contextlib.ExitStack() as changes:
-            for part in self._parts():
-                if isinstance(part, DistributedSampler):
-                    changes.enter_context(_changed(part, _as_one_rank(part)))
+            for part in sharding_parts(self.sampler):
+                changes.enter_context(_changed(part, _as_one_rank(part)))
             yield
+
+
+def _parts(sampler: Any) -> Iterator[Any]:
+    """The sampler, and those that it wraps."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+
+
+def sharding_parts(sampler: Any) -> list[Any]:
+    return [part for part in _parts(sampler) if isinstance(part, DistributedSampler)]
 
 
 def _packed(indices: "array.array[int]") -> Order:

@@ -14,21 +14,24 @@ class Lane(NamedTuple):
 
 class Position(NamedTuple):
     lanes: tuple[Lane, ...]
+    # Those of the global generators, from which the dataset may draw its order.
+    seeds: tuple[int, ...]
     # The lane that gave the last batch. In order, those after it come first.
     last: int = -1
     # The batches that were repeated after the stream's end.
     repeats: int = 0
 
     @classmethod
-    def start(cls, lanes: int) -> "Position":
-        return cls((Lane(),) * lanes)
+    def start(cls, lanes: int, seeds: tuple[int, ...] = ()) -> "Position":
+        return cls((Lane(),) * lanes, seeds)
 
     @property
     def is_start(self) -> bool:
         return self.last < 0
 
     def after(self, number: int, lane: Lane) -> "Position":
-        return Position((*self.lanes[:number], lane, *self.lanes[number + 1 :]), number)
+        lanes = *self.lanes[:number], lane, *self.lanes[number + 1 :]
+        return Position(lanes, self.seeds, number)
 
     def as_lists(self) -> list[Any]:
         """Distributed checkpoints take a `dict` apart, and then want the same keys at loading."""
@@ -36,16 +39,17 @@ class Position(NamedTuple):
             [samples, has_ended, snapshot and base64.b64encode(snapshot).decode()]
             for samples, has_ended, snapshot in self.lanes
         ]
-        return [lanes, self.last, self.repeats]
+        return [lanes, list(self.seeds), self.last, self.repeats]
 
     @classmethod
     def from_lists(cls, saved: Any) -> "Position":
-        lanes, last, repeats = saved
+        lanes, (of_python, of_torch, of_numpy), last, repeats = saved
         found = tuple(
             Lane(_count(samples), bool(ended), snapshot and base64.b64decode(snapshot))
             for samples, ended, snapshot in lanes
         )
-        return cls(found, operator.index(last), _count(repeats))
+        seeds = _count(of_python), _count(of_torch), _count(of_numpy)
+        return cls(found, seeds, operator.index(last), _count(repeats))
 
 
 def _count(saved: Any) -> int:

@@ -72,10 +72,10 @@ class Reader:
             yield None
         # A stream that shuffles must draw the same numbers again, to be skipped ahead. Skipping
         # collates nothing, so `collate_fn` has numbers of its own.
-        seed, collate = seed_of(own.seed, epoch, own.rank, number), self._collate
-        randomness = OwnRandom(seed)
+        seeds = [seed_of(seed, own.seed, epoch, number) for seed in self._start.seeds]
+        randomness, collate = OwnRandom(*seeds), self._collate
         if self._is_always_apart:
-            collate = OwnRandom(seed_of(seed, lane.samples)).around(collate)
+            collate = OwnRandom(seed_of(seeds, lane.samples)).around(collate)
         with randomness:
             undrawn = state_of_globals()
             samples = self._open(dataset, epoch, lane)

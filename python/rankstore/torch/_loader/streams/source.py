@@ -11,10 +11,11 @@ import torch
 
 import rankstore
 
+from ..agreement import first_of_the_run
 from ..fetching import Options, Workers, iterate, plain_loader
 from ..passes import STATE_VERSION, Pass, Settings, Source, digest_of
 from ..peers import Peers
-from ..randomness import seed_of
+from ..randomness import seed_of, seeds_of_the_program
 from ..reports import ANSWER
 from . import snapshots
 from .feed import Feed, Item
@@ -31,6 +32,8 @@ class Stream(Source):
         self.dataset, self.settings, self.peers = dataset, settings, peers
         self.lanes = max(1, settings.workers)
         self._workers, self._rewinder = Workers(), Rewinder()
+        self._proposed_seeds = seeds_of_the_program(for_workers=settings.workers > 0)
+        self._seeds: tuple[int, ...] = ()
 
     def steps(self) -> int:
         full, tail = divmod(len(self.dataset), self.settings.batch_size or 1)
@@ -58,10 +61,13 @@ class Stream(Source):
                 )
         if positions:
             _check_snapshots(positions[own.rank])
+            self._seeds = positions[own.rank].seeds
         steps = operator.index(state["steps"]) if positions else 0
         return _Pass(self, number, epoch, steps, positions)
 
     def fetch(self, epoch: int, start: Position, options: Options) -> Iterator[Item]:
+        start = start._replace(seeds=self._own_seeds())
+
         def prepare(loader: Any) -> Any:
             # Persistent workers can be told an epoch, but not a position.
             if loader is None or not start.is_start:
@@ -77,8 +83,9 @@ class Stream(Source):
     def repeat(self, epoch: int, options: Options) -> Iterator[Any]:
         """The stream from its start, again and again, and in order so that it can be resumed."""
         options = {name: value for name, value in options.items() if name != "in_order"}
+        start = Position.start(self.lanes, self._own_seeds())
         while True:
-            loader = self._loader(epoch, Position.start(self.lanes), options, is_repeat=True)
+            loader = self._loader(epoch, start, options, is_repeat=True)
             loader.dataset._rankstore_reader.turn_to(epoch, False)
             is_empty = True
             for _, _, batch in iterate(loader):
@@ -90,12 +97,22 @@ class Stream(Source):
                     f"{self.settings.rank}: its stream gives none, and that of another rank does"
                 )
 
+    def _own_seeds(self) -> tuple[int, ...]:
+        """They follow the program's seeding, since a dataset may need the same draws on all ranks,
+        to shuffle before it splits itself, or other draws on each."""
+        if not self._seeds:
+            own, seeds = self.settings, json.dumps(self._proposed_seeds)
+            if own.has_replicas:
+                seeds = first_of_the_run(f"seeds/{own.name}/{own.rank}", seeds) or seeds
+            self._seeds = tuple(json.loads(seeds))
+        return self._seeds
+
     def _loader(self, epoch: int, start: Position, options: Options, is_repeat: bool) -> Any:
         own, given = self.settings, options["generator"]
         reader = Reader(own, options["collate_fn"], start, self._rewinder, is_repeat)
         # `get_worker_info().seed` comes from this, and stays while a worker persists.
         turn = 0 if options["persistent_workers"] else epoch
-        seed = seed_of(own.seed, turn, own.rank, given and given.initial_seed())
+        seed = seed_of(start.seeds, own.seed, turn, given and given.initial_seed())
         generator = torch.Generator().manual_seed(seed)
         return plain_loader(Batches(self.dataset, reader), options, generator=generator)
 
