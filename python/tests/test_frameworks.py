@@ -31,6 +31,14 @@ def test_a_run_resumes_exactly_from_each_of_its_checkpoints(spawn, tmp_path, fra
     assert spawn(PYTHON, HERE / "resumptions.py", framework, tmp_path).finish()[-1] == "checked"
 
 
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_streams_of_unequal_length_are_neither_cut_short_nor_hang(spawn, tmp_path, framework):
+    flags = "--rdzv-backend rankstore --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    torchrun = "torch.distributed.run", *flags.split(), "--nproc-per-node", 2
+    job = started(spawn, 0, *torchrun, HERE / "resumptions.py", framework, tmp_path)
+    assert "".join(job.finish()).count("checked") == 2
+
+
 def block(language, start, port):
     blocks = re.findall(f"```{language}\n({start}.*?)```", (ROOT / PAGE).read_text(), re.DOTALL)
     return blocks[0].replace("node-0", "127.0.0.1").replace("29400", str(port))

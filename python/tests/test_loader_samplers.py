@@ -1,6 +1,6 @@
 import random
 from collections import Counter
-from itertools import count, islice
+from itertools import chain, count, islice
 
 import numpy
 import pytest
@@ -42,6 +42,24 @@ class CountsItsEpochs:
         return iter(random.Random(self.epoch).sample(DATA, 60))
 
 
+class InPlace:
+    def __init__(self):
+        self.buckets, self.last = [list(DATA[:20]), list(DATA[20:40])], numpy.array(DATA[40:])
+
+    def __iter__(self):
+        for indices in *self.buckets, self.buckets, self.last:
+            random.shuffle(indices)
+        return chain(*self.buckets, self.last)
+
+
+class Wrapper:
+    def __init__(self, base):
+        self.base = base
+
+    def __iter__(self):
+        return iter(self.base)
+
+
 SAMPLERS = {
     "random": lambda: RandomSampler(DATA),
     "subset": lambda: SubsetRandomSampler(DATA[5:53]),
@@ -57,6 +75,8 @@ SAMPLERS = {
     "own numpy": lambda: Shuffler(numpy.random.default_rng(1)),
     "own legacy numpy": lambda: Shuffler(numpy.random.RandomState(1)),
     "counting": CountsItsEpochs,
+    "in place": InPlace,
+    "wrapped": lambda: Wrapper(SAMPLERS["own generator"]()),
 }
 
 
@@ -75,8 +95,27 @@ def test_a_random_sampler_resumes_in_the_same_order_in_a_later_epoch(kind, in_ba
         *epochs[:2],
         epochs[2][:5],
     ]
+    next(iter(resumed))
     resumed.load_state_dict(saved(stopped))
     assert [lists(resumed), lists(resumed)] == [epochs[2][5:], epochs[3]]
+    lists(stopped)
+    (between_epochs := make()).load_state_dict(saved(stopped))
+    assert lists(between_epochs) == epochs[3]
+
+
+def test_an_epoch_that_the_program_has_set_on_a_new_loaders_sampler_counts():
+    sampler = DistributedSampler(DATA, 1, 0)
+    sampler.set_epoch(5)
+    assert list(sampler) == samples(alone(DATA, sampler=sampler))
+
+
+def test_a_dataset_may_grow_between_epochs():
+    data = [0, 1, 2]
+    loader = alone(data, sampler=RandomSampler(data))
+    list(loader), data.extend([3, 4])
+    seen, resumed = samples(islice(loader, 2)), alone(data, sampler=RandomSampler(data))
+    resumed.load_state_dict(saved(loader))
+    assert sorted(seen + samples(resumed)) == data
 
 
 def test_drawing_an_order_moves_none_of_the_programs_generators():
@@ -229,5 +268,10 @@ def test_an_endless_sampler_is_named():
         def __iter__(self):
             return ([0] * 1000 for _ in count())
 
-    with pytest.raises(ValueError, match="Endless seems endless"):
-        list(alone(DATA, batch_sampler=Endless()))
+    class Sized(Endless):
+        def __len__(self):
+            return 5
+
+    for kind in Endless, Sized:
+        with pytest.raises(ValueError, match=f"{kind.__name__} seems endless"):
+            list(alone(DATA, batch_sampler=kind()))

@@ -13,7 +13,7 @@ import pytest
 import torch
 from loaders import Stateful, Stream, alone, at_once, ranks, samples, saved
 from support import eventually
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import rankstore
 from rankstore.torch import ResumableLoader
@@ -76,7 +76,17 @@ class KnowsEpochs(Stateful):
         self.numbers = random.Random(epoch).sample(sorted(self.numbers), len(self.numbers))
 
 
-KINDS = [Stream, Shuffled, Stateful, ResumesOnce, HasACursor, KnowsEpochs]
+class InPlace(Stream):
+    def __init__(self, numbers):
+        super().__init__(list(numbers))
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        self.generator.shuffle(self.numbers)
+        return super().__iter__()
+
+
+KINDS = [Stream, Shuffled, Stateful, ResumesOnce, HasACursor, KnowsEpochs, InPlace]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -93,7 +103,7 @@ def test_it_resumes_after_any_step_with_the_batches_of_an_undisturbed_run(kind, 
         torch.rand(1), random.random()
     third = lists(undisturbed)
     assert all(sorted(samples(epoch)) == list(range(13)) for epoch in (first, second, third))
-    assert (first != second) == (kind in (Shuffled, KnowsEpochs))
+    assert (first != second) == (kind in (Shuffled, KnowsEpochs, InPlace))
     for step, state in enumerate(states):
         resumed.load_state_dict(state)
         assert (resumed.epoch, saved(resumed), lists(resumed)) == (1, state, second[step:])
@@ -252,12 +262,63 @@ def test_a_stream_that_draws_late_resumes_exactly_or_says_why_not(first_draw, wo
         assert lists(resumed) == lists(loader)
 
 
-def test_a_stream_that_has_become_shorter_is_named():
-    loader, shorter = alone(Stream(range(9))), alone(Stream(range(3)))
+def test_a_stream_that_has_changed_is_named():
+    loader = alone(Stream(range(9)))
     list(islice(loader, 5))
-    shorter.load_state_dict(saved(loader))
-    with pytest.raises(rankstore.InvalidArgumentError, match="had given 5 samples, and has 3"):
-        list(shorter)
+    for numbers, complaint in (range(3), "given 5 samples, and has 3"), (range(1, 10), "begins"):
+        changed = alone(Stream(numbers))
+        changed.load_state_dict(saved(loader))
+        with pytest.raises(rankstore.InvalidArgumentError, match=complaint):
+            list(changed)
+
+
+class Chunks(Stateful):
+    """Each epoch is the next five samples."""
+
+    def __iter__(self):
+        while self.position % 6 < 5:
+            self.position += 1
+            yield self.own()[self.position - 1]
+        self.position += 1
+
+
+@pytest.mark.parametrize("workers", [{}, PERSISTENT])
+def test_a_state_that_one_epoch_leaves_to_the_next_is_kept(workers):
+    def make(**options):
+        return alone(Chunks(range(99)), batch_size=2, **options)
+
+    loader, batches, states = make(**workers), [], []
+    for _ in range(3):
+        for batch in loader:
+            batches.append(batch.tolist())
+            states.append((len(batches), saved(loader)))
+        states.append((len(batches), saved(loader)))
+    assert len(set(samples(batches))) == len(samples(batches))
+    for done, state in states:
+        (resumed := make(**workers)).load_state_dict(state)
+        assert sum((lists(resumed) for _ in range(resumed.epoch, 3)), []) == batches[done:]
+    with pytest.raises(rankstore.InvalidArgumentError, match="cannot be split anew"):
+        make(num_workers=3).load_state_dict(states[-1][1])
+
+
+def test_the_epoch_is_set_before_the_workers_start_unless_the_program_has_set_its_own():
+    class Shared(Stream):
+        """Its epoch is in shared memory, as that of Hugging Face's streams."""
+
+        cell = multiprocessing.Value("i")
+        epoch = property(lambda self: self.cell.value)
+
+        def set_epoch(self, epoch):
+            assert get_worker_info() is None or epoch == self.epoch
+            self.cell.value = epoch
+
+        def __iter__(self):
+            return iter([self.epoch])
+
+    loader = alone(dataset := Shared([]), **PERSISTENT)
+    assert [samples(loader) for _ in range(3)] == [[0, 0], [1, 1], [2, 2]]
+    dataset.set_epoch(7)
+    assert samples(alone(dataset, num_workers=2)) == samples(alone(dataset)) * 2 == [7, 7]
 
 
 @pytest.mark.parametrize("kind", [Stream, Stateful])

@@ -4,13 +4,15 @@ Another batch size changes the steps of an epoch as another number of ranks does
 """
 
 import logging
+import os
 import sys
 import warnings
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import torch
-from torch.utils.data import IterableDataset, WeightedRandomSampler
+from torch.utils.data import IterableDataset, WeightedRandomSampler, get_worker_info
 
 import rankstore.torch
 
@@ -35,6 +37,11 @@ class Stream(IterableDataset):
 
 
 class SizedStream(Stream):
+    """Each of its two workers ends on a short batch, so there are more than its length suggests."""
+
+    def __iter__(self):
+        return islice(super().__iter__(), get_worker_info().id, None, 2)
+
     def __len__(self):
         return SAMPLES
 
@@ -50,8 +57,10 @@ def make(data, batch_size):
         options = {"sampler": WeightedRandomSampler(range(1, SAMPLES + 1), SAMPLES)}
     elif data == "no length":
         options = {"sampler": Unsized()}
-    elif data != "shuffled":
-        dataset, options = {"stream": Stream, "sized stream": SizedStream}[data](), {}
+    elif data == "stream":
+        dataset, options = Stream(), {}
+    elif data == "sized stream":
+        dataset, options = SizedStream(), {"num_workers": 2}
     store, place = rankstore.open("hash://"), {"rank": 0, "world_size": 1}
     return rankstore.torch.ResumableLoader(dataset, store, "t", batch_size, **place, **options)
 
@@ -214,12 +223,34 @@ def more_of_lightning(folder):
     module.validation_step = lambda batch: validated.extend(batch["numbers"].tolist())
     type(trainer)(max_epochs=2, **QUIET).fit(module, make("shuffled", 2), make("stream", 2))
     assert sorted(validated[4:]) == sorted([*range(SAMPLES)] * 2), validated
+    seen.clear()
+    module.train_dataloader = lambda: make("stream", 2)
+    del module.validation_step
+    type(trainer)(max_epochs=2, reload_dataloaders_every_n_epochs=1, **QUIET).fit(module)
+    assert seen == [*range(SAMPLES), *range(1, SAMPLES), 0], seen
     for data in "shuffled", "weighted", "stream":
         whole = [batch["numbers"].tolist() for batch in make(data, 4)]
         assert type(trainer)(**QUIET).predict(lightning_module(), make(data, 4)) == whole
 
 
+def check_two_ranks_whose_streams_differ_in_length(run, folder, **limits):
+    class Uneven(IterableDataset):
+        def __iter__(self):
+            return ({"numbers": number} for number in range(len(self)))
+
+        def __len__(self):
+            return 10 if os.environ["RANK"] == "0" else 4
+
+    loader = rankstore.torch.ResumableLoader(Uneven(), rankstore.open("env://"), "t", 2)
+    run(loader, folder, None, None, **limits)
+    assert seen == [number % len(loader.dataset) for number in range(10)] * EPOCHS, seen
+
+
 framework, folder = sys.argv[1], Path(sys.argv[2])
-check_every_checkpoint(globals()[f"under_{framework}"], folder)
-globals()[f"more_of_{framework}"](folder)
+if "RANK" in os.environ:
+    place = {"strategy": "ddp", "devices": 2} if framework == "lightning" else {}
+    check_two_ranks_whose_streams_differ_in_length(globals()[f"under_{framework}"], folder, **place)
+else:
+    check_every_checkpoint(globals()[f"under_{framework}"], folder)
+    globals()[f"more_of_{framework}"](folder)
 print("checked")

@@ -11,7 +11,7 @@ import rankstore
 from rankstore import _native
 from rankstore._errors import wrong_type
 
-from .indices.order import sharding_parts
+from .indices.sampling import sharding_parts
 from .passes import has_length
 
 

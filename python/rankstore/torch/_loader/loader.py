@@ -119,8 +119,8 @@ class ResumableLoader(DataLoader):
 
     @property
     def sampler(self) -> Any:
-        """A stream without a length has none, or Lightning would begin it anew in each epoch."""
-        if isinstance(self._source, Stream) and not has_length(self.dataset):
+        """A stream has none, or Lightning would begin it anew in each epoch."""
+        if isinstance(self._source, Stream):
             return None
         return RankSampler(self, self._ordering[2]["sampler"])
 
@@ -155,8 +155,16 @@ class ResumableLoader(DataLoader):
 
     def __len__(self) -> int:
         """The steps of a whole epoch, also while only a part is left."""
-        trainer.attach(self)
-        return self._source.steps()
+        if asker := trainer.asking_for_length():
+            trainer.attach(asker, self)
+        steps = self._source.steps()
+        # A stream's length is an estimate, at which these frameworks would cut its epoch short.
+        if isinstance(self._source, Stream):
+            if asker:
+                return trainer.steps_of_a_stream(asker, steps, self._source.lanes)
+            if lightning.asks_for_length():
+                raise TypeError("a stream's length is known only at its end")
+        return steps
 
     def set_epoch(self, epoch: int) -> None:
         """Starts that epoch, unless it is the current one."""
@@ -189,7 +197,7 @@ class ResumableLoader(DataLoader):
             raise rankstore.InvalidArgumentError(message) from None
         self._enter(loaded)
         self._is_resuming = self._has_rest(loaded)
-        if has_length(self):
+        if self._is_counted:
             lightning.align(loaded.steps_before)
 
     def __iter__(self) -> Iterator[Any]:
@@ -199,7 +207,7 @@ class ResumableLoader(DataLoader):
         base, count = self._pass, self._pass.count
         if count > len(base.held) == 0 and base.is_at_end:
             # The last loop took every batch, and did not ask for one more.
-            own = self._source.start(self._next_number, base.epoch + 1).fork()
+            own = base.following(self._next_number).fork()
         else:
             own = base.fork()
         own.held = () if held is None else held
@@ -228,17 +236,27 @@ class ResumableLoader(DataLoader):
         finally:
             if self._running is own:
                 self._running = None
-        self._start(own.epoch + 1)
+        self._enter(own.following(self._next_number))
 
     def _follow_lightning(self) -> None:
         if lightning.is_evaluating():
             # Its sanity check takes two batches, and the validation after it needs them too.
             self._start(self.epoch)
-        elif not has_length(self) and (state := lightning.unloaded_state(self)):
+        elif self._is_counted:
+            return
+        elif state := lightning.unloaded_state(self):
             self.load_state_dict(state)
+        elif not (self._next_number or self._is_resuming):
+            # Lightning may make a loader for each epoch.
+            self.set_epoch(max(self.epoch, lightning.epoch()))
+
+    @property
+    def _is_counted(self) -> bool:
+        """Whether `len` is the number of an epoch's steps."""
+        return isinstance(self._source, Indices) and has_length(self)
 
     def _has_rest(self, own: Pass) -> bool:
-        return not has_length(self) or own.steps_before + own.count < len(self)
+        return not self._is_counted or own.steps_before + own.count < len(self)
 
     def _options(self) -> Options:
         options = {name: getattr(self, name) for name in _OPTIONS}

@@ -61,6 +61,10 @@ class Pass(ABC):
         """A copy for a new loop, in which the held batches are unfinished."""
 
     @abstractmethod
+    def following(self, number: int) -> "Pass":
+        """That of the next epoch, once this one has run to its end."""
+
+    @abstractmethod
     def batches(self, options: Options) -> Iterator[Any]:
         """Counts each batch as finished before it yields it."""
 

@@ -236,7 +236,13 @@ class Reports:
         """
         deadline, pause = time.monotonic() + self._access.timeout, 0.001
         while ranks := late():
-            for rank, report in self._access.call(partial(self._read, number, ranks, step)):
+            try:
+                found = self._access.call(partial(self._read, number, ranks, step))
+            except rankstore.StoreTimeoutError as error:
+                if error.missing_ranks:
+                    raise self._timeout(complaint, list(error.missing_ranks)) from None
+                raise
+            for rank, report in found:
                 take(rank, report)
             if ranks := late():
                 if time.monotonic() > deadline:

@@ -22,9 +22,7 @@ class _View:
         self._rankstore_loader.set_epoch(epoch)
 
     def _batches(self) -> Iterator[list[Any]]:
-        source = self._rankstore_loader._source
-        if not isinstance(source, Indices):
-            raise TypeError("an iterable dataset has no indices")
+        source: Indices = self._rankstore_loader._source
         return source.batches_of(self._rankstore_loader.epoch)
 
     def __getattr__(self, name: str) -> Any:

@@ -16,9 +16,22 @@ def is_evaluating() -> bool:
     return caller(".loops.evaluation_loop", "run") is not None
 
 
+def asks_for_length() -> bool:
+    return caller("fabric.utilities.data", "sized_len", "dataloader") is not None
+
+
+def _fit_loop() -> Any:
+    return caller(".loops.fit_loop", "setup_data") or caller(".loops.fit_loop", "advance")
+
+
+def epoch() -> int:
+    loop = _fit_loop()
+    return int(loop.epoch_progress.current.processed) if loop else 0
+
+
 def unloaded_state(loader: object) -> Any:
     """Lightning loads none from the end of one of its epochs, though the loader may be midway."""
-    loop = caller(".loops.fit_loop", "setup_data") or caller(".loops.fit_loop", "advance")
+    loop = _fit_loop()
     if not (loop and loop._combined_loader_states_to_load):
         return None
     states = loop._combined_loader_states_to_load

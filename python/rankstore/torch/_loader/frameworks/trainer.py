@@ -3,9 +3,11 @@ is wrong out of order and on another number of ranks. So the loader takes that p
 
 import math
 import warnings
+import weakref
 from typing import Any
 
-from ..passes import has_length
+import torch
+
 from .callers import caller
 
 # The state's key among `stateful_callbacks`, which the Trainer writes to `trainer_state.json`.
@@ -13,11 +15,20 @@ _KEY = "ResumableLoader"
 _METHODS = "_save_checkpoint", "_init_training_state", "get_resumed_dataloader", "_run_epoch"
 
 
-def attach(loader: Any) -> None:
+def asking_for_length() -> Any:
     """The Trainer asks its training loader's length just before it reads the checkpoint."""
-    trainer = caller("transformers.trainer", "set_initial_training_values")
-    if trainer is None:
-        return
+    return caller("transformers.trainer", "set_initial_training_values")
+
+
+def steps_of_a_stream(trainer: Any, estimate: int, lanes: int) -> int:
+    """The Trainer ends an epoch at the length, so it gets one that no rank's stream reaches."""
+    if trainer.args.max_steps > 0:
+        raise TypeError("a stream's length is known only at its end")
+    longest = trainer.accelerator.gather(torch.tensor([estimate], device=trainer.args.device))
+    return int(longest.max()) + lanes
+
+
+def attach(trainer: Any, loader: Any) -> None:
     if not all(hasattr(type(trainer), name) for name in _METHODS):
         warnings.warn(
             f"this version of transformers does not save the loader {loader.name!r}, so it resumes "
@@ -34,8 +45,13 @@ class _Resumption:
     """Its methods stand in for the Trainer's of the same names."""
 
     def __init__(self, trainer: Any, loader: Any) -> None:
-        self._trainer, self._loader, self._class = trainer, loader, type(trainer)
+        # In a cycle with the Trainer, the loader's workers would take seconds to stop.
+        self._owner, self._loader, self._class = weakref.ref(trainer), loader, type(trainer)
         self._has_loaded, self._epoch_shift = False, 0
+
+    @property
+    def _trainer(self) -> Any:
+        return self._owner()
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> Any:
         self._trainer.state.stateful_callbacks[_KEY] = self._loader.state_dict()
@@ -54,7 +70,7 @@ class _Resumption:
             return counted
         loader.load_state_dict(saved)
         self._has_loaded, before = True, loader._pass.steps_before
-        if has_length(loader) and before >= len(loader):
+        if not loader._has_rest(loader._pass):
             loader.set_epoch(loader.epoch + 1)
             before = 0
         accumulated = trainer.args.gradient_accumulation_steps

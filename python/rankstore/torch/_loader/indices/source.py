@@ -11,9 +11,10 @@ from ..passes import STATE_VERSION, Pass, Settings, Source, digest_of, has_lengt
 from ..peers import Peers
 from ..randomness import seed_of
 from ..reports import PROGRESS
-from .order import Order, Sampling, shuffled
+from .order import Order, length_in, shuffled
 from .plan import Plan, Progress
 from .reading import Batches, Reader, Task, Tasks
+from .sampling import Sampling
 
 
 class Indices(Source):
@@ -23,7 +24,7 @@ class Indices(Source):
         self, dataset: Any, argument: str | None, sampler: Any, settings: Settings, peers: Peers
     ) -> None:
         self.dataset, self.argument, self.settings, self.peers = dataset, argument, settings, peers
-        self.length = len(dataset) if has_length(dataset) else None
+        self._first_length = len(dataset) if has_length(dataset) else None
         self.seed = settings.seed if argument else None
         self.has_batches = argument == "batch_sampler"
         self.sampling: Sampling | None = None
@@ -32,6 +33,12 @@ class Indices(Source):
         self.workers = Workers()
         # A sampler's `len` may be an estimate, so its latest order counts instead.
         self.drawn_steps: int | None = None
+
+    @property
+    def length(self) -> int | None:
+        """With a sampler, the dataset may grow between epochs."""
+        is_fixed = self.sampling is None or self._first_length is None
+        return self._first_length if is_fixed else len(self.dataset)
 
     def steps(self) -> int:
         if self.drawn_steps is not None and (not self.sampling or self.sampling.has_length):
@@ -48,11 +55,9 @@ class Indices(Source):
     def order(self, epoch: int, expected: str | None = None) -> Order:
         if self.sampling is None:
             return shuffled(self.length or 0, self.seed, epoch)
-        # A sampler that counts its own epochs gets to this one by as many draws.
-        for _ in range(epoch + 1 if expected and not self.sampling.knows_epochs else 1):
-            order = self.sampling.draw(epoch)
-            if expected in (None, order.digest):
-                return order
+        order = self.sampling.draw(epoch)
+        if expected in (None, order.digest):
+            return order
         raise rankstore.InvalidArgumentError(
             f"the loader {self.settings.name!r} cannot resume: its sampler gives another order for "
             f"epoch {epoch} than when the state was saved. Give it the same seed and weights as "
@@ -93,16 +98,12 @@ class Indices(Source):
         if self.sampling and digest is None:
             return self.start(number, epoch)
         unfinished = [range(start, end) for start, end in state["unfinished"]]
-        length = _length_in(digest) if digest else self.length or 0
+        length = length_in(digest) if digest else self.length or 0
         bounds = [0, *(end for run in unfinished for end in (run.start, run.stop)), length]
         if bounds != sorted(bounds):
             raise ValueError("its unfinished ranges are out of order, or out of range")
         self.drawn_steps = self.plan(self.whole(length)).steps
         return _Pass(self, number, epoch, unfinished, digest)
-
-
-def _length_in(digest: object) -> int:
-    return int(str(digest).partition(":")[0])
 
 
 def _describe(argument: object, seed: object) -> str:
@@ -168,6 +169,9 @@ class _Pass(Pass):
                 own._plan = source.plan(source.whole(own._order.length))
                 source.drawn_steps = own._plan.steps
         return own
+
+    def following(self, number: int) -> Pass:
+        return self._source.start(number, self.epoch + 1)
 
     def batches(self, options: Options) -> Iterator[Any]:
         source, plan, order, before = self._source, self._plan, self._order, self._trained()

@@ -5,6 +5,7 @@ import json
 from ..passes import Settings
 from ..peers import Peers
 from ..reports import PROGRESS
+from .position import Position
 
 
 class Lengths:
@@ -12,11 +13,18 @@ class Lengths:
         self._settings, self._peers, self._number, self._digest = settings, peers, number, digest
         # The most batches that a stream is known to have, with its rank.
         self._longest = 0, settings.rank
-        self._ended = {settings.rank}
+        # Where each rank whose stream has ended begins the next epoch.
+        self._ended: dict[int, Position] = {}
 
-    def tell(self, batches: int, has_ended: bool) -> None:
+    @property
+    def next_starts(self) -> list[Position]:
+        return [self._ended[rank] for rank in range(self._settings.world_size)]
+
+    def tell(self, batches: int, next_start: Position | None = None) -> None:
+        if next_start:
+            self._ended[self._settings.rank] = next_start
         if reports := self._peers.reports:
-            report = json.dumps([self._digest, batches, has_ended])
+            report = json.dumps([self._digest, batches, next_start and next_start.as_lists()])
             reports.send(self._number, PROGRESS, report, waits=False)
 
     def longer_than(self, steps: int) -> int | None:
@@ -29,12 +37,12 @@ class Lengths:
             return [rank for rank in range(own.world_size) if rank not in self._ended]
 
         def take(rank: int, report: bytes) -> None:
-            digest, batches, has_ended = json.loads(report)
+            digest, batches, next_start = json.loads(report)
             # Another digest is that of a look at another epoch.
             if digest == self._digest:
                 self._longest = max(self._longest, (batches, rank))
-                if has_ended:
-                    self._ended.add(rank)
+                if next_start:
+                    self._ended[rank] = Position.from_lists(next_start)
 
         if late():
             reports = self._peers.met(self._digest, to_save=False)

@@ -20,9 +20,10 @@ from ..reports import ANSWER
 from . import snapshots
 from .feed import Feed, Item
 from .history import History
+from .lane import Opener
 from .lengths import Lengths
 from .position import Lane, Position
-from .reading import Batches, Reader, Rewinder
+from .reading import Batches, Reader
 
 _log = logging.getLogger("rankstore")
 
@@ -31,7 +32,9 @@ class Stream(Source):
     def __init__(self, dataset: Any, settings: Settings, peers: Peers) -> None:
         self.dataset, self.settings, self.peers = dataset, settings, peers
         self.lanes = max(1, settings.workers)
-        self._workers, self._rewinder = Workers(), Rewinder()
+        self._workers, self._opener = Workers(), Opener()
+        # The epoch for whose start the dataset's copies need no state loaded.
+        self.live_epoch: int | None = None
         self._proposed_seeds = seeds_of_the_program(for_workers=settings.workers > 0)
         self._seeds: tuple[int, ...] = ()
 
@@ -40,6 +43,7 @@ class Stream(Source):
         return full + (tail > 0 and not self.settings.drop_last)
 
     def start(self, number: int, epoch: int) -> Pass:
+        self.live_epoch = None
         return _Pass(self, number, epoch, 0, [])
 
     def resume(self, number: int, epoch: int, state: Mapping[str, Any]) -> Pass:
@@ -48,37 +52,46 @@ class Stream(Source):
         own, positions = self.settings, list(map(Position.from_lists, state["streams"]))
         if state["seed"] != own.seed:
             raise ValueError(f"it was saved with seed={state['seed']}, and this has {own.seed}")
+        steps = operator.index(state["steps"]) if positions else 0
         for what, saved, now in [
             ("world_size", len(positions), own.world_size),
             *(("num_workers", len(position.lanes), self.lanes) for position in positions),
         ]:
             if positions and saved != now:
+                is_anew = all(each.is_start for each in positions)
+                if is_anew or not steps and hasattr(self.dataset, "set_epoch"):
+                    return self.start(number, epoch)
                 raise ValueError(
-                    f"it was saved within epoch {epoch} with {what}={saved}, and this loader has "
+                    f"it was saved in epoch {epoch} with {what}={saved}, and this loader has "
                     f"{own.workers if what == 'num_workers' else now}. An iterable dataset splits "
                     "itself among ranks and workers, so what is left of it cannot be split anew. "
-                    f"Resume with {what}={saved}, or from a state that was saved between epochs"
+                    f"Resume with {what}={saved}"
                 )
         if positions:
             _check_snapshots(positions[own.rank])
             self._seeds = positions[own.rank].seeds
-        steps = operator.index(state["steps"]) if positions else 0
+        self.live_epoch = None
         return _Pass(self, number, epoch, steps, positions)
 
-    def fetch(self, epoch: int, start: Position, options: Options) -> Iterator[Item]:
-        start = start._replace(seeds=self._own_seeds())
+    def fetch(
+        self, epoch: int, start: Position, options: Options
+    ) -> Iterator[tuple[Position, list[Any]]]:
+        """Yields each new position, with a list of the batch that led there, if one did."""
+        position = start = start._replace(seeds=self._own_seeds())
+        resumes, self.live_epoch = not start.is_start and epoch != self.live_epoch, None
 
         def prepare(loader: Any) -> Any:
             # Persistent workers can be told an epoch, but not a position.
-            if loader is None or not start.is_start:
+            if loader is None or resumes:
                 loader = self._loader(epoch, start, options, is_repeat=False)
-            loader.dataset._rankstore_reader.turn_to(epoch, not start.is_start)
+            loader.dataset._rankstore_reader.turn_to(self.dataset, epoch, resumes)
             return loader
 
-        position = start
-        for number, lane, batch in filter(None, self._workers.fetch(prepare)):
-            position = position.after(number, Lane(*lane))
-            yield Item(batch, position)
+        for number, lane, *batch in filter(None, self._workers.fetch(prepare)):
+            before, position = position, position.after(number, Lane(*lane))
+            if not batch:
+                position = position._replace(last=before.last)
+            yield position, batch
 
     def repeat(self, epoch: int, options: Options) -> Iterator[Any]:
         """The stream from its start, again and again, and in order so that it can be resumed."""
@@ -86,11 +99,11 @@ class Stream(Source):
         start = Position.start(self.lanes, self._own_seeds())
         while True:
             loader = self._loader(epoch, start, options, is_repeat=True)
-            loader.dataset._rankstore_reader.turn_to(epoch, False)
+            loader.dataset._rankstore_reader.turn_to(self.dataset, epoch, False)
             is_empty = True
-            for _, _, batch in iterate(loader):
-                is_empty = False
-                yield batch
+            for _, _, *batch in iterate(loader):
+                is_empty &= not batch
+                yield from batch
             if is_empty:
                 raise rankstore.InvalidArgumentError(
                     f"the loader {self.settings.name!r} has no batch for rank "
@@ -109,7 +122,7 @@ class Stream(Source):
 
     def _loader(self, epoch: int, start: Position, options: Options, is_repeat: bool) -> Any:
         own, given = self.settings, options["generator"]
-        reader = Reader(own, options["collate_fn"], start, self._rewinder, is_repeat)
+        reader = Reader(own, options, start, self._opener, is_repeat)
         # `get_worker_info().seed` comes from this, and stays while a worker persists.
         turn = 0 if options["persistent_workers"] else epoch
         seed = seed_of(start.seeds, own.seed, turn, given and given.initial_seed())
@@ -124,7 +137,7 @@ def _check_snapshots(position: Position) -> None:
 
 
 class _Pass(Pass):
-    """`positions` has those of all ranks at `step`, and is empty at an epoch's start."""
+    """`positions` has those of all ranks at `step`, or is empty for a new stream."""
 
     def __init__(
         self, source: Stream, number: int, epoch: int, step: int, positions: list[Position]
@@ -163,6 +176,11 @@ class _Pass(Pass):
         own = copy.copy(self)
         own._history, own.held = self._history.until(self._history.step - len(self.held)), ()
         return own
+
+    def following(self, number: int) -> Pass:
+        if not (self._first_step or self._history.position.repeats):
+            self._source.live_epoch = self.epoch + 1
+        return _Pass(self._source, number, self.epoch + 1, 0, self._lengths.next_starts)
 
     def batches(self, options: Options) -> Iterator[Any]:
         history, source = self._history, self._source
@@ -235,11 +253,12 @@ def _items(
     """The rank's own batches, and then repeats for as long as another rank has one of its own."""
     position = start
     if not start.repeats:
-        for item in source.fetch(epoch, start, options):
-            step, position = step + 1, item.position
-            lengths.tell(step, has_ended=False)
-            yield item
-    lengths.tell(step - start.repeats, has_ended=True)
+        for position, batch in source.fetch(epoch, start, options):
+            if batch:
+                step += 1
+                lengths.tell(step)
+                yield Item(batch[0], position)
+    lengths.tell(step - start.repeats, position.carried_over())
     repeats = itertools.islice(source.repeat(epoch, options), start.repeats, None)
     while (longer := lengths.longer_than(step)) is not None:
         if position.repeats == start.repeats:
