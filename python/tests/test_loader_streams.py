@@ -145,6 +145,14 @@ def test_looks_and_breaks_cost_no_sample_and_a_new_epoch_begins_anew(kind, worke
     assert samples(loader) == list(range(12))
 
 
+def test_a_list_that_the_program_gives_an_open_stream_stays():
+    loader = alone(dataset := Stream([1, 2, 3]))
+    list(islice(loader, 2))
+    dataset.numbers = [4, 5, 6]
+    loader.set_epoch(1)
+    assert samples(loader) == [4, 5, 6]
+
+
 def test_a_stream_that_can_be_read_only_once_loses_nothing_to_a_look_or_a_break():
     class Once(IterableDataset):
         numbers = iter(range(9))

@@ -97,19 +97,13 @@ def _shifted(own: Any, shift: int) -> Any:
     numpy = sys.modules.get("numpy.random")
     if isinstance(own, torch.Generator):
         return torch.Generator(own.device).manual_seed((own.initial_seed() + shift) % 2**64)
-    if not (type(own) is random.Random or numpy and type(own) in _kinds_of(numpy)):
+    makers: dict[type, Any] = {random.Random: random.Random}
+    if numpy:
+        makers |= {numpy.Generator: numpy.default_rng, numpy.RandomState: numpy.RandomState}
+    if type(own) not in makers:
         return None
     twin = copy.deepcopy(own)
-    if shift:
-        seed = seed_of(twin.random(), shift)
-        twin = (
-            numpy.default_rng(seed) if numpy and type(own) is numpy.Generator else type(own)(seed)
-        )
-    return twin
-
-
-def _kinds_of(numpy: Any) -> tuple[type, type]:
-    return numpy.Generator, numpy.RandomState
+    return makers[type(own)](seed_of(twin.random(), shift)) if shift else twin
 
 
 @contextlib.contextmanager
@@ -121,7 +115,7 @@ def orders_kept(parts: list[Any], *, is_deep: bool) -> Iterator[None]:
                 if is_deep and name in _DATA:
                     continue
                 if type(value) is list or is_deep and _is_array(value):
-                    undo.callback(_bind_again, part, name, value)
+                    undo.callback(_bind_again, part, name, value, is_deep)
                     undo.callback(_put_back, value, _copied(value))
                 for nested in _sequences_within(value) if is_deep else ():
                     undo.callback(_put_back, nested, _copied(nested))
@@ -153,11 +147,17 @@ def _put_back(sequence: Any, before: Any) -> None:
         if (sequence != before).any():
             sequence[:] = before
     elif len(sequence) == len(before) and not all(map(operator.is_, sequence, before)):
-        if set(map(id, sequence)) == set(map(id, before)):
+        if _has_the_same_items(sequence, before):
             sequence[:] = before
 
 
-def _bind_again(part: object, name: str, before: Any) -> None:
+def _has_the_same_items(one: list[Any], other: list[Any]) -> bool:
+    return set(map(id, one)) == set(map(id, other))
+
+
+def _bind_again(part: object, name: str, before: Any, is_any_change_its_own: bool) -> None:
+    """While a stream is open, the program too may give it another list."""
     now: Any = vars(part).get(name)
-    if type(now) is type(before) and len(now) == len(before):
-        vars(part)[name] = before
+    if now is not before and type(now) is type(before) and len(now) == len(before):
+        if is_any_change_its_own or _has_the_same_items(now, before):
+            vars(part)[name] = before
