@@ -213,7 +213,7 @@ class ResumableLoader(DataLoader):
         own.held = () if held is None else held
         batches = own.batches(self._options())
         if self._placement:
-            batches = self._placement.placed(batches, own.has_more)
+            batches = self._placement.placed(batches, own)
         try:
             # Lightning takes no looks, and may end its epoch after one batch.
             for batch in itertools.islice(batches, int(held is None)):

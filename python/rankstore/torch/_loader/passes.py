@@ -69,10 +69,6 @@ class Pass(ABC):
         """Counts each batch as finished before it yields it."""
 
     @abstractmethod
-    def has_more(self) -> bool:
-        """Whether a batch follows the one that was last yielded."""
-
-    @abstractmethod
     def report(self) -> None:
         """Tells the other ranks what they need to know of its progress."""
 

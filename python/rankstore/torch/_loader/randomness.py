@@ -29,10 +29,10 @@ def seed_of(*parts: object) -> int:
 
 def seeds_of_the_program(for_workers: bool) -> list[int]:
     """One for each global generator. They are equal on ranks that the program has seeded alike."""
-    of_python, _, of_numpy = state_of_globals()
     # PyTorch seeds all of a worker's generators from its own.
     if for_workers:
         return [seed_of(torch.initial_seed())] * 3
+    of_python, _, of_numpy = state_of_globals()
     return [seed_of(of_python), seed_of(torch.initial_seed()), seed_of(of_numpy)]
 
 

@@ -10,11 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 import rankstore
 
 from .access import StoreAccess
 from .meeting import disagreement
+
+_Found = TypeVar("_Found")
 
 _log = logging.getLogger("rankstore")
 # How long a step waits for its report. A store that is away must not stop the training.
@@ -65,11 +68,7 @@ class Reports:
             self._own[number, topic] = report
             self._changed.notify_all()
             if waits:
-                self._flush()
-
-    def flush(self) -> None:
-        with self._changed:
-            self._flush()
+                self.flush()
 
     def answer_with(self, number: int, answerer: Callable[[int], str | None]) -> None:
         with self._changed:
@@ -79,7 +78,7 @@ class Reports:
         """Compares the digest with that of the first rank to begin this pass."""
         with self._changed:
             self._uncompared = number, digest
-            self._flush()
+            self.flush()
         self.check()
 
     def check(self) -> None:
@@ -98,7 +97,7 @@ class Reports:
         """This rank will not save the pass that it has last begun."""
         with self._changed:
             self._leaving = self._begun + 1
-            self._flush()
+            self.flush()
 
     def close(self) -> None:
         # In a forked child the thread is not alive, and the keys are the parent's.
@@ -113,10 +112,11 @@ class Reports:
     def _is_idle(self) -> bool:
         return self._own == self._stored and self._left == self._leaving and not self._uncompared
 
-    def _flush(self) -> None:
-        self._changed.notify_all()
-        if self._writer.is_alive() and not self._is_behind:
-            self._is_behind = not self._changed.wait_for(self._is_idle, _PATIENCE)
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+            if self._writer.is_alive() and not self._is_behind:
+                self._is_behind = not self._changed.wait_for(self._is_idle, _PATIENCE)
 
     def _key(self, number: int, rank: int | str, topic: str = PROGRESS) -> str:
         return f"{self._prefix}{number}/{rank}{topic}"
@@ -221,6 +221,31 @@ class Reports:
             for done in number, number - 1:
                 if store.delete_key(self._key(done, "left")):
                     self._delete(store, done, range(self._size))
+
+    def cannot_save(self, count: int) -> str:
+        return f"cannot save the loader {self._name!r}: rank {self._rank} has taken {count} batches"
+
+    def gather(
+        self,
+        number: int,
+        count: int,
+        own: _Found,
+        read: Callable[[int, bytes], _Found | None],
+        *,
+        asks: bool,
+    ) -> list[_Found]:
+        """Where each rank was after `count` batches. `read` gives `None` for one that is behind."""
+        found = {self._rank: own}
+
+        def late() -> list[int]:
+            return [rank for rank in range(self._size) if rank not in found]
+
+        def take(rank: int, report: bytes) -> None:
+            if (place := read(rank, report)) is not None:
+                found[rank] = place
+
+        self.collect(number, late, take, self.cannot_save(count), count if asks else None)
+        return [found[rank] for rank in range(self._size)]
 
     def collect(
         self,

@@ -1,10 +1,10 @@
 """accelerate leaves the loader as it is, so the loader does what accelerate's wrapper would."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ..passes import Settings
+from ..passes import Pass, Settings
 from .callers import caller
 
 
@@ -21,12 +21,12 @@ class Placement:
         self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking, self._gradients = accelerator.non_blocking, accelerator.gradient_state
 
-    def placed(self, batches: Iterator[Any], has_more: Callable[[], bool]) -> Iterator[Any]:
+    def placed(self, batches: Iterator[Any], own: Pass) -> Iterator[Any]:
         loop, send = _Loop(), sys.modules["accelerate.utils"].send_to_device
         self._gradients._add_dataloader(loop)
         try:
             for batch in batches:
-                loop.end_of_dataloader = not has_more()
+                loop.end_of_dataloader = own.is_at_end
                 yield send(batch, self._device, self._non_blocking) if self._device else batch
         finally:
             self._gradients._remove_dataloader(loop)

@@ -53,14 +53,13 @@ class Sampling:
 
     def _draw(self, parts: list[Any], epoch: int) -> tuple[Order, list[tuple[Any, str]]]:
         """Also gives the attributes in which parts without `set_epoch` count their own epochs."""
-        if type(self._sampler) is WeightedRandomSampler:
-            with OwnRandom(seed_of(self._seed, epoch)), own_generators(parts, self._seed + epoch):
-                return packed(_weighted(self._sampler)), []
         with (
             OwnRandom(seed_of(self._seed, epoch)),
             orders_kept(parts, is_deep=True),
             own_generators(parts, self._seed + epoch),
         ):
+            if type(self._sampler) is WeightedRandomSampler:
+                return packed(_weighted(self._sampler)), []
             for part in parts:
                 self._epochs.set(part, epoch)
             before = [(part, numbers_of(part)) for part in parts]
@@ -71,7 +70,8 @@ class Sampling:
             for name, value in attributes.items():
                 if type(now := vars(part).get(name)) is int and now == value + 1:
                     vars(part)[name] = value
-                    counters += [(part, name)] * (not hasattr(part, "set_epoch"))
+                    if not hasattr(part, "set_epoch"):
+                        counters.append((part, name))
         return listed(items, self._has_batches), counters
 
     def _all_items(self) -> list[Any]:

@@ -152,9 +152,6 @@ class _Pass(Pass):
     def is_at_end(self) -> bool:
         return self._plan is not None and self.count == self._plan.steps
 
-    def has_more(self) -> bool:
-        return not self.is_at_end
-
     def _trained(self) -> Progress:
         return self._progress.rewound_to(self.count - len(self.held))
 
@@ -224,23 +221,17 @@ class _Pass(Pass):
         own, trained = self._source.settings, self._trained()
         if own.keeps_order or own.world_size == 1 or not trained.count:
             return [trained] * own.world_size
-        found, count = {own.rank: trained}, trained.count
+        count = trained.count
 
-        def late() -> list[int]:
-            return [rank for rank in range(own.world_size) if rank not in found]
-
-        def take(rank: int, report: bytes) -> None:
+        def read(rank: int, report: bytes) -> Progress | None:
             digest, fields = json.loads(report)
             progress = Progress(**fields)
             if digest == self.digest and progress.count >= count:
-                found[rank] = progress.rewound_to(count)
+                return progress.rewound_to(count)
             # One batch may have been a look at another epoch.
-            elif digest != self.digest and progress.count > 1:
+            if digest != self.digest and progress.count > 1:
                 raise disagreement(own.name, (rank, digest), (own.rank, self.digest))
+            return None
 
         reports = self._source.peers.met(self.digest, to_save=True)
-        complaint = (
-            f"cannot save the loader {own.name!r}: rank {own.rank} has taken {count} batches"
-        )
-        reports.collect(self.number, late, take, complaint)
-        return [found[rank] for rank in range(own.world_size)]
+        return reports.gather(self.number, count, trained, read, asks=False)

@@ -67,7 +67,8 @@ class Reader:
             if not is_stateful(dataset):
                 parts = parts_of(dataset)
                 changes.enter_context(own_generators(parts, own.seed + epoch))
-                changes.enter_context(orders_kept(parts * self._lives_on, is_deep=False))
+                if self._lives_on:
+                    changes.enter_context(orders_kept(parts, is_deep=False))
             try:
                 yield from self._batches(dataset, epoch, number, lane)
             except CannotResume as cause:

@@ -166,11 +166,8 @@ class _Pass(Pass):
 
     @property
     def is_at_end(self) -> bool:
-        is_open = self.count > 0 and self._feeds[0].reaches(self._history.step)
-        return is_open and not self.has_more()
-
-    def has_more(self) -> bool:
-        return self._feeds[0].at(self._history.step) is not None
+        step = self._history.step
+        return self.count > 0 and self._feeds[0].reaches(step) and self._feeds[0].at(step) is None
 
     def fork(self) -> Pass:
         own = copy.copy(self)
@@ -226,25 +223,21 @@ class _Pass(Pass):
         _check_snapshots(position)
         if own.world_size == 1:
             return [position]
-        found, reports = {own.rank: position}, self._source.peers.met(self._digest, to_save=True)
-        complaint = f"cannot save the loader {own.name!r}: rank {own.rank} has taken {step} batches"
+        reports = self._source.peers.met(self._digest, to_save=True)
 
-        def late() -> list[int]:
-            return [rank for rank in range(own.world_size) if rank not in found]
-
-        def take(rank: int, answer: bytes) -> None:
+        def read(rank: int, answer: bytes) -> Position | None:
             digest, answered, saved = json.loads(answer)
-            if (digest, answered) == (self._digest, step):
-                if saved is None:
-                    raise RuntimeError(
-                        f"{complaint}, and rank {rank} is too far ahead to know where it was then; "
-                        "call state_dict() on all ranks, and have them wait for each other"
-                    )
-                found[rank] = Position.from_lists(saved)
+            if (digest, answered) != (self._digest, step):
+                return None
+            if saved is None:
+                raise RuntimeError(
+                    f"{reports.cannot_save(step)}, and rank {rank} is too far ahead to know where "
+                    "it was then; call state_dict() on all ranks, and have them wait for each other"
+                )
+            return Position.from_lists(saved)
 
         reports.send(self.number, ANSWER, self._history.answer(self._digest, step) or "")
-        reports.collect(self.number, late, take, complaint, step)
-        return [found[rank] for rank in range(own.world_size)]
+        return reports.gather(self.number, step, position, read, asks=True)
 
 
 def _items(
