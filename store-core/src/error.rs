@@ -158,6 +158,7 @@ impl Error {
     }
 
     /// Sets the address on which another server listens. The message should name it too.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_address_in_use(mut self, host: impl Into<String>, port: u16) -> Self {
         self.0.address_in_use = Some((host.into(), port));

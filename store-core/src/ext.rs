@@ -92,6 +92,7 @@ pub trait StoreExt: Store {
     /// assert_eq!(store.try_multi_get(&["a", "b"]).await?, [Some("1".into()), None]);
     /// # Ok(()) }
     /// ```
+    #[doc(hidden)]
     fn try_multi_get<K: AsRef<str> + Sync>(
         &self,
         keys: &[K],
@@ -109,6 +110,7 @@ pub trait StoreExt: Store {
     /// assert_eq!(store.absent(&["a", "b"]).await?, ["b".to_owned()].into());
     /// # Ok(()) }
     /// ```
+    #[doc(hidden)]
     fn absent<K: AsRef<str> + Sync>(
         &self,
         keys: &[K],
@@ -171,6 +173,7 @@ pub(crate) fn lacks(capability: &str, info: &StoreInfo) -> Error {
 }
 
 /// A list of keys, as the methods of [`Store`] take it.
+#[doc(hidden)]
 pub fn borrowed<K: AsRef<str>>(keys: &[K]) -> Vec<&str> {
     keys.iter().map(K::as_ref).collect()
 }

@@ -20,6 +20,7 @@ mod reading;
 mod registry;
 mod remote;
 mod store;
+#[doc(hidden)]
 pub mod text;
 mod url;
 mod values;

@@ -73,6 +73,7 @@ impl PrefixStore {
     }
 
     /// Makes each call give its answer only if `fence` still holds after it.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_fence(mut self, fence: Arc<dyn Fence>) -> Self {
         self.fence = Some(fence);
@@ -80,6 +81,7 @@ impl PrefixStore {
     }
 
     /// Makes pending and later calls fail with `cause`, and ends its leases.
+    #[doc(hidden)]
     pub fn abort(&self, cause: Error) {
         self.life.abort(cause);
         drop(self.leases.release_all());

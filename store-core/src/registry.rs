@@ -93,6 +93,7 @@ impl Registry {
     }
 
     /// The URL that `url` stands for now, which is itself unless it is an alias such as `env://`.
+    #[doc(hidden)]
     pub fn resolve(&self, url: StoreUrl) -> Result<StoreUrl> {
         Ok(self.find(url)?.0)
     }

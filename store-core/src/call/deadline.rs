@@ -39,6 +39,7 @@ impl Deadline {
     }
 
     /// The deadline, from now, for a step of closing that the store may never answer.
+    #[doc(hidden)]
     pub fn for_closing(timeout: Duration) -> Self {
         Self::for_call(timeout.min(CLOSING))
     }
@@ -95,7 +96,7 @@ impl Deadline {
     /// grace to find the answer. If that finds none, the timeout passes through `describe`.
     ///
     /// With a timeout of zero, only `last_look` runs.
-    pub async fn wait<T>(
+    pub(crate) async fn wait<T>(
         self,
         waiting: impl Future<Output = Result<T>>,
         last_look: impl Future<Output = Result<Option<T>>>,

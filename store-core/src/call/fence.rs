@@ -9,6 +9,7 @@ use crate::{ErrorKind, Result};
 
 /// Guards a namespace whose keys others delete once it is out of use. See
 /// [`PrefixStore::with_fence`](crate::PrefixStore::with_fence).
+#[doc(hidden)]
 #[async_trait]
 pub trait Fence: std::fmt::Debug + Send + Sync {
     /// Succeeds if the namespace was in use, and so whole, when this was called. If it is out of use, this

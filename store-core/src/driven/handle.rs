@@ -40,13 +40,14 @@ pub(super) struct Offers {
 /// capabilities of that driver, and callers reach it through `backend::<T>()`.
 #[async_trait]
 pub trait AsDriven: Any + fmt::Debug + Send + Sync {
-    /// The driver, which may be `dyn Driver`.
+    /// The driver of that handle.
     type Driver: Driver + ?Sized;
 
     /// The handle that carries out the calls.
     fn as_driven(&self) -> &Driven<Self::Driver>;
 
     /// The last step of [`Store::close`](crate::Store::close), after the driver has left.
+    #[doc(hidden)]
     async fn after_close(&self) {}
 }
 
@@ -73,6 +74,7 @@ impl<D: Driver> Driven<D> {
 
 impl<D: Driver + ?Sized> Driven<D> {
     /// As [`new`](Driven::new), for a driver that is shared, or that is chosen at run time.
+    #[doc(hidden)]
     pub fn from_arc(driver: Arc<D>, info: StoreInfo) -> Self {
         let runtime = tokio::runtime::Handle::current();
         let mut store = Self::with_offers(Arc::clone(&driver), info, Some(runtime));

@@ -106,6 +106,7 @@ impl Lease {
     }
 
     /// Lets the lease run out, as that of a frozen process does. It can still be released.
+    #[doc(hidden)]
     pub fn stop_renewing(&self) {
         self.holding.is_renewed.store(false, Ordering::Relaxed);
     }

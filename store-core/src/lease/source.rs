@@ -60,6 +60,7 @@ pub trait LeaseSource: Send + Sync + 'static {
 
     /// The runtime on which leases are acquired, renewed and released. The default is a thread that all
     /// leases of the process share. A source whose time is that of a simulation gives the simulation's runtime.
+    #[doc(hidden)]
     fn runtime(&self) -> Result<tokio::runtime::Handle> {
         super::thread::renewal_runtime()
     }

@@ -45,6 +45,7 @@ impl TlsFiles {
     }
 
     /// For mutual TLS with files that no URL names.
+    #[doc(hidden)]
     pub fn mutual(ca: PathBuf, cert: PathBuf, key: PathBuf) -> Self {
         Self {
             ca: Some(ca),
@@ -53,6 +54,7 @@ impl TlsFiles {
     }
 
     /// The files that are named, in the order `ca`, `cert`, `key`.
+    #[doc(hidden)]
     pub fn paths(&self) -> [Option<&Path>; 3] {
         let (cert, key) = (self.identity.as_ref().map(|(cert, key)| (&**cert, &**key))).unzip();
         [self.ca.as_deref(), cert, key]
@@ -67,6 +69,7 @@ impl TlsFiles {
     }
 
     /// Reads the files on this thread.
+    #[doc(hidden)]
     pub fn read_blocking(&self) -> Result<TlsPems> {
         let ca = (self.ca.as_ref()).map(|ca| read_pem("ca", ca, "CERTIFICATE"));
         let identity = self.identity.as_ref().map(|(cert, key)| {

@@ -135,6 +135,7 @@ impl StoreUrl {
     }
 
     /// All options, decoded and in their order. Listing them makes no name known.
+    #[doc(hidden)]
     pub fn options(&self) -> impl Iterator<Item = (&str, &str)> {
         (self.options.pairs().iter()).map(|(name, value)| (&**name, &**value))
     }
@@ -204,11 +205,13 @@ impl StoreUrl {
     }
 
     /// The `timeout` option, or 300 s.
+    #[doc(hidden)]
     pub fn timeout(&self) -> Result<Duration> {
         Ok(self.duration_option("timeout")?.unwrap_or(DEFAULT_TIMEOUT))
     }
 
     /// The URL as text that opens the same store. It has the password, so it is not for showing.
+    #[doc(hidden)]
     pub fn with_secrets(&self) -> String {
         let mut text = String::new();
         // Writing to a string cannot fail.
@@ -242,6 +245,7 @@ impl StoreUrl {
     }
 
     /// Removes an option, if it is set.
+    #[doc(hidden)]
     #[must_use]
     pub fn without_option(mut self, name: &str) -> Self {
         self.options.take(name);
@@ -249,6 +253,7 @@ impl StoreUrl {
     }
 
     /// Sets the password, or replaces it.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_password(mut self, password: &str) -> Self {
         self.password = Some(password.to_owned());
@@ -256,6 +261,7 @@ impl StoreUrl {
     }
 
     /// Removes the user and the password.
+    #[doc(hidden)]
     #[must_use]
     pub fn without_credentials(mut self) -> Self {
         (self.username, self.password) = (None, None);
@@ -263,6 +269,7 @@ impl StoreUrl {
     }
 
     /// Removes the path.
+    #[doc(hidden)]
     #[must_use]
     pub fn without_path(mut self) -> Self {
         self.path.clear();
