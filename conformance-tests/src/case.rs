@@ -82,6 +82,7 @@ impl Suite {
 
     /// As [`cases`](Self::cases), but a case that does not apply is listed too, and ends as skipped with its
     /// reason. This suits a report on a store that is not known beforehand.
+    #[doc(hidden)]
     pub fn every_case(&self) -> Vec<Case> {
         let built_in = cases::all().map(Check::BuiltIn);
         let added = self.extension_cases.iter().cloned().map(Check::Extension);

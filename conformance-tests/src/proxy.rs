@@ -114,6 +114,7 @@ impl Proxy {
     /// # Panics
     ///
     /// As `start` does, and if `servers` is empty.
+    #[doc(hidden)]
     pub async fn balancing(servers: &[SocketAddr]) -> Self {
         assert!(!servers.is_empty(), "a proxy needs at least one server");
         Self::try_start(servers).await.expect("a loopback port")
@@ -185,11 +186,13 @@ impl Proxy {
 
     /// From now on the proxy splits every read in two, delays about one in ten by a millisecond, and cuts the
     /// connection inside one in a hundred. `seed` seeds those choices.
+    #[doc(hidden)]
     pub fn roughen(&self, seed: u64) {
         *self.controls.roughness.lock() = Some(fastrand::Rng::with_seed(seed));
     }
 
     /// How many connections [`roughen`](Self::roughen) has cut.
+    #[doc(hidden)]
     pub fn rough_cuts(&self) -> usize {
         *self.controls.rough_cuts.lock()
     }
@@ -215,6 +218,7 @@ impl Proxy {
     }
 
     /// How many connections are open.
+    #[doc(hidden)]
     pub fn connections(&self) -> usize {
         *self.controls.open_count.borrow()
     }
@@ -226,6 +230,7 @@ impl Proxy {
     }
 
     /// Runs `action`, and gives what clients sent meanwhile, one entry for each read.
+    #[doc(hidden)]
     pub async fn record(&self, action: impl Future) -> Vec<Vec<u8>> {
         *self.controls.recording.lock() = Some(Vec::new());
         action.await;

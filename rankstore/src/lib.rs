@@ -40,6 +40,7 @@ mod cli;
 use std::sync::Arc;
 
 #[cfg(feature = "cli")]
+#[doc(hidden)]
 pub use cli::log_to_stderr;
 pub use store_coord::{
     Checkpoint, Contributions, Delivery, FanIn, Generation, Group, Ledger, LedgerOptions, Member,
@@ -110,6 +111,7 @@ pub fn run_command(registry: &Registry) -> std::process::ExitCode {
 /// let args = ["rankstore", "check", "hash://", "missing"].map(Into::into);
 /// assert_eq!(rankstore::run_command_with(&rankstore::registry(), args.into()), 1);
 /// ```
+#[doc(hidden)]
 #[cfg(feature = "cli")]
 pub fn run_command_with(registry: &Registry, args: Vec<std::ffi::OsString>) -> u8 {
     cli::main(registry, args)

@@ -20,5 +20,6 @@ mod ranges;
 pub use fan_in::{Contributions, Delivery, FanIn, RoundResult};
 pub use group::{Group, Member};
 pub use ledger::{Checkpoint, Ledger, LedgerOptions};
+#[doc(hidden)]
 pub use membership::supervised;
 pub use membership::{Generation, Membership};

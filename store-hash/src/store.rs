@@ -41,6 +41,7 @@ impl HashStore {
     }
 
     /// As [`Store::try_get`], without a future. A closed handle finds nothing.
+    #[doc(hidden)]
     pub fn peek(&self, key: &str) -> Option<Bytes> {
         let is_open = !self.0.lifecycle().is_closed();
         is_open.then(|| self.0.driver().0.get(key.as_bytes()))?

@@ -1,6 +1,4 @@
 //! Read-only pages over HTTP, for a server's admin port and for `rankstore dashboard`.
-//!
-//! This module may change in any release.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;

@@ -20,6 +20,7 @@
 mod client;
 mod env;
 mod host;
+#[doc(hidden)]
 pub mod http;
 #[doc(hidden)]
 pub mod keepalive;
@@ -30,19 +31,24 @@ mod shared_waits;
 #[cfg(test)]
 mod simulation;
 mod socket_hook;
+#[doc(hidden)]
 pub mod status;
+#[doc(hidden)]
 pub mod stock;
 mod store;
 mod tls;
 mod token;
 
 pub use client::Barrier;
-#[doc(hidden)]
-pub use client::admit_this_machine;
-pub use env::{label_as_rank, lacks_rank, with_rank};
 pub use server::{Server, ServerBuilder, Tenants};
-pub use socket_hook::watch_sockets;
 pub use store::TcpStore;
+// What rankstore's own crates share.
+#[doc(hidden)]
+pub use {
+    client::admit_this_machine,
+    env::{label_as_rank, lacks_rank, with_rank},
+    socket_hook::watch_sockets,
+};
 
 /// Adds the `tcp` and `env` schemes.
 pub fn register(registry: &mut store_core::Registry) {

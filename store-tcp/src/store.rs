@@ -33,29 +33,34 @@ impl TcpStore {
     }
 
     /// Whether the handle speaks PyTorch's protocol, and not the native one.
+    #[doc(hidden)]
     pub fn speaks_c10d(&self) -> bool {
         self.server.speaks_c10d()
     }
 
     /// Counts so many more ranks as joined, as opening with a `world_size` counts one, and gives the sum.
     /// The call has no deadline.
+    #[doc(hidden)]
     pub async fn join_ranks(&self, ranks: i64) -> Result<i64> {
         self.server.join(ranks).await
     }
 
     /// Makes a host's `close` wait only for the clients that are connected, and not for the rest of
     /// `world_size`. It is for a job that has failed.
+    #[doc(hidden)]
     pub fn expect_no_more_ranks(&self) {
         self.host.iter().for_each(Host::expect_no_more_ranks);
     }
 
     /// As [`expect_no_more_ranks`](Self::expect_no_more_ranks), and a host also refuses new connections,
     /// which are meant for the next server on its port.
+    #[doc(hidden)]
     pub fn stop_accepting(&self) {
         self.host.iter().for_each(Host::stop_accepting);
     }
 
     /// Stops the server that this handle hosts at once, whoever is connected.
+    #[doc(hidden)]
     pub fn stop_serving(&self) {
         self.host.iter().for_each(Host::halt);
     }

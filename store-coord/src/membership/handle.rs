@@ -295,6 +295,7 @@ impl Membership {
 
     /// As dropping it, but this waits until the others have been told. In the cause that they see, `reason`
     /// follows this member's name.
+    #[doc(hidden)]
     pub async fn quit(&mut self, reason: &str) -> Result<()> {
         self.depart(Departure::Quit(shortened(reason))).await
     }

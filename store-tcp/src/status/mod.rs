@@ -1,7 +1,5 @@
 //! What a server says about itself. It has keys, but never a value. As JSON, its fields are part of
-//! the product's interface.
-
-#![allow(missing_docs)] // `docs/server.md` describes them.
+//! the product's interface, and `docs/server.md` describes them.
 
 mod render;
 
