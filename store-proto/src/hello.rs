@@ -47,7 +47,7 @@ pub struct OpcodeSet(u64);
 
 impl OpcodeSet {
     /// What our server knows.
-    pub const ALL: Self = Self((1 << Opcode::ALL.len()) - 1);
+    pub(crate) const ALL: Self = Self((1 << Opcode::ALL.len()) - 1);
     /// What every server since PyTorch 2.3 knows.
     pub const BASE: Self = Self((1 << Opcode::Ping as u8) - 1);
 

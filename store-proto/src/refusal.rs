@@ -55,7 +55,7 @@ impl Refused {
     }
 
     /// For lack of memory. `what` is what does not fit.
-    pub fn full(what: impl std::fmt::Display) -> Self {
+    pub(crate) fn full(what: impl std::fmt::Display) -> Self {
         let cause = format!(
             "the store is full: the server's --max-memory, or the tenant's quota, has no room for {what}"
         );

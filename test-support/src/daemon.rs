@@ -29,7 +29,7 @@ pub struct Daemon {
 
 impl Daemon {
     /// It is not running yet.
-    pub fn new(program: &Path) -> Self {
+    pub(crate) fn new(program: &Path) -> Self {
         let ((first, port), (second, second_port)) = (reserve_port(), reserve_port());
         Self {
             port,
@@ -53,7 +53,7 @@ impl Daemon {
     }
 
     /// Starts it, and waits until it listens.
-    pub fn start(&self, arguments: &[String]) {
+    pub(crate) fn start(&self, arguments: &[String]) {
         *self.arguments.lock() = arguments.to_vec();
         let mut command = Command::new("sh");
         command

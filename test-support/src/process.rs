@@ -42,7 +42,7 @@ impl Process {
     }
 
     /// As [`signal`](Self::signal), but its children get the signal too.
-    pub fn signal_all(&self, signal: Signal) {
+    pub(crate) fn signal_all(&self, signal: Signal) {
         self.send(kill_process_group, signal);
     }
 

@@ -93,7 +93,7 @@ impl RedisNode {
     }
 
     /// Kills it, and starts it again with no data.
-    pub fn restart_empty(&self) {
+    pub(crate) fn restart_empty(&self) {
         self.daemon.kill();
         let _ = std::fs::remove_file(self.daemon.folder().join("dump.rdb"));
         self.daemon.start(&self.arguments);
@@ -130,7 +130,7 @@ fn hosts(nodes: &[RedisNode]) -> String {
 
 impl RedisService {
     /// The password of those that have one.
-    pub const PASSWORD: &str = "hunter2";
+    pub(crate) const PASSWORD: &str = "hunter2";
 
     fn of(url: String, masters: Vec<RedisNode>) -> Self {
         Self {

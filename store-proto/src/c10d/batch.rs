@@ -91,7 +91,7 @@ impl Batch {
         self.size(value.len()).raw(value)
     }
 
-    pub fn validate(&mut self) {
+    pub(crate) fn validate(&mut self) {
         self.start(Opcode::Validate, None).raw(&MAGIC.to_le_bytes());
     }
 

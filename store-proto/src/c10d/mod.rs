@@ -12,7 +12,8 @@ mod replies;
 mod request;
 
 pub use batch::{Batch, WireKey};
-pub use constants::{CANCELLED, MAGIC, NOT_READY, READY, SWITCH, TLS_HANDSHAKE, TLS_REQUIRED};
+pub use constants::{CANCELLED, READY, SWITCH, TLS_HANDSHAKE, TLS_REQUIRED};
+pub(crate) use constants::{MAGIC, NOT_READY};
 pub use decode::DecodeError;
 pub(crate) use decode::Decoder;
 #[cfg(any(test, fuzzing))]

@@ -28,7 +28,7 @@ pub enum Opcode {
 
 impl Opcode {
     /// In the order of their bytes.
-    pub const ALL: [Self; 19] = [
+    pub(crate) const ALL: [Self; 19] = [
         Self::Validate,
         Self::Set,
         Self::CompareSet,

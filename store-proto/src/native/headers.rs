@@ -45,7 +45,7 @@ pub enum Op {
 
 impl Op {
     /// For the hello.
-    pub const ALL: u64 = (2 << Self::GetPage as u8) - 1;
+    pub(crate) const ALL: u64 = (2 << Self::GetPage as u8) - 1;
 
     /// Whether doing it twice could differ from doing it once, so that it needs a receipt.
     pub fn writes(self) -> bool {

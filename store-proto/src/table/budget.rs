@@ -64,7 +64,7 @@ impl Budget {
     }
 
     /// What is stored stays, also if it is more.
-    pub fn set_share(&mut self, share: usize) {
+    pub(crate) fn set_share(&mut self, share: usize) {
         self.share = share;
         self.forgive_if_within_share();
         let (own, _) = self.terms(Reserve::Running);
@@ -81,7 +81,7 @@ impl Budget {
 
     /// Whether so much more needs no loan.
     #[inline]
-    pub fn has_room(&self, growth: usize) -> bool {
+    pub(crate) fn has_room(&self, growth: usize) -> bool {
         self.used.saturating_add(growth) <= self.share
     }
 

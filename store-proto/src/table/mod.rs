@@ -60,7 +60,7 @@ impl Table {
     }
 
     /// Replaces the rules' `max_data`. What is stored stays, also if it is more.
-    pub fn set_max_data(&mut self, max_data: usize) {
+    pub(crate) fn set_max_data(&mut self, max_data: usize) {
         self.entries.budget.set_share(max_data);
         self.leases.budget.set_share(max_data / LEASE_SHARE);
     }
@@ -199,11 +199,11 @@ impl Table {
     }
 
     /// Ends the leases that have run out.
-    pub fn expire_leases(&mut self, now: Duration, waits: &mut Waits) {
+    pub(crate) fn expire_leases(&mut self, now: Duration, waits: &mut Waits) {
         self.leases.expire(now, waits);
     }
 
-    /// When [`expire_leases`](Self::expire_leases) next has something to do.
+    /// When `expire_leases` next has something to do.
     pub fn next_lease_end(&self) -> Option<Duration> {
         self.leases.next_end()
     }
@@ -253,7 +253,7 @@ impl Table {
 
     /// The memory that keys, values, queues and leases take.
     #[inline]
-    pub fn stored_bytes(&self) -> usize {
+    pub(crate) fn stored_bytes(&self) -> usize {
         self.entries.budget.used() + self.leases.budget.used()
     }
 
