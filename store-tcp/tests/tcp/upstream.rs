@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use store_core::backend::{Driven, Driver};
+use store_core::backend::{Driven, Driver, borrowed};
 use store_core::{Bytes, ErrorKind, Registry, Result, StoreExt, StoreUrl};
 use store_tcp::{Server, ServerBuilder};
 use test_support::{Proxy, assert_fails, eventually, patiently, reserve_port};
@@ -29,6 +29,11 @@ fn relay(upstream: &str) -> Result<Server> {
 
 fn add(key: &[u8], delta: i64) -> Vec<u8> {
     [request(0x04, &[key]), delta.to_le_bytes().into()].concat()
+}
+
+async fn has_all(server: &Server, keys: &[String]) -> bool {
+    let store = open(server.url()).await;
+    store.check(&borrowed(keys)).await.unwrap()
 }
 
 fn health(server: &Server) -> String {
@@ -140,13 +145,7 @@ fn a_stalled_upstream_pushes_back_and_nothing_is_lost() {
             releasing
         )
         .unwrap();
-        assert!(
-            open(root.url())
-                .await
-                .check(&store_core::backend::borrowed(&keys))
-                .await
-                .unwrap()
-        );
+        assert!(has_all(&root, &keys).await);
     });
 }
 
@@ -271,13 +270,7 @@ fn a_server_that_is_told_to_stop_first_passes_on_the_sets_of_a_client_that_has_g
     drop(client);
     patiently(async {
         front.shutdown().await;
-        assert!(
-            open(root.url())
-                .await
-                .check(&store_core::backend::borrowed(&keys))
-                .await
-                .unwrap()
-        );
+        assert!(has_all(&root, &keys).await);
     });
 }
 
