@@ -68,6 +68,7 @@ class ResumableLoader(DataLoader):
         if not isinstance(name, str):
             raise wrong_type("name must be a str", name)
         in_order = arguments.switch("in_order", options.get("in_order", True))
+        # Lightning makes a loader anew from the attributes that have its arguments' names.
         self.store, self.name, self.seed = store, name, arguments.whole("seed", seed)
         sampler = samplers.get(argument or "")
         self.rank, self.world_size, has_replicas = arguments.place(rank, world_size, sampler)
