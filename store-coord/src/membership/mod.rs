@@ -18,6 +18,7 @@
 //!
 //! **The watcher.** One member is [elected](crate::parts::Election) to read all answers and all signs. The others
 //! read only the record and the watcher's signs, so the cost grows with the members and not with their square.
+//! Of a large membership, only some *deputies* read those signs often enough to replace the watcher at once.
 //! The watcher [decides](machine::decision): it ends a generation that has lost a member, and forms the next once
 //! enough have answered. To form one, it first writes the list of seats under a fresh id, and then puts that id
 //! into the record. A list whose writer lost the `compare_set` is never read.

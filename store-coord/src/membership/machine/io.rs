@@ -10,7 +10,7 @@ use crate::membership::agreement::{Agreement, Formed};
 use crate::parts::Look;
 
 /// What the application has asked for.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(in crate::membership) struct Wishes {
     /// It wants a generation that is later than this one.
     pub join_after: Option<u64>,
@@ -29,8 +29,19 @@ pub(in crate::membership) struct Wishes {
     pub departure: Option<Departure>,
 }
 
+impl Wishes {
+    /// Whether these differ from those `before` in wanting a generation or not, and in nothing else.
+    pub(super) fn differ_only_in_joining(&self, before: &Self) -> bool {
+        let but_for_joining = Self {
+            join_after: before.join_after,
+            ..self.clone()
+        };
+        self.join_after != before.join_after && but_for_joining == *before
+    }
+}
+
 /// How a member goes.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(in crate::membership) enum Departure {
     /// The generation goes on without it.
     Leave,

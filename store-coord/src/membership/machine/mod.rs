@@ -38,6 +38,8 @@ use states::{OwnSeat, State, Step};
 use timers::{Timer, Timers};
 use watcher::{Context, Watcher};
 
+const DEPUTIES: u64 = 128;
+
 pub(super) struct Machine {
     id: String,
     /// Counts on from this member's random number, and so gives ids that no other member has.
@@ -62,6 +64,8 @@ pub(super) struct Machine {
     own_entry: Option<(String, Entry)>,
     /// How many of those whom the application has found dead are in a log.
     deaths_told: usize,
+    /// Whether the next pass answers the round, also if it does not read the record.
+    is_answer_due: bool,
     observer: Observer,
     watcher: Option<Watcher>,
     queued: VecDeque<(Request, Step)>,
@@ -73,6 +77,12 @@ pub(super) struct Machine {
 pub(super) fn may_pass(error: &Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), Timeout | Unreachable | ConnectionLost | Io)
+}
+
+/// Chooses about [`DEPUTIES`] of so many `members` by their `random` numbers, and so from all racks alike.
+fn is_deputy(random: u64, members: u32) -> bool {
+    random <= (u64::MAX / u64::from(members.max(1))).saturating_mul(DEPUTIES)
+        || u64::from(members) <= DEPUTIES
 }
 
 /// What calls on a generation's store fail with once its member has left.
@@ -104,6 +114,7 @@ impl Machine {
             examined: String::new(),
             own_entry: None,
             deaths_told: 0,
+            is_answer_due: false,
             observer: Observer::default(),
             watcher: None,
             queued: VecDeque::new(),
@@ -198,7 +209,15 @@ impl Machine {
 
     /// Takes what the application now wants. A departure cuts the open request short.
     pub(super) fn wish(&mut self, wishes: Wishes, now: Instant) {
-        self.wake(now);
+        // At each change of generation all members begin and stop joining, which is not worth a read each.
+        match (wishes.differ_only_in_joining(&self.wishes), &self.state) {
+            (true, State::Seated) if wishes.join_after.is_none() => {}
+            (true, State::Waiting) => {
+                self.is_answer_due = true;
+                self.timers.set(Timer::Look, now);
+            }
+            _ => self.wake(now),
+        }
         if let Some(departure) = wishes.departure.clone().filter(|_| self.is_taking_part()) {
             self.abandon_pass(now);
             self.timers.set(Timer::Pause, None);
@@ -240,6 +259,7 @@ impl Machine {
     fn begin_pass(&mut self, now: Instant) {
         self.timers.set(Timer::Look, None);
         self.timers.set(Timer::Form, None);
+        let is_answer_due = std::mem::take(&mut self.is_answer_due);
         match &mut self.state {
             State::Stopped(_) => {}
             State::Tidying {
@@ -252,7 +272,10 @@ impl Machine {
             State::Waiting | State::Seated
                 if self.watcher.is_none() && !self.timers.is_due(Timer::ReadRecord, now) =>
             {
-                self.watch(now)
+                match is_answer_due {
+                    true => self.act_on_the_last_record(now),
+                    false => self.watch(now),
+                }
             }
             _ => {
                 (self.timers).set(
@@ -521,6 +544,10 @@ impl Machine {
     /// Does what the application wants, now that this member is up to date.
     fn act(&mut self, now: Instant) {
         self.events.push(Event::Record);
+        self.act_on_the_last_record(now);
+    }
+
+    fn act_on_the_last_record(&mut self, now: Instant) {
         if let Some(own) = &self.own_seat
             && own.number < self.record.number()
             && !own.is_swept
@@ -639,13 +666,23 @@ impl Machine {
             return self.call(request, Step::Watching);
         }
         self.watcher = None;
-        let is_look_due = self
-            .observer
-            .is_look_due(look_interval(self.settings.ttl), now);
+        let interval = match self.watches_closely() {
+            true => look_interval(self.settings.ttl),
+            false => self.settings.ttl,
+        };
+        let is_look_due = self.observer.is_look_due(interval, now);
         match self.record.watcher.clone().filter(|_| is_look_due) {
             Some(watcher) => self.call(Request::Look(vec![watcher]), Step::WatchersSigns),
             None => self.stand_if_open(now),
         }
+    }
+
+    /// Whether this member looks at the watcher often enough to take its place. The deputies do, and so does whoever has
+    /// missed a sign of the watcher's, since all deputies may have died with it.
+    fn watches_closely(&self) -> bool {
+        let members = self.record.stage().size.max(self.record.waiting);
+        let is_fading = |id: &String| self.observer.is_fading(id, self.settings.ttl);
+        is_deputy(self.last_fresh, members) || self.record.watcher.iter().all(is_fading)
     }
 
     fn stand_if_open(&mut self, now: Instant) {
@@ -734,11 +771,12 @@ impl Machine {
             interval = timers::watchers_look_interval(self.settings.ttl);
             self.timers.set(Timer::Pause, now + timers::WATCHER_PAUSE);
         }
+        let next_pass = match self.watcher.is_some() || self.watches_closely() {
+            true => Some(self.observer.next_look(interval, now)),
+            false => self.timers.get(Timer::ReadRecord),
+        };
         let news = self.timers.get(Timer::Look);
-        (self.timers).set(
-            Timer::Look,
-            news.unwrap_or_else(|| self.observer.next_look(interval, now)),
-        );
+        self.timers.set(Timer::Look, news.or(next_pass));
         self.timers.set(Timer::Form, forms_at);
     }
 

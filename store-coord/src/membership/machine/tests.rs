@@ -36,6 +36,10 @@ struct Member {
 
 struct World {
     rng: Rng,
+    /// That of each generation.
+    size: u32,
+    /// How many requests the store has carried out.
+    requests: usize,
     now: Instant,
     keys: BTreeMap<String, Bytes>,
     /// Until then, each request fails.
@@ -48,9 +52,15 @@ struct World {
 
 impl World {
     fn new(seed: u64, members: usize) -> Self {
+        Self::of_size(seed, members, 3)
+    }
+
+    fn of_size(seed: u64, members: usize, size: u32) -> Self {
         let now = Instant::now();
         let mut world = Self {
             rng: Rng::with_seed(seed),
+            size,
+            requests: 0,
             now,
             keys: BTreeMap::new(),
             outage_until: now,
@@ -63,16 +73,26 @@ impl World {
     }
 
     fn start(&mut self) {
+        let random = self.rng.u64(..);
+        self.start_with(random);
+    }
+
+    fn start_with(&mut self, random: u64) {
         let label = format!("m{}", self.members.len());
         let settings = Settings {
             ttl: TTL,
             has_leases: true,
             can_delete_prefixes: true,
-            ..Settings::new("set", (3, 3), label.clone(), StoreInfo::new("test://"))
+            ..Settings::new(
+                "set",
+                (self.size, self.size),
+                label.clone(),
+                StoreInfo::new("test://"),
+            )
         };
         self.members.push(Member {
             label,
-            machine: Machine::new(settings, self.rng.u64(..), self.now),
+            machine: Machine::new(settings, random, self.now),
             doing: Doing::Waiting(self.now, Vec::new()),
             wishes: Wishes::default(),
             seen_keys: BTreeSet::new(),
@@ -119,6 +139,7 @@ impl World {
         if self.now < self.outage_until {
             return Err(Error::new(ErrorKind::Unreachable, "an outage"));
         }
+        self.requests += 1;
         let mut response = Response::default();
         match request {
             Request::Get(keys) => response
@@ -215,6 +236,7 @@ impl World {
                     member.generation = Some((formed.number, rank, formed.size));
                     let holders = self.seats.entry((formed.number, rank)).or_default();
                     holders.push((member.label.clone(), formed.size));
+                    self.wish(index, |wishes| wishes.join_after = None);
                 }
                 Event::Unseated(cause) => {
                     self.causes.push(cause.to_string());
@@ -258,7 +280,11 @@ impl World {
             .filter_map(|member| Some((member.generation?, &*member.label)));
         let (places, labels): (Vec<_>, Vec<_>) = BTreeMap::from_iter(seated).into_iter().unzip();
         let (number, ..) = *places.first()?;
-        (places == [0, 1, 2].map(|rank| (number, rank, 3))).then(|| (number, labels.join(" ")))
+        let full = (0..self.size).map(|rank| (number, rank, self.size));
+        places
+            .into_iter()
+            .eq(full)
+            .then(|| (number, labels.join(" ")))
     }
 
     fn states(&self) -> String {
@@ -340,6 +366,29 @@ fn a_member_that_was_left_behind_deletes_its_late_write_whenever_it_leaves() {
         world.wish(1, |wishes| wishes.departure = Some(Departure::Leave));
         world.run_for(TTL);
         assert!(!world.keys.contains_key(&late_key), "after {pause} ms");
+    }
+}
+
+#[test]
+fn most_of_a_large_membership_look_rarely_and_yet_replace_a_watcher_that_dies_with_all_deputies() {
+    const SIZE: u32 = 3 * DEPUTIES as u32;
+    for (do_deputies_die, time_to_replace) in [(false, TTL * 3 / 2), (true, 4 * TTL)] {
+        let mut world = World::of_size(0, SIZE as usize, SIZE);
+        world.run_for(2 * TTL);
+        let before = world.requests;
+        world.run_for(TTL);
+        // A deputy makes eight requests in this time, and any other five.
+        assert!(world.requests - before < 7 * SIZE as usize);
+        for index in 0..SIZE as usize {
+            let machine = &world.members[index].machine;
+            if machine.watcher.is_some() || (do_deputies_die && machine.watches_closely()) {
+                world.kill(index);
+                // It is no deputy, or it would do the work of those that have died.
+                world.start_with(u64::MAX / 2 + (index as u64) * 1000);
+            }
+        }
+        world.run_for(time_to_replace);
+        assert_eq!(world.whole().map(|(number, _)| number), Some(2));
     }
 }
 
