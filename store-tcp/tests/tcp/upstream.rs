@@ -119,6 +119,33 @@ fn a_relay_has_one_connection_merges_what_is_equal_and_counts_its_ranks() {
 }
 
 #[test]
+fn a_relay_merges_the_checks_that_nccl_makes_each_second_on_each_rank() {
+    const ROUNDS: u64 = 8;
+    let root = server();
+    patiently(async {
+        let (relay, watcher) = (
+            relay(&root.url().to_string()).unwrap(),
+            open(root.url()).await,
+        );
+        let rank = async |rank: u32| {
+            let store = open(relay.url()).await;
+            // The ranks' timers are what is tested.
+            tokio::time::sleep(Duration::from_millis(125) * rank).await;
+            for _ in 0..ROUNDS {
+                assert!(!store.check(&["job-7/exception_dump"]).await.unwrap());
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            store
+        };
+        let ranks = futures_util::future::join_all((0..8).map(rank)).await;
+        let requests = status(&watcher).await.requests;
+        assert!(requests < 8 * ROUNDS * 3 / 4, "{requests} requests");
+        watcher.set("job-7/exception_dump", b"0").await.unwrap();
+        assert!(ranks[0].check(&["job-7/exception_dump"]).await.unwrap());
+    });
+}
+
+#[test]
 fn a_stalled_upstream_pushes_back_and_nothing_is_lost() {
     const LIMIT: u64 = 4 << 20;
     let root = server();

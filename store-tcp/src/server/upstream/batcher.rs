@@ -2,7 +2,6 @@
 
 use std::hash::Hash;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -10,9 +9,7 @@ use store_core::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-/// Where clients have lately asked together, a request waits this long for the others.
-const GATHERING: Duration = Duration::from_millis(1);
-const LATELY: Duration = Duration::from_secs(5);
+use super::gathering::Gathering;
 
 type Callers<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
 
@@ -24,7 +21,7 @@ struct State<Key, In, Out> {
 
 pub(super) struct Batcher<Key, In, Out> {
     state: Arc<Mutex<State<Key, In, Out>>>,
-    gathers: bool,
+    gathering: Gathering,
     order: Order,
 }
 
@@ -43,8 +40,7 @@ where
     In: Send + 'static,
     Out: Send + 'static,
 {
-    /// One that `gathers` spares the upstream some requests, at the price of a delay.
-    pub(super) fn new(gathers: bool, order: Order) -> Self {
+    pub(super) fn new(gathering: Gathering, order: Order) -> Self {
         let state = State {
             waiting: HashMap::new(),
             in_flight: 0,
@@ -52,7 +48,7 @@ where
         };
         Self {
             state: Arc::new(Mutex::new(state)),
-            gathers,
+            gathering,
             order,
         }
     }
@@ -73,7 +69,7 @@ where
             if !waiting.contains_key(&key) {
                 tokio::spawn(Self::send_all(
                     Arc::clone(&self.state),
-                    self.gathers,
+                    self.gathering,
                     self.order,
                     key.clone(),
                     send,
@@ -88,7 +84,7 @@ where
 
     async fn send_all<Sending>(
         state: Arc<Mutex<State<Key, In, Out>>>,
-        gathers: bool,
+        gathering: Gathering,
         order: Order,
         key: Key,
         send: impl Fn(Key, Vec<In>) -> Sending,
@@ -96,14 +92,10 @@ where
         Sending: Future<Output = Vec<Result<Out>>>,
     {
         loop {
-            match gathers
-                && state
-                    .lock()
-                    .last_merged
-                    .is_some_and(|last| last.elapsed() < LATELY)
-            {
-                true => tokio::time::sleep(GATHERING).await,
-                false => tokio::task::yield_now().await,
+            let last_merged = state.lock().last_merged;
+            match gathering.end(Instant::now(), last_merged) {
+                Some(end) => tokio::time::sleep_until(end).await,
+                None => tokio::task::yield_now().await,
             }
             let batch = match order {
                 Order::InTurn => state.lock().waiting.get_mut(&key).map(std::mem::take),

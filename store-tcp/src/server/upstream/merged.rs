@@ -8,9 +8,11 @@ use store_core::{Bytes, ErrorKind, Queues, Result, StoreExt};
 use store_proto::names::{JOIN_KEY, name};
 use store_proto::server::Origin;
 use store_proto::{Reply, parse_counter};
+use tokio::time::Instant;
 
 use super::batcher::{Batcher, Order};
 use super::fetches::Fetches;
+use super::gathering::{Gathering, NCCL_POLLED_KEY};
 use super::source::Source;
 use crate::stock;
 
@@ -32,6 +34,8 @@ pub(super) struct Merged {
     source: Arc<Source>,
     fetches: Arc<Fetches>,
     reads: Batcher<(Read, Origin, Arc<[String]>), (), Reply>,
+    /// The checks of [`NCCL_POLLED_KEY`].
+    polls: Batcher<(Read, Origin, Arc<[String]>), (), Reply>,
     adds: Batcher<String, i64, i64>,
     /// By the number of their batch.
     sets: Batcher<usize, Vec<(String, Bytes)>, ()>,
@@ -41,13 +45,17 @@ pub(super) struct Merged {
 
 impl Merged {
     pub(super) fn new(source: Arc<Source>, fetches: Arc<Fetches>) -> Self {
-        let is_relay = source.root().is_some();
+        let (brief, of_polls) = match source.root() {
+            Some(_) => (Gathering::Brief, Gathering::OnTheBeat(Instant::now())),
+            None => (Gathering::None, Gathering::None),
+        };
         Self {
             source,
             fetches,
-            reads: Batcher::new(is_relay, Order::InTurn),
-            adds: Batcher::new(is_relay, Order::InTurn),
-            sets: Batcher::new(is_relay, Order::Overlapping),
+            reads: Batcher::new(brief, Order::InTurn),
+            polls: Batcher::new(of_polls, Order::InTurn),
+            adds: Batcher::new(brief, Order::InTurn),
+            sets: Batcher::new(brief, Order::Overlapping),
             weight_of_sets: 0.into(),
         }
     }
@@ -70,7 +78,11 @@ impl Merged {
                 ]
             }
         };
-        self.reads.submit((read, origin, keys), (), send).await
+        let batcher = match (read, &keys[..]) {
+            (Read::Check, [key]) if key.rsplit('/').next() == Some(NCCL_POLLED_KEY) => &self.polls,
+            _ => &self.reads,
+        };
+        batcher.submit((read, origin, keys), (), send).await
     }
 
     async fn read_now(&self, read: Read, origin: Origin, keys: &[String]) -> Result<Reply> {

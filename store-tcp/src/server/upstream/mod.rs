@@ -3,6 +3,7 @@
 mod backend;
 mod batcher;
 mod fetches;
+mod gathering;
 mod hello;
 mod merged;
 mod operations;
