@@ -52,6 +52,7 @@ SLOW = {
         "test_a_running_job_outlasts_a_sweep_that_fills_the_server",
         "test_a_torchrun_job_forms_recovers_and_ends",
     ],
+    "test_getting_started.py": ALL,
     "test_history.py": ["test_the_history_outlasts_a_store_that_comes_back_empty"],
     "test_hosts.py": ALL,
     "test_init_method.py": ["test_ranks_that_are_out_of_step_use_one_port_again_and_again"],
