@@ -1,4 +1,4 @@
-//! A job's attempts, as they are kept after its end. This is stored data: `docs/failures.md` has the format.
+//! A job's attempts, as they are kept after its end. This is stored data: `docs/formats.md` has the format.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
