@@ -6,8 +6,8 @@ import subprocess
 from support import PATIENCE, ROOT, eventually, examples_of
 
 PAGE = "docs/getting-started.md"
-# What differs from run to run: times, durations, and how far the training has come.
-VARIES = re.compile(r"\d{4}-[\dT:.-]+Z|\b\d+s\b|(?<=step )[1-9]\d*|(?<=all_reduce )\d+")
+# What differs from run to run: times, durations, and the step and collective that were reached.
+VARIES = re.compile(r"\d{4}-[\dT:.-]+Z|\b\d+s\b|(?<=step )[1-9]\d*|(?<=waits in )\w+ \d+")
 
 
 def lines_of(text):
@@ -20,7 +20,8 @@ def until_it_prints(command, shown):
 
     def has_the_lines_in_order():
         printed = iter(lines_of(run()))
-        return all(line in printed for line in lines_of(shown))
+        # On a busy machine a slow start is a stall, which the history adds to its attempt's line.
+        return all(any(line.startswith(start) for line in printed) for start in lines_of(shown))
 
     eventually(has_the_lines_in_order, lambda: f"{command} printed\n{run()}\nand not\n{shown}")
 
