@@ -98,9 +98,15 @@ impl Watched {
 
     /// Of all its threads.
     pub fn cpu_seconds(self) -> f64 {
+        self.cpu_seconds_of("")
+    }
+
+    /// Of the threads whose names start so.
+    pub fn cpu_seconds_of(self, name: &str) -> f64 {
         let nanoseconds = self.entries("task").filter_map(|thread| {
-            let figures = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
-            figures.split(' ').next()?.parse::<f64>().ok()
+            let read = |file| std::fs::read_to_string(thread.path().join(file)).ok();
+            read("comm").filter(|own| own.starts_with(name))?;
+            read("schedstat")?.split(' ').next()?.parse::<f64>().ok()
         });
         nanoseconds.sum::<f64>() / 1e9
     }

@@ -2,6 +2,8 @@
 //! word, it runs only the workloads that have it in their name. Without, it also draws `RANKSTORE_CHART`.
 //! `benchmark growth DIVISOR` prints only the growth tables, with their loads divided, and needs no Python.
 
+mod at_rest;
+mod cluster;
 mod contenders;
 mod growth;
 mod hangs;
@@ -81,7 +83,7 @@ fn main() {
     bench::allow_connections(load::CROWD as u64);
     let (servers, clients) = (Contenders::new(), Contenders::new());
     println!(
-        "Medians of {RUNS} runs; {LONG_RUNS} for start-up, agents and members, and {SHORT_RUNS} in rows that say \"from Python\". {}\n",
+        "Medians of {RUNS} runs; {LONG_RUNS} for start-up, ranks at rest, agents and members, and {SHORT_RUNS} in rows that say \"from Python\". {}\n",
         clients.setting()
     );
     let mut benchmark = Benchmark {

@@ -25,8 +25,11 @@ impl Report {
         Self::default()
     }
 
-    /// Less is better in every row.
+    /// Less is better in every row. A peer that has no such figure gives NaN.
     pub fn row(&mut self, name: String, unit: &str, [ours, peer]: [f64; 2]) {
+        if peer.is_nan() {
+            return println!("| {name} | {} {unit} | | |", three_digits(ours));
+        }
         // Memory is counted in pages, so a growth of none is only known to be under one.
         let ratio = peer / ours.max(if unit == "MiB" { 1.0 / 256.0 } else { 0.0 });
         let [ours, peer, shown] = [ours, peer, ratio].map(three_digits);

@@ -6,7 +6,7 @@ use bench::Watched;
 
 use crate::contenders::Side::{self, Ours, PyTorch, Redis};
 use crate::load::{self, CROWD, Usage};
-use crate::{Benchmark, LONG_RUNS, RUNS, SHORT_RUNS, run, start_up};
+use crate::{Benchmark, LONG_RUNS, RUNS, SHORT_RUNS, at_rest, run, start_up};
 
 impl Benchmark {
     /// `load` gives the `figures` of a fresh server.
@@ -48,11 +48,46 @@ impl Benchmark {
             },
         );
 
-        let name = "4,096 through real relays, against ours without";
-        let figures = [("the root's connections", ""), ("the root's requests", "")];
+        let name = "Start-up of 4,096 through real relays, against ours without";
+        let figures = [
+            ("the root's connections", ""),
+            ("the root's requests", ""),
+            ("its CPU for each rank", "µs"),
+            ("the relays' CPU for each rank", "µs"),
+        ];
         self.compare(name, (PyTorch, LONG_RUNS), &figures, |this, side| {
-            (this.servers).with_server(Ours, |root, _| {
-                run(start_up::traffic(root, 4096, side == Ours))
+            (this.servers).with_server(Ours, |root, process| {
+                run(start_up::traffic(root, process, 4096, side == Ours))
+            })
+        });
+
+        let name = "A second at rest of 100,000 through relays, against 16,000 directly";
+        let figures = [
+            ("the root's CPU for each rank", "µs"),
+            ("its CPU in all", "s"),
+        ];
+        self.on_server(
+            name,
+            (PyTorch, LONG_RUNS),
+            &figures,
+            async |root, process, side| {
+                let (ranks, cpu) = match side {
+                    Ours => (100_000, at_rest::as_relays(root, process, 100_000).await),
+                    _ => (CROWD, at_rest::directly(root, process, CROWD).await),
+                };
+                [cpu * 1e6 / ranks as f64, cpu]
+            },
+        );
+
+        let name = "A second at rest of 4,096 through real relays, against ours without";
+        let figures = [
+            ("the root's requests", ""),
+            ("its CPU", "ms"),
+            ("the relays' CPU", "ms"),
+        ];
+        self.compare(name, (PyTorch, LONG_RUNS), &figures, |this, side| {
+            (this.servers).with_server(Ours, |root, process| {
+                run(at_rest::traffic(root, process, 4096, side == Ours))
             })
         });
 

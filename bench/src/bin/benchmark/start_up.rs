@@ -7,15 +7,13 @@ use std::time::Duration;
 use bench::{Client, Watched, field, list, opcode, request};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
-use rankstore::{Server, Store, StoreExt};
+use rankstore::{Store, StoreExt};
 use store_tcp::Barrier;
 use store_tcp::TcpStore;
-use store_tcp::status::Status;
 use tokio::io::AsyncReadExt;
 
+use crate::cluster::{Cluster, RANKS_PER_RELAY};
 use crate::load::{Usage, measure, open_many, together, value_of};
-
-pub const RANKS_PER_RELAY: usize = 8;
 
 /// At 100,000 ranks, every 128th publishes an id, and all read them all.
 static IDS: LazyLock<Vec<String>> =
@@ -28,7 +26,7 @@ fn ids_of(publisher: usize, publishers: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Connects a stock client to each address, and counts it as joined.
-async fn join_all(servers: impl Iterator<Item = SocketAddr>) -> Vec<Client> {
+pub async fn join_all(servers: impl Iterator<Item = SocketAddr>) -> Vec<Client> {
     let clients: Vec<_> = stream::iter(servers)
         .map(Client::connect)
         .buffered(64)
@@ -71,23 +69,27 @@ async fn share_ids(clients: Vec<Client>) -> Vec<Client> {
     .await
 }
 
-async fn status(store: &dyn Store) -> Status {
-    Status::of(store).await.unwrap()
-}
-
-/// The connections that the root gets, and the requests on them.
-pub async fn traffic(root: SocketAddr, ranks: usize, has_relays: bool) -> [f64; 2] {
-    let url = format!("tcp://{root}");
-    let watcher = rankstore::open(&url).await.unwrap();
-    let relay = || Server::builder().upstream(rankstore::registry(), url.parse().unwrap());
-    let relays = 0..usize::from(has_relays) * ranks / RANKS_PER_RELAY;
-    let relays = Vec::from_iter(relays.map(|_| relay().bind("127.0.0.1:0").unwrap()));
-    let server_of = |rank| (relays.get(rank / RANKS_PER_RELAY)).map_or(root, Server::local_addr);
-    let before = status(&*watcher).await;
-    let _clients = share_ids(join_all((0..ranks).map(server_of)).await).await;
-    let after = status(&*watcher).await;
-    assert_eq!(after.ranks_joined, ranks as i64);
-    [after.connections - 1, after.requests - before.requests - 1].map(|count| count as f64)
+/// The connections that the root gets and the requests on them, and the microseconds of CPU for each rank: the
+/// root's, and the relays'.
+pub async fn traffic(
+    root: SocketAddr,
+    process: Watched,
+    ranks: usize,
+    has_relays: bool,
+) -> [f64; 4] {
+    let cluster = Cluster::start(root, process, ranks, has_relays).await;
+    let before = cluster.totals().await;
+    let _clients = share_ids(join_all(cluster.servers()).await).await;
+    let [requests, of_root, of_relays] = cluster.since(before).await;
+    let status = cluster.status().await;
+    assert_eq!(status.ranks_joined, ranks as i64);
+    let each = 1e6 / ranks as f64;
+    [
+        (status.connections - 1) as f64,
+        requests,
+        of_root * each,
+        of_relays * each,
+    ]
 }
 
 /// A stock client for each rank, which also passes a barrier.
