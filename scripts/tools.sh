@@ -314,6 +314,12 @@ install_wheel() {
   export PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH
 }
 
+# With Zig as its linker, maturin builds for an older C library than this machine's.
+install_release_tools() {
+  once release-tools from_pypi 'maturin[zig]>=1.9.4,<2'
+  release_tools=$cache/release-tools
+}
+
 install_ruff() {
   if has micromamba; then once ruff from_conda ruff; else once ruff from_pypi ruff; fi
   ruff=$cache/ruff/bin/ruff
