@@ -287,6 +287,10 @@ impl Service {
     }
 
     #[inline]
+    pub(super) fn note_relay(&mut self, session: SessionKey) {
+        self.sessions.note_relay(session);
+    }
+
     pub(super) fn count_request(&mut self) {
         self.requests += 1;
     }

@@ -187,7 +187,7 @@ impl Waits {
 
     /// Whether [`take_released`](Self::take_released) would give any.
     #[inline]
-    pub fn has_released(&self) -> bool {
+    pub(crate) fn has_released(&self) -> bool {
         !self.released.is_empty()
     }
 
@@ -236,7 +236,7 @@ impl Waits {
     }
 
     /// Whether this caller has a command parked.
-    pub fn is_parked(&self, caller: Caller) -> bool {
+    pub(crate) fn is_parked(&self, caller: Caller) -> bool {
         self.parked.contains_key(&caller)
     }
 
