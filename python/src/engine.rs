@@ -2,15 +2,17 @@
 //!
 //! A caller drives the runtime itself, which spares each call two hops between threads. When nobody
 //! has called for a moment, a background thread takes over, to keep the connections served.
+//! Within a burst of calls from one thread, most do without the runtime, and block in a plain read.
 
 use std::collections::HashMap;
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use futures_util::future::{join_all, poll_immediate};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rankstore::backend::Deadline;
@@ -23,13 +25,8 @@ use crate::forks::this_process;
 
 /// How often a call that blocks the main thread looks for Ctrl-C.
 const SIGNAL_CHECKS: Duration = Duration::from_millis(100);
-/// While calls end this quickly, a caller stays awake for its answer, since waking would take a
-/// quarter of the time. Over a real network few do, and a caller sleeps at once.
-const SPIN: Duration = Duration::from_micros(75);
-/// Staying awake in vain may have kept the server off this very core, so a spin is not soon tried again.
-const STREAK_TO_SPIN: u8 = 8;
-const POLLS_PER_YIELD: u32 = 6;
 const IDLE_AFTER: Duration = Duration::from_millis(10);
+const TURN_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Python runs signal handlers in the main thread alone. Asking Python which that is would mislead
 /// under gevent, which replaces the ids of threads.
@@ -47,8 +44,10 @@ pub(crate) struct Engine {
     /// Whether an event loop has begun to wait, which it does without driving the runtime.
     is_awaited: AtomicBool,
     background: OnceLock<Thread>,
-    /// How many calls in a row have ended within [`SPIN`].
-    quick_streak: AtomicU8,
+    /// How many threads are in a call.
+    callers: AtomicUsize,
+    /// When a caller last gave the runtime's tasks a turn.
+    last_turn: Mutex<Instant>,
     on_call: Notify,
     /// The stores that are not yet closed. In a child they stay listed, and so are never dropped.
     open: Mutex<HashMap<u64, Arc<dyn Store>>>,
@@ -74,7 +73,8 @@ impl Engine {
             was_called: AtomicBool::new(false),
             is_awaited: AtomicBool::new(false),
             background: OnceLock::new(),
-            quick_streak: AtomicU8::new(0),
+            callers: AtomicUsize::new(0),
+            last_turn: Mutex::new(Instant::now()),
             on_call: Notify::new(),
             open: Mutex::default(),
             last_id: AtomicU64::new(0),
@@ -165,28 +165,39 @@ impl Engine {
         if !self.was_called.swap(true, Ordering::SeqCst) {
             self.on_call.notify_waiters();
         }
-        let (started, streak) = (Instant::now(), self.quick_streak.load(Ordering::Relaxed));
-        let outcome = self.runtime.block_on(async {
-            for polls in 0_u32.. {
-                if let Some(outcome) = poll_immediate(call.as_mut()).await {
-                    return Some(outcome);
-                }
-                if streak < STREAK_TO_SPIN || started.elapsed() > SPIN {
-                    break;
-                }
-                if polls.is_multiple_of(POLLS_PER_YIELD) {
-                    // This yields to our tasks only. On a busy core, a yielding thread loses a time slice.
+        let is_alone = self.callers.fetch_add(1, Ordering::Relaxed) == 0;
+        let is_turn_due = self.is_turn_due();
+        let polled = match is_alone && !is_turn_due {
+            true => self.poll_without_the_runtime(call.as_mut()),
+            false => Poll::Pending,
+        };
+        let outcome = match polled {
+            Poll::Ready(outcome) => Some(outcome),
+            Poll::Pending => self.runtime.block_on(async {
+                if is_turn_due {
                     tokio::task::yield_now().await;
                 }
-            }
-            Deadline::after(time_slice).run(call).await
-        });
-        let streak = match started.elapsed() < SPIN {
-            true => streak.saturating_add(1),
-            false => 0,
+                Deadline::after(time_slice).run(call).await
+            }),
         };
-        self.quick_streak.store(streak, Ordering::Relaxed);
+        self.callers.fetch_sub(1, Ordering::Relaxed);
         outcome
+    }
+
+    /// A call that ends in its first poll runs no task. A series of them also keeps the background thread away, and
+    /// would stop a member's signs of life.
+    fn is_turn_due(&self) -> bool {
+        let (mut last_turn, now) = (self.last_turn.lock(), Instant::now());
+        let is_due = now - *last_turn >= TURN_INTERVAL;
+        if is_due {
+            *last_turn = now;
+        }
+        is_due
+    }
+
+    fn poll_without_the_runtime<Call: Future>(&self, call: Pin<&mut Call>) -> Poll<Call::Output> {
+        let _context = self.runtime.enter();
+        store_tcp::with_one_blocking_read(|| call.poll(&mut Context::from_waker(Waker::noop())))
     }
 
     /// Registers a store, to be closed at exit.

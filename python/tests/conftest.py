@@ -77,6 +77,9 @@ SLOW = {
         "test_the_loaders_page",
         "test_the_packages_page",
     ],
+    "test_membership.py": [
+        "test_a_member_gives_signs_of_life_through_an_endless_series_of_quick_calls",
+    ],
     "test_recovery.py": ALL,
     "test_run.py": [
         "test_a_launch_that_cannot_work_says_what_to_write",

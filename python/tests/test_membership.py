@@ -94,3 +94,20 @@ def test_the_manuals_example_carries_on_without_a_killed_member(python, url_of):
         cause, *rest = member.finish()
         assert "rank 1 (node-1) has been silent for 3s" in cause
         assert rest == [f"rank {rank} of 2"]
+
+
+BUSY = """
+import sys, rankstore
+generation = rankstore.Membership(rankstore.open(sys.argv[1]), "set", 2, ttl=2).join()
+other = rankstore.open(sys.argv[2])
+while True:
+    other.add("n", 1)
+"""
+
+
+@pytest.mark.parametrize("scheme", ["hash", "tcp"])
+def test_a_member_gives_signs_of_life_through_an_endless_series_of_quick_calls(python, url_of, scheme):
+    url = url_of("file")
+    python(BUSY, url, url_of(scheme))
+    with rankstore.Membership(rankstore.open(url), "set", 2, ttl=2) as membership:
+        assert membership.join().wait_ended(6) is None

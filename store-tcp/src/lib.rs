@@ -45,7 +45,7 @@ pub use store::TcpStore;
 // What rankstore's own crates share.
 #[doc(hidden)]
 pub use {
-    client::admit_this_machine,
+    client::{admit_this_machine, with_one_blocking_read},
     env::{label_as_rank, lacks_rank, with_rank},
     socket_hook::watch_sockets,
 };

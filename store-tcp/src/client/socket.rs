@@ -1,13 +1,16 @@
+use std::io::ErrorKind::{Interrupted, WouldBlock};
 use std::io::{self, Read};
 use std::net::{Shutdown, SocketAddr};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+use rustix::io::ioctl_fionbio;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 
+use super::blocking::LONGEST_READ;
 use crate::keepalive;
 use crate::tls::Tls;
 
@@ -45,6 +48,7 @@ impl Socket {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_read_timeout(Some(LONGEST_READ))?;
         keepalive::enable(&stream, keepalive::DEFAULT_IDLE)?;
         let Some(tls) = tls else {
             return Ok(Self::Plain(stream));
@@ -81,9 +85,20 @@ impl Socket {
             return Poll::Pending;
         };
         match (&*SockRef::from(stream)).read(buffer) {
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            Err(cause) if matches!(cause.kind(), WouldBlock | Interrupted) => Poll::Pending,
             read => Poll::Ready(read),
         }
+    }
+
+    /// As [`read_now`](Self::read_now), but it waits for up to [`LONGEST_READ`], or until a signal.
+    pub(super) fn read_blocking(&self, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let Self::Plain(stream) = self else {
+            return Poll::Pending;
+        };
+        ioctl_fionbio(stream, false)?;
+        let read = self.read_now(buffer);
+        ioctl_fionbio(stream, true)?;
+        read
     }
 
     pub(super) fn is_open_and_silent(&mut self) -> bool {

@@ -10,6 +10,7 @@ use store_core::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
+use super::blocking::take_leave_to_block;
 use super::calls::Calls;
 use super::socket::Socket;
 use crate::scratch::with_scratch;
@@ -68,7 +69,16 @@ impl Transport {
     ) -> io::Result<()> {
         // Reading comes first, and while idle too, so a lost connection is replaced before a write is risked.
         take_turn(cx, |cx| self.poll_read(calls, cx, is_eager))?;
-        take_turn(cx, |cx| self.poll_write(calls, cx))
+        take_turn(cx, |cx| self.poll_write(calls, cx))?;
+        if is_eager && calls.is_owed_reply() && self.outgoing.is_empty() && take_leave_to_block() {
+            with_scratch(|scratch| match self.socket.read_blocking(scratch)? {
+                Poll::Ready(len) => self.receive(calls, &scratch[..len]),
+                Poll::Pending => Ok(()),
+            })?;
+            // A reply may have let more requests go.
+            take_turn(cx, |cx| self.poll_write(calls, cx))?;
+        }
+        Ok(())
     }
 
     fn poll_read(
@@ -86,13 +96,18 @@ impl Transport {
                 Poll::Pending if is_eager => ready!(self.socket.read_now(scratch))?,
                 Poll::Pending => return Poll::Pending,
             };
-            if len == 0 {
-                return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
-            }
-            self.silence = Silence::default();
-            self.was_answered |= calls.receive(&scratch[..len])?;
-            Poll::Ready(Ok(()))
+            Poll::Ready(self.receive(calls, &scratch[..len]))
         })
+    }
+
+    /// Takes what one read has given.
+    fn receive(&mut self, calls: &mut impl Calls, bytes: &[u8]) -> io::Result<()> {
+        if bytes.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        self.silence = Silence::default();
+        self.was_answered |= calls.receive(bytes)?;
+        Ok(())
     }
 
     /// The result is also pending when there is nothing to write.
