@@ -130,6 +130,9 @@ pub(super) fn decide(facts: &Facts<'_>) -> Decision {
         Reason::Ended
     } else if next.running().is_some() {
         Reason::Running
+    } else if candidates.len() < facts.settings.min as usize {
+        // This spares most passes of a large membership the ranking.
+        Reason::TooFew
     } else {
         let (chosen, needs_last_resort) =
             choose(&candidates, &review.last_resort, facts.settings.min);

@@ -680,9 +680,8 @@ impl Machine {
     /// Whether this member looks at the watcher often enough to take its place. The deputies do, and so does whoever has
     /// missed a sign of the watcher's, since all deputies may have died with it.
     fn watches_closely(&self) -> bool {
-        let members = self.record.stage().size.max(self.record.waiting);
         let is_fading = |id: &String| self.observer.is_fading(id, self.settings.ttl);
-        is_deputy(self.last_fresh, members) || self.record.watcher.iter().all(is_fading)
+        is_deputy(self.last_fresh, self.members()) || self.record.watcher.iter().all(is_fading)
     }
 
     fn stand_if_open(&mut self, now: Instant) {
@@ -769,7 +768,8 @@ impl Machine {
         let mut interval = look_interval(self.settings.ttl);
         if self.watcher.is_some() {
             interval = timers::watchers_look_interval(self.settings.ttl);
-            self.timers.set(Timer::Pause, now + timers::WATCHER_PAUSE);
+            let pause = timers::watchers_pause(self.settings.ttl, self.members());
+            self.timers.set(Timer::Pause, now + pause);
         }
         let next_pass = match self.watcher.is_some() || self.watches_closely() {
             true => Some(self.observer.next_look(interval, now)),
@@ -917,6 +917,11 @@ impl Machine {
             round: next.round.clone(),
         };
         self.replace(record.bytes().clone(), next, step);
+    }
+
+    /// About how many there are, or are about to be.
+    fn members(&self) -> u32 {
+        (self.record.stage().size.max(self.record.waiting)).max(self.settings.min)
     }
 
     fn fresh(&mut self) -> String {

@@ -44,10 +44,15 @@ impl Timers {
     }
 }
 
-/// A watcher lets this much time pass between its passes, so that many answers are read together.
-pub(super) const WATCHER_PAUSE: Duration = Duration::from_millis(10);
 /// The time for deleting keys, after a member has gone.
 pub(super) const TIDYING: Duration = Duration::from_millis(800);
+
+/// A watcher lets this much time pass between its passes, so that many answers are read together. Each pass goes over
+/// all `members`, so a fixed pause would make forming cost their square.
+pub(super) fn watchers_pause(ttl: Duration, members: u32) -> Duration {
+    let pause = (Duration::from_micros(16) * members).min(watchers_look_interval(ttl));
+    pause.max(Duration::from_millis(10))
+}
 
 /// After a failure that may pass.
 pub(super) fn retry_pause(ttl: Duration) -> Duration {
