@@ -16,12 +16,11 @@ type Callers<In, Out> = Vec<(In, oneshot::Sender<Result<Out>>)>;
 struct State<Key, In, Out> {
     waiting: HashMap<Key, Callers<In, Out>>,
     in_flight: usize,
-    last_merged: Option<Instant>,
+    gathering: Gathering,
 }
 
 pub(super) struct Batcher<Key, In, Out> {
     state: Arc<Mutex<State<Key, In, Out>>>,
-    gathering: Gathering,
     order: Order,
 }
 
@@ -44,11 +43,10 @@ where
         let state = State {
             waiting: HashMap::new(),
             in_flight: 0,
-            last_merged: None,
+            gathering,
         };
         Self {
             state: Arc::new(Mutex::new(state)),
-            gathering,
             order,
         }
     }
@@ -69,7 +67,6 @@ where
             if !waiting.contains_key(&key) {
                 tokio::spawn(Self::send_all(
                     Arc::clone(&self.state),
-                    self.gathering,
                     self.order,
                     key.clone(),
                     send,
@@ -84,7 +81,6 @@ where
 
     async fn send_all<Sending>(
         state: Arc<Mutex<State<Key, In, Out>>>,
-        gathering: Gathering,
         order: Order,
         key: Key,
         send: impl Fn(Key, Vec<In>) -> Sending,
@@ -92,8 +88,8 @@ where
         Sending: Future<Output = Vec<Result<Out>>>,
     {
         loop {
-            let last_merged = state.lock().last_merged;
-            match gathering.end(Instant::now(), last_merged) {
+            let (began, gathering) = (Instant::now(), state.lock().gathering);
+            match gathering.end(began) {
                 Some(end) => tokio::time::sleep_until(end).await,
                 None => tokio::task::yield_now().await,
             }
@@ -111,9 +107,7 @@ where
             let more = state.waiting.get(&key).map_or(0, Vec::len);
             state.in_flight -= 1;
             let overlaps = order == Order::Overlapping && state.in_flight > 0;
-            if sent + more > 1 || overlaps {
-                state.last_merged = Some(Instant::now());
-            }
+            (state.gathering).note_answer(began, Instant::now(), sent + more > 1 || overlaps);
             if order == Order::Overlapping {
                 return;
             }

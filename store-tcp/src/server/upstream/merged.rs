@@ -46,14 +46,19 @@ pub(super) struct Merged {
 impl Merged {
     pub(super) fn new(source: Arc<Source>, fetches: Arc<Fetches>) -> Self {
         let (brief, of_polls) = match source.root() {
-            Some(_) => (Gathering::Brief, Gathering::OnTheBeat(Instant::now())),
+            Some(_) => (
+                Gathering::Brief { last_merged: None },
+                Gathering::OnTheBeat {
+                    since: Instant::now(),
+                },
+            ),
             None => (Gathering::None, Gathering::None),
         };
         Self {
             source,
             fetches,
             reads: Batcher::new(brief, Order::InTurn),
-            polls: Batcher::new(of_polls, Order::InTurn),
+            polls: Batcher::new(of_polls, Order::Overlapping),
             adds: Batcher::new(brief, Order::InTurn),
             sets: Batcher::new(brief, Order::Overlapping),
             weight_of_sets: 0.into(),
