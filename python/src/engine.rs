@@ -5,6 +5,7 @@
 //! Within a burst of calls from one thread, most do without the runtime, and block in a plain read.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -174,10 +175,16 @@ impl Engine {
         let outcome = match polled {
             Poll::Ready(outcome) => Some(outcome),
             Poll::Pending => self.runtime.block_on(async {
-                if is_turn_due {
+                let mut polls = 0;
+                let counted = poll_fn(|cx| {
+                    polls += 1;
+                    call.as_mut().poll(cx)
+                });
+                let outcome = Deadline::after(time_slice).run(counted).await;
+                if is_turn_due && polls == 1 {
                     tokio::task::yield_now().await;
                 }
-                Deadline::after(time_slice).run(call).await
+                outcome
             }),
         };
         self.callers.fetch_sub(1, Ordering::Relaxed);
