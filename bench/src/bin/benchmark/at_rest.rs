@@ -49,7 +49,7 @@ pub async fn traffic(
     ranks: usize,
     has_relays: bool,
 ) -> [f64; 3] {
-    let cluster = Cluster::start(root, process, ranks, has_relays).await;
+    let (cluster, _) = Cluster::start(root, process, ranks, has_relays).await;
     let mut ranks = ranks_on(cluster.servers()).await;
     run_for(&mut ranks, SETTLING).await;
     let before = cluster.totals().await;

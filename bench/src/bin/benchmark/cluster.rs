@@ -18,17 +18,26 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn start(root: SocketAddr, process: Watched, ranks: usize, has_relays: bool) -> Self {
+    /// With the totals from before the relays have connected.
+    pub async fn start(
+        root: SocketAddr,
+        process: Watched,
+        ranks: usize,
+        has_relays: bool,
+    ) -> (Self, [f64; 3]) {
         let url = format!("tcp://{root}");
         let relay = || Server::builder().upstream(rankstore::registry(), url.parse().unwrap());
         let relays = 0..usize::from(has_relays) * ranks / RANKS_PER_RELAY;
-        Self {
+        let mut cluster = Self {
             root,
             process,
             ranks,
-            relays: Vec::from_iter(relays.map(|_| relay().bind("127.0.0.1:0").unwrap())),
+            relays: Vec::new(),
             onlooker: rankstore::open(&url).await.unwrap(),
-        }
+        };
+        let before = cluster.totals().await;
+        (cluster.relays).extend(relays.map(|_| relay().bind("127.0.0.1:0").unwrap()));
+        (cluster, before)
     }
 
     /// Where each rank connects.
@@ -41,23 +50,24 @@ impl Cluster {
         Status::of(&*self.onlooker).await.unwrap()
     }
 
-    /// The root's requests, its seconds of CPU, and those of the relays, which are NaN if there are none.
+    /// The root's requests, its seconds of CPU, and those of the relays.
     pub async fn totals(&self) -> [f64; 3] {
-        let of_relays = match self.relays.is_empty() {
-            true => f64::NAN,
-            false => Watched(std::process::id()).cpu_seconds_of("rankstore-serve"),
-        };
+        let of_relays = Watched(std::process::id()).cpu_seconds_of("rankstore-serve");
         let of_root = self.process.cpu_seconds();
         [self.status().await.requests as f64, of_root, of_relays]
     }
 
-    /// What the totals have grown by, without the request for them.
+    /// What the totals have grown by, without the request for them. Without relays, their CPU is NaN.
     pub async fn since(&self, before: [f64; 3]) -> [f64; 3] {
         let now = self.totals().await;
         [
             now[0] - before[0] - 1.0,
             now[1] - before[1],
-            now[2] - before[2],
+            if self.relays.is_empty() {
+                f64::NAN
+            } else {
+                now[2] - before[2]
+            },
         ]
     }
 }

@@ -77,8 +77,7 @@ pub async fn traffic(
     ranks: usize,
     has_relays: bool,
 ) -> [f64; 4] {
-    let cluster = Cluster::start(root, process, ranks, has_relays).await;
-    let before = cluster.totals().await;
+    let (cluster, before) = Cluster::start(root, process, ranks, has_relays).await;
     let _clients = share_ids(join_all(cluster.servers()).await).await;
     let [requests, of_root, of_relays] = cluster.since(before).await;
     let status = cluster.status().await;
