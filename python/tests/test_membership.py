@@ -106,7 +106,9 @@ while True:
 
 
 @pytest.mark.parametrize("scheme", ["hash", "tcp"])
-def test_a_member_gives_signs_of_life_through_an_endless_series_of_quick_calls(python, url_of, scheme):
+def test_a_member_gives_signs_of_life_through_an_endless_series_of_quick_calls(
+    python, url_of, scheme
+):
     url = url_of("file")
     python(BUSY, url, url_of(scheme))
     with rankstore.Membership(rankstore.open(url), "set", 2, ttl=2) as membership:
