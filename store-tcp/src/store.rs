@@ -45,12 +45,6 @@ impl TcpStore {
         self.server.join(ranks).await
     }
 
-    /// The first request of a relay, for a benchmark that simulates one. The call has no deadline.
-    #[doc(hidden)]
-    pub async fn introduce_relay(&self) -> Result<i64> {
-        self.server.introduce_relay().await
-    }
-
     /// Makes a host's `close` wait only for the clients that are connected, and not for the rest of
     /// `world_size`. It is for a job that has failed.
     #[doc(hidden)]

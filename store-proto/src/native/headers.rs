@@ -8,8 +8,6 @@ use crate::refusal::Refused;
 
 /// The `number` of a wait on a queue. An upstream store cannot wait for a key and an item alike.
 pub const FOR_AN_ITEM: i64 = 1;
-/// The `number` of the Get with which a relay makes itself known.
-pub const FROM_A_RELAY: i64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
 pub enum Op {

@@ -9,7 +9,7 @@ mod replies;
 pub(crate) use commands::command;
 pub use frame::{BadFrame, head};
 pub(crate) use frame::{Head, MISSING, fields, values};
-pub use headers::{Attach, FOR_AN_ITEM, FROM_A_RELAY, Label, Op, ReplyHeader, RequestHeader};
+pub use headers::{Attach, FOR_AN_ITEM, Label, Op, ReplyHeader, RequestHeader};
 #[cfg(any(test, fuzzing))]
 pub(crate) use replies::check_replies;
 pub use replies::{ReplyFrame, ReplyReader};

@@ -9,9 +9,7 @@ use super::output::{Output, SHARE_FROM};
 use super::receipts::Receipt;
 use super::sendfile::SendfileCache;
 use super::service::Service;
-use crate::native::{
-    self, BadFrame, FOR_AN_ITEM, FROM_A_RELAY, Head, MISSING, Op, ReplyHeader, RequestHeader,
-};
+use crate::native::{self, BadFrame, FOR_AN_ITEM, Head, MISSING, Op, ReplyHeader, RequestHeader};
 use crate::{
     Fields, PeerId, RefusalKind, Refused, Reply, SIZE_LEN, SessionId, SessionKey, Values,
     WireCommand,
@@ -130,9 +128,6 @@ fn answer_frame(
                 (Op::Wait, FOR_AN_ITEM) => Origin::Taker,
                 _ => Origin::Native,
             };
-            if (op, header.number) == (Op::Get, FROM_A_RELAY) {
-                service.note_relay(session);
-            }
             let page_len = (op == Op::GetPage).then_some(header.number.unsigned_abs() as usize);
             answer_command(exchange, session, id, (op, origin, page_len), command);
         }

@@ -33,8 +33,6 @@ pub enum Unsent<'a> {
     Bytes(&'a [u8]),
     /// Several, in order.
     Slices(&'a [IoSlice<'a>]),
-    /// One that should share a packet with the file that comes next.
-    BeforeFile(&'a [u8]),
     /// A part of a file from the service's [`CopyToFile`](super::CopyToFile).
     File(&'a File, Range<usize>),
 }
@@ -215,9 +213,6 @@ impl Output {
     ) -> Poll<io::Result<usize>> {
         if let Some(copy) = self.chunks.front().and_then(|chunk| chunk.copy.as_ref()) {
             return write(Unsent::File(&copy.file, self.sent..copy.len));
-        }
-        if self.chunks.get(1).is_some_and(|next| next.copy.is_some()) {
-            return write(Unsent::BeforeFile(&self.chunks[0].bytes[self.sent..]));
         }
         let chunks = self.chunks.iter().take(SLICES_PER_WRITE);
         let chunks = chunks.take_while(|chunk| chunk.copy.is_none());

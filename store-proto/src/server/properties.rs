@@ -36,9 +36,7 @@ fn answer(input: &[u8], piece_len: usize) -> (Vec<ReplyHeader>, bool) {
                 Poll::Ready(match unsent {
                     Unsent::Bytes(bytes) => sent.write(bytes),
                     Unsent::Slices(slices) => sent.write_vectored(slices),
-                    Unsent::BeforeFile(_) | Unsent::File(..) => {
-                        panic!("the service was given no files")
-                    }
+                    Unsent::File(..) => panic!("the service was given no files"),
                 })
             });
             assert!(flushed.is_ready());

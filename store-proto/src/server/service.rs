@@ -286,10 +286,6 @@ impl Service {
         self.limits
     }
 
-    pub(super) fn note_relay(&mut self, session: SessionKey) {
-        self.sessions.note_relay(session);
-    }
-
     #[inline]
     pub(super) fn count_request(&mut self) {
         self.requests += 1;

@@ -23,7 +23,7 @@ pub struct Client {
     pub label: Label,
     /// Where it connected from.
     pub address: IpAddr,
-    /// The ranks that have joined through it, if it is a relay.
+    /// The ranks that have joined through it, if it is a relay. A relay first joins with none.
     pub joined: Option<i64>,
 }
 
@@ -106,16 +106,10 @@ impl Sessions {
         }
     }
 
-    pub(super) fn note_relay(&mut self, key: SessionKey) {
-        if let Some(session) = self.by_key.get_mut(&key) {
-            session.client.joined.get_or_insert(0);
-        }
-    }
-
     pub(super) fn note_joined(&mut self, key: SessionKey, ranks: i64) {
         if let Some(session) = self.by_key.get_mut(&key) {
-            session.client.joined =
-                (session.client.joined).map(|before| before.saturating_add(ranks));
+            let before = session.client.joined.or((ranks == 0).then_some(0));
+            session.client.joined = before.map(|before| before.saturating_add(ranks));
         }
     }
 

@@ -22,12 +22,6 @@ pub(crate) trait ServerCalls: Send + Sync {
 
     async fn ranks_joined(&self) -> Result<i64>;
 
-    /// As `ranks_joined`, and our server lists this client as a relay from then on. It is a read, so it needs no
-    /// round trip beyond the one that begins the session.
-    async fn introduce_relay(&self) -> Result<i64> {
-        self.ranks_joined().await
-    }
-
     /// The server's [`Status`](crate::status::Status), as JSON.
     async fn status(&self) -> Result<Bytes>;
 }

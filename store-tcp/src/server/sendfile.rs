@@ -22,26 +22,10 @@ pub(super) fn poll_send(
     socket: &TcpStream,
     cx: &mut Context<'_>,
 ) -> Poll<io::Result<usize>> {
-    poll_with(socket, cx, || system::send(file, part.clone(), socket))
-}
-
-/// The kernel holds these bytes back for the file that follows. A packet of their own would wake the client in vain.
-pub(super) fn poll_send_head(
-    head: &[u8],
-    socket: &TcpStream,
-    cx: &mut Context<'_>,
-) -> Poll<io::Result<usize>> {
-    poll_with(socket, cx, || system::send_head(head, socket))
-}
-
-fn poll_with(
-    socket: &TcpStream,
-    cx: &mut Context<'_>,
-    send: impl Fn() -> io::Result<usize>,
-) -> Poll<io::Result<usize>> {
     loop {
         ready!(socket.poll_write_ready(cx))?;
-        match socket.try_io(Interest::WRITABLE, &send) {
+        let send = || system::send(file, part.clone(), socket);
+        match socket.try_io(Interest::WRITABLE, send) {
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             sent => return Poll::Ready(sent),
         }
@@ -51,7 +35,6 @@ fn poll_with(
 #[cfg(target_os = "linux")]
 mod system {
     use rustix::fs::{MemfdFlags, memfd_create, sendfile};
-    use rustix::net::SendFlags;
 
     use super::{File, Range, TcpStream, io};
 
@@ -61,14 +44,6 @@ mod system {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         Ok(memfd_create("rankstore-value", MemfdFlags::CLOEXEC)?.into())
-    }
-
-    pub(super) fn send_head(head: &[u8], socket: &TcpStream) -> io::Result<usize> {
-        Ok(rustix::net::send(
-            socket,
-            head,
-            SendFlags::MORE | SendFlags::NOSIGNAL,
-        )?)
     }
 
     pub(super) fn send(file: &File, part: Range<usize>, socket: &TcpStream) -> io::Result<usize> {
@@ -86,10 +61,6 @@ mod system {
     use super::{File, Range, TcpStream, io};
 
     pub(super) fn file_in_memory(_: usize) -> io::Result<File> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    pub(super) fn send_head(_: &[u8], _: &TcpStream) -> io::Result<usize> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

@@ -13,7 +13,7 @@ use store_tcp::TcpStore;
 use tokio::io::AsyncReadExt;
 
 use crate::cluster::{Cluster, RANKS_PER_RELAY};
-use crate::load::{Usage, measure, together, value_of};
+use crate::load::{Usage, measure, open_many, together, value_of};
 
 /// At 100,000 ranks, every 128th publishes an id, and all read them all.
 static IDS: LazyLock<Vec<String>> =
@@ -105,22 +105,11 @@ pub async fn directly(root: SocketAddr, process: Watched, ranks: usize) -> Usage
     measure(process, load).await
 }
 
-async fn open_as_relays(root: SocketAddr, count: usize) -> Vec<Arc<dyn Store>> {
-    let url = format!("tcp://{root}");
-    let opening = stream::iter(0..count).map(async |_| {
-        let store = rankstore::open(&url).await.unwrap();
-        let root = store.backend::<TcpStore>().unwrap();
-        assert_eq!(root.introduce_relay().await.unwrap(), 0);
-        store
-    });
-    opening.buffer_unordered(64).collect().await
-}
-
 /// The same through a session for each relay, which sends what a relay makes of its ranks' requests.
 pub async fn as_relays(root: SocketAddr, process: Watched, ranks: usize) -> Usage {
     let relays = ranks / RANKS_PER_RELAY;
     let load = async {
-        let sessions = open_as_relays(root, relays).await.into_iter().enumerate();
+        let sessions = open_many(root, relays).await.into_iter().enumerate();
         let finished = together(sessions.map(|(relay, store)| async move {
             (start_ranks(&*store, relay, relays).await, store)
         }));
@@ -140,6 +129,7 @@ pub async fn as_relays(root: SocketAddr, process: Watched, ranks: usize) -> Usag
 /// Gives the count of ranks that had joined with this relay's.
 async fn start_ranks(store: &dyn Store, relay: usize, relays: usize) -> i64 {
     let root = store.backend::<TcpStore>().unwrap();
+    root.join_ranks(0).await.unwrap();
     let joined = root.join_ranks(RANKS_PER_RELAY as i64).await.unwrap();
     for id in ids_of(relay, relays) {
         store.set(&IDS[id], &VALUES[id]).await.unwrap();

@@ -14,7 +14,7 @@ use super::session::{Session, misshapen};
 use crate::client::barrier::offer_extensions;
 use crate::client::server_calls::ServerCalls;
 use store_proto::names::{self, JOIN_KEY};
-use store_proto::native::{FOR_AN_ITEM, FROM_A_RELAY, Op, ReplyFrame};
+use store_proto::native::{FOR_AN_ITEM, Op, ReplyFrame};
 use store_proto::parse_counter;
 
 /// A call on many keys is cut into requests of about this length, so that it holds up no other for long.
@@ -29,11 +29,6 @@ impl Session {
     fn requests(&self, sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
         let limits = &self.target.hello.limits;
         batches(sizes, limits.keys, limits.request_len.min(REQUEST_LEN))
-    }
-
-    async fn read_joined(&self, number: i64) -> Result<i64> {
-        let count = self.call(Op::Get, number, [Raw(JOIN_KEY)]).await?.value();
-        Ok(count.and_then(|count| parse_counter(&count)).unwrap_or(0))
     }
 
     /// One reply for each request that `keys` take.
@@ -297,11 +292,8 @@ impl ServerCalls for Session {
     }
 
     async fn ranks_joined(&self) -> Result<i64> {
-        self.read_joined(0).await
-    }
-
-    async fn introduce_relay(&self) -> Result<i64> {
-        self.read_joined(FROM_A_RELAY).await
+        let count = self.call(Op::Get, 0, [Raw(JOIN_KEY)]).await?.value();
+        Ok(count.and_then(|count| parse_counter(&count)).unwrap_or(0))
     }
 
     async fn status(&self) -> Result<Bytes> {

@@ -75,8 +75,9 @@ impl Source {
         let root = (store.extension::<dyn ServerCalls>().ok()).filter(|_| store.inner().is_none());
         let (epoch, ranks_joined) = match &root {
             Some(root) => {
-                let joined = Deadline::for_call(store.info().timeout()).run(root.introduce_relay());
-                (root.epoch(), joined.await.transpose()?.unwrap_or(0))
+                // Joining with no rank is how a relay makes itself known.
+                let joining = Deadline::for_call(store.info().timeout()).run(root.join(0));
+                (root.epoch(), joining.await.transpose()?.unwrap_or(0))
             }
             None => (stored_epoch(&*store, unique_number()).await?, 0),
         };
