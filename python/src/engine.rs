@@ -167,7 +167,7 @@ impl Engine {
             self.on_call.notify_waiters();
         }
         let is_alone = self.callers.fetch_add(1, Ordering::Relaxed) == 0;
-        let is_turn_due = self.is_turn_due();
+        let is_turn_due = self.take_due_turn();
         let polled = match is_alone && !is_turn_due {
             true => self.poll_without_the_runtime(call.as_mut()),
             false => Poll::Pending,
@@ -193,7 +193,7 @@ impl Engine {
 
     /// A call that ends in its first poll runs no task. A series of them also keeps the background thread away, and
     /// would stop a member's signs of life.
-    fn is_turn_due(&self) -> bool {
+    fn take_due_turn(&self) -> bool {
         let (mut last_turn, now) = (self.last_turn.lock(), Instant::now());
         let is_due = now - *last_turn >= TURN_INTERVAL;
         if is_due {

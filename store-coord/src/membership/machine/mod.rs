@@ -81,8 +81,7 @@ pub(super) fn may_pass(error: &Error) -> bool {
 
 /// Chooses about [`DEPUTIES`] of so many `members` by their `random` numbers, and so from all racks alike.
 fn is_deputy(random: u64, members: u32) -> bool {
-    random <= (u64::MAX / u64::from(members.max(1))).saturating_mul(DEPUTIES)
-        || u64::from(members) <= DEPUTIES
+    u128::from(random) * u128::from(members) < u128::from(DEPUTIES) << u64::BITS
 }
 
 /// What calls on a generation's store fail with once its member has left.
