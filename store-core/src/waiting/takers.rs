@@ -5,7 +5,7 @@
 //! [`TIME_TO_POP`] the task wakes some more. If the first was only slow, it still pops first: its executor polls
 //! them in the order of waking, and no taker pops while an earlier one waits.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
@@ -46,6 +46,9 @@ struct LineState {
     /// What wakes each taker that waits, by its number.
     waiting: BTreeMap<u64, Arc<Notify>>,
     last_number: u64,
+    /// The takers that may pop when they are next polled. Waking a taker strikes all later ones, since they were
+    /// woken before it and so are polled before it.
+    may_pop: BTreeSet<u64>,
     /// The number of the taker that was woken last, and the store's wake-up, until a pop uses that.
     woken: Option<(u64, Wake)>,
     /// The number of the taker whose pop is unanswered, and what wakes it while it stays in the line.
@@ -107,7 +110,10 @@ impl Takers {
         let number = line.change(|state| {
             state.last_number += 1;
             match takers {
-                1 => bell.notify_one(),
+                1 => {
+                    state.may_pop.insert(state.last_number);
+                    bell.notify_one();
+                }
                 _ => drop(state.waiting.insert(state.last_number, Arc::clone(&bell))),
             }
             state.last_number
@@ -148,7 +154,9 @@ impl Place<'_> {
 
     fn take_turn(&self, state: &mut LineState) -> Option<Turn> {
         let bell = Arc::clone(&self.bell);
-        if state.popping.is_some() || state.waiting.range(..self.number).next().is_some() {
+        let is_next = state.may_pop.remove(&self.number)
+            && state.waiting.range(..self.number).next().is_none();
+        if state.popping.is_some() || !is_next {
             state.waiting.insert(self.number, bell);
             state.woken.take_if(|(number, _)| *number == self.number);
             return None;
@@ -189,6 +197,7 @@ impl Drop for Place<'_> {
         drop(lines);
         let task = self.line.change(|state| {
             state.waiting.remove(&self.number);
+            state.may_pop.remove(&self.number);
             (state.woken).take_if(|(number, _)| is_last || *number == self.number);
             if let Some((_, bell)) = state.popping.as_mut().filter(|(n, _)| *n == self.number) {
                 *bell = None;
@@ -263,8 +272,14 @@ impl Line {
             let waking = self.until(|state| {
                 let first = state.waiting.keys().next().copied();
                 state.woken = first.zip(wake.take());
+                if let Some(first) = first {
+                    drop(state.may_pop.split_off(&first));
+                }
                 let takers = std::iter::from_fn(|| state.waiting.pop_first());
-                takers.take(to_wake).for_each(|(_, bell)| bell.notify_one());
+                for (number, bell) in takers.take(to_wake) {
+                    state.may_pop.insert(number);
+                    bell.notify_one();
+                }
                 Some(())
             });
             waking.await;
@@ -290,4 +305,34 @@ impl Line {
 pub(super) fn runtime_gone() -> Error {
     let message = "the runtime that opened the handle has shut down";
     Error::new(ErrorKind::Closed, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_taker_that_is_woken_again_pops_before_later_ones_that_were_woken_with_it() {
+        let (takers, runtime) = (Takers::default(), Handle::current());
+        let until_item = || async { Ok(Wake::default()) };
+        let places = [(); 3].map(|()| takers.join(&runtime, "queue"));
+        places[0].turn(&until_item).await.unwrap().end(false);
+        let mut second = pin!(places[1].turn(&until_item));
+        let mut third = pin!(places[2].turn(&until_item));
+        assert!(second.as_mut().now_or_never().is_none());
+        // The takers stall until all three have been woken.
+        tokio::time::sleep(TIME_TO_POP * 3 / 2).await;
+
+        let turn = places[0].turn(&until_item).await.unwrap();
+        assert!(second.as_mut().now_or_never().is_none());
+        turn.end(true);
+        // The line wakes the second again before the third has answered.
+        tokio::time::sleep(TIME_TO_POP / 2).await;
+
+        assert!(third.as_mut().now_or_never().is_none());
+        second.await.unwrap().end(true);
+        third.await.unwrap().end(true);
+    }
 }
