@@ -46,8 +46,7 @@ struct LineState {
     /// What wakes each taker that waits, by its number.
     waiting: BTreeMap<u64, Arc<Notify>>,
     last_number: u64,
-    /// The takers that may pop when they are next polled. Waking a taker strikes all later ones, since they were
-    /// woken before it and so are polled before it.
+    /// The takers that may pop when they are next polled.
     may_pop: BTreeSet<u64>,
     /// The number of the taker that was woken last, and the store's wake-up, until a pop uses that.
     woken: Option<(u64, Wake)>,
@@ -56,6 +55,15 @@ struct LineState {
     /// Whether the latest pop found an item, so that the queue may have more.
     has_found_item: bool,
     task: Option<WakingTask>,
+}
+
+impl LineState {
+    /// Later takers lose their leave to pop: they were woken before this one, and so are polled before it.
+    fn wake(&mut self, number: u64, bell: &Notify) {
+        drop(self.may_pop.split_off(&number));
+        self.may_pop.insert(number);
+        bell.notify_one();
+    }
 }
 
 /// A line's task, which ends only with an error for those who wait.
@@ -110,10 +118,7 @@ impl Takers {
         let number = line.change(|state| {
             state.last_number += 1;
             match takers {
-                1 => {
-                    state.may_pop.insert(state.last_number);
-                    bell.notify_one();
-                }
+                1 => state.wake(state.last_number, &bell),
                 _ => drop(state.waiting.insert(state.last_number, Arc::clone(&bell))),
             }
             state.last_number
@@ -272,13 +277,11 @@ impl Line {
             let waking = self.until(|state| {
                 let first = state.waiting.keys().next().copied();
                 state.woken = first.zip(wake.take());
-                if let Some(first) = first {
-                    drop(state.may_pop.split_off(&first));
-                }
-                let takers = std::iter::from_fn(|| state.waiting.pop_first());
-                for (number, bell) in takers.take(to_wake) {
-                    state.may_pop.insert(number);
-                    bell.notify_one();
+                for _ in 0..to_wake {
+                    let Some((number, bell)) = state.waiting.pop_first() else {
+                        break;
+                    };
+                    state.wake(number, &bell);
                 }
                 Some(())
             });
