@@ -1,10 +1,8 @@
 //! Moves bytes between a socket and its [`Connection`].
 
-use std::fs::File;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -25,25 +23,15 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A client's socket.
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin {
-    /// Only a server without TLS makes such files, so only its plain sockets are asked.
-    fn poll_send_file(
-        &self,
-        _: &File,
-        _: Range<usize>,
-        _: &mut Context<'_>,
-    ) -> Poll<io::Result<usize>> {
-        Poll::Ready(Err(io::ErrorKind::Unsupported.into()))
+    /// Only a server without TLS makes files to send, so only its plain sockets are asked.
+    fn plain(&self) -> io::Result<&TcpStream> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 }
 
 impl Stream for TcpStream {
-    fn poll_send_file(
-        &self,
-        file: &File,
-        part: Range<usize>,
-        cx: &mut Context<'_>,
-    ) -> Poll<io::Result<usize>> {
-        sendfile::poll_send(file, part, self, cx)
+    fn plain(&self) -> io::Result<&TcpStream> {
+        Ok(self)
     }
 }
 
@@ -139,7 +127,7 @@ impl<S: Stream> ConnectionTask<S> {
         ready!(self.connection.poll_flush(|unsent| match unsent {
             Unsent::Bytes(bytes) => Pin::new(&mut *stream).poll_write(cx, bytes),
             Unsent::Slices(slices) => Pin::new(&mut *stream).poll_write_vectored(cx, slices),
-            Unsent::File(file, part) => stream.poll_send_file(file, part, cx),
+            Unsent::File(file, part) => sendfile::poll_send(file, part, stream.plain()?, cx),
         }))?;
         // TLS buffers what it has taken.
         Pin::new(stream).poll_flush(cx)
