@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -125,6 +126,9 @@ def rig(tmp_path, caplog, monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr(standbys, "_QUIET", 0)
     with contextlib.ExitStack() as stack:
+        # An agent handles SIGINT, so its workers never inherit a background job's SIG_IGN.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGINT, inherited)
         yield Rig(tmp_path, caplog, stack)
 
 
