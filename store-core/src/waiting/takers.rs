@@ -2,10 +2,10 @@
 //!
 //! The takers of a queue stand in a line, and one of them pops at a time. A task waits at the store for all of
 //! them, and wakes the first. A taker that is woken and is then no longer polled must hold up no other, so after
-//! [`TIME_TO_POP`] the task wakes some more. If the first was only slow, it still pops first: its executor polls
-//! them in the order of waking, and no taker pops while an earlier one waits.
+//! [`TIME_TO_POP`] the task wakes some more. If the first was only slow, it still pops first: no taker pops while
+//! an earlier one waits, and none passes one that is woken without first yielding to it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
@@ -46,8 +46,9 @@ struct LineState {
     /// What wakes each taker that waits, by its number.
     waiting: BTreeMap<u64, Arc<Notify>>,
     last_number: u64,
-    /// The takers that may pop when they are next polled.
-    may_pop: BTreeSet<u64>,
+    /// The takers that are woken and not yet polled, each with the number of that waking.
+    unpolled: BTreeMap<u64, u64>,
+    last_waking: u64,
     /// The number of the taker that was woken last, and the store's wake-up, until a pop uses that.
     woken: Option<(u64, Wake)>,
     /// The number of the taker whose pop is unanswered, and what wakes it while it stays in the line.
@@ -58,11 +59,23 @@ struct LineState {
 }
 
 impl LineState {
-    /// Later takers lose their leave to pop: they were woken before this one, and so are polled before it.
     fn wake(&mut self, number: u64, bell: &Notify) {
-        drop(self.may_pop.split_off(&number));
-        self.may_pop.insert(number);
+        self.last_waking += 1;
+        self.unpolled.insert(number, self.last_waking);
         bell.notify_one();
+    }
+
+    /// Whether a taker before `number` is about to be polled. Those woken before the waking `yielded_at` are
+    /// forgotten: an executor polls in the order of waking, so they have had their chance.
+    fn expects_earlier(&mut self, number: u64, yielded_at: u64) -> bool {
+        while let Some(first) = (self.unpolled.first_entry()).filter(|first| *first.key() < number)
+        {
+            if *first.get() > yielded_at {
+                return true;
+            }
+            first.remove();
+        }
+        false
     }
 }
 
@@ -109,6 +122,14 @@ pub(super) struct Turn {
     wake: Option<Wake>,
 }
 
+/// What a woken taker does.
+enum Next {
+    Pop(Turn),
+    Wait,
+    /// It has woken itself, by the waking with this number.
+    Yield(u64),
+}
+
 impl Takers {
     pub(super) fn join<'a>(&'a self, runtime: &'a Handle, queue: &str) -> Place<'a> {
         let (key, bell) = ((runtime.id(), queue.to_owned()), Arc::new(Notify::new()));
@@ -143,6 +164,7 @@ impl Place<'_> {
     where
         Waiting: Future<Output = Result<Wake>> + Send + 'static,
     {
+        let mut yielded_at = 0;
         loop {
             // The task starts only once a taker has to wait.
             let failure = async { self.task(until_item).await };
@@ -151,23 +173,31 @@ impl Place<'_> {
                 () = self.bell.notified() => {}
                 error = failure => return Err(error),
             }
-            if let Some(turn) = self.line.change(|state| self.take_turn(state)) {
-                return Ok(turn);
+            match self.line.change(|state| self.take_turn(state, yielded_at)) {
+                Next::Pop(turn) => return Ok(turn),
+                Next::Wait => {}
+                Next::Yield(waking) => {
+                    yielded_at = waking;
+                    yield_in_order().await;
+                }
             }
         }
     }
 
-    fn take_turn(&self, state: &mut LineState) -> Option<Turn> {
+    fn take_turn(&self, state: &mut LineState, yielded_at: u64) -> Next {
         let bell = Arc::clone(&self.bell);
-        let is_next = state.may_pop.remove(&self.number)
-            && state.waiting.range(..self.number).next().is_none();
-        if state.popping.is_some() || !is_next {
+        state.unpolled.remove(&self.number);
+        if state.popping.is_some() || state.waiting.range(..self.number).next().is_some() {
             state.waiting.insert(self.number, bell);
             state.woken.take_if(|(number, _)| *number == self.number);
-            return None;
+            return Next::Wait;
+        }
+        if state.expects_earlier(self.number, yielded_at) {
+            state.wake(self.number, &bell);
+            return Next::Yield(state.last_waking);
         }
         state.popping = Some((self.number, Some(bell)));
-        Some(Turn {
+        Next::Pop(Turn {
             line: Arc::clone(&self.line),
             wake: state.woken.take().map(|(_, wake)| wake),
         })
@@ -202,7 +232,7 @@ impl Drop for Place<'_> {
         drop(lines);
         let task = self.line.change(|state| {
             state.waiting.remove(&self.number);
-            state.may_pop.remove(&self.number);
+            state.unpolled.remove(&self.number);
             (state.woken).take_if(|(number, _)| is_last || *number == self.number);
             if let Some((_, bell)) = state.popping.as_mut().filter(|(n, _)| *n == self.number) {
                 *bell = None;
@@ -305,6 +335,19 @@ impl Line {
     }
 }
 
+/// Unlike tokio's `yield_now`, which resumes the tasks that have yielded in reverse.
+async fn yield_in_order() {
+    let mut has_yielded = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 pub(super) fn runtime_gone() -> Error {
     let message = "the runtime that opened the handle has shut down";
     Error::new(ErrorKind::Closed, message)
@@ -313,6 +356,9 @@ pub(super) fn runtime_gone() -> Error {
 #[cfg(test)]
 mod tests {
     use std::pin::pin;
+
+    use futures_util::StreamExt;
+    use futures_util::stream::FuturesUnordered;
 
     use super::*;
 
@@ -337,5 +383,30 @@ mod tests {
         assert!(third.as_mut().now_or_never().is_none());
         second.await.unwrap().end(true);
         third.await.unwrap().end(true);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn takers_that_were_woken_together_pop_in_order_however_they_are_polled() {
+        for seed in 0..50 {
+            let (takers, runtime) = (Takers::default(), Handle::current());
+            let until_item = || async { Ok(Wake::default()) };
+            let mut places = Vec::from_iter((0..5).map(|_| takers.join(&runtime, "queue")));
+            places[0].turn(&until_item).await.unwrap().end(false);
+            assert!(places[1].turn(&until_item).now_or_never().is_none());
+            // The takers stall until all have been woken.
+            tokio::time::sleep(TIME_TO_POP * 3 / 2).await;
+
+            fastrand::Rng::with_seed(seed).shuffle(&mut places);
+            let pop = async |place: Place| {
+                place.turn(&until_item).await.unwrap().end(true);
+                place.number
+            };
+            let pops = FuturesUnordered::from_iter(places.into_iter().map(pop));
+            assert_eq!(
+                pops.collect::<Vec<_>>().await,
+                [1, 2, 3, 4, 5],
+                "seed {seed}"
+            );
+        }
     }
 }
