@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use store_core::backend::{Driven, Driver, borrowed};
 use store_core::{Bytes, ErrorKind, Registry, Result, StoreExt, StoreUrl};
@@ -142,6 +143,33 @@ fn a_relay_merges_the_checks_that_nccl_makes_each_second_on_each_rank() {
         assert!(requests < 8 * ROUNDS * 3 / 4, "{requests} requests");
         watcher.set("job-7/exception_dump", b"0").await.unwrap();
         assert!(ranks[0].check(&["job-7/exception_dump"]).await.unwrap());
+    });
+}
+
+#[test]
+fn a_server_that_is_no_relay_merges_the_checks_that_come_while_one_is_unanswered() {
+    let root = server();
+    patiently(async {
+        let (proxy, watcher) = (
+            Proxy::start(root.local_addr()).await,
+            open(root.url()).await,
+        );
+        let front = relay(&format!("tcp://{}?prefix=job-7", proxy.address())).unwrap();
+        let store = open(front.url()).await;
+        for keys in [["exception_dump"], ["other"]] {
+            let before = status(&watcher).await.requests;
+            proxy.set_stalled(true);
+            let mut checks = Vec::from_iter((0..16).map(|_| store.check(&keys)));
+            for check in &mut checks {
+                assert!(check.now_or_never().is_none());
+                // This round trip keeps the checks from arriving together.
+                status(&store).await;
+            }
+            proxy.set_stalled(false);
+            assert_eq!(try_join_all(checks).await.unwrap(), [false; 16]);
+            let requests = status(&watcher).await.requests - before;
+            assert!(requests <= 4, "{requests} requests for {keys:?}");
+        }
     });
 }
 

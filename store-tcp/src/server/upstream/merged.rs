@@ -30,12 +30,14 @@ pub(super) enum Read {
     QueueLen,
 }
 
+type Reads = Batcher<(Read, Origin, Arc<[String]>), (), Reply>;
+
 pub(super) struct Merged {
     source: Arc<Source>,
     fetches: Arc<Fetches>,
-    reads: Batcher<(Read, Origin, Arc<[String]>), (), Reply>,
-    /// The checks of [`NCCL_POLLED_KEY`].
-    polls: Batcher<(Read, Origin, Arc<[String]>), (), Reply>,
+    reads: Reads,
+    /// A relay's checks of [`NCCL_POLLED_KEY`]. Other servers hold nothing, and merge those as any read.
+    polls: Option<Reads>,
     adds: Batcher<String, i64, i64>,
     /// By the number of their batch.
     sets: Batcher<usize, Vec<(String, Bytes)>, ()>,
@@ -45,20 +47,19 @@ pub(super) struct Merged {
 
 impl Merged {
     pub(super) fn new(source: Arc<Source>, fetches: Arc<Fetches>) -> Self {
-        let (brief, of_polls) = match source.root() {
-            Some(_) => (
-                Gathering::Brief { last_merged: None },
-                Gathering::OnTheBeat {
-                    since: Instant::now(),
-                },
-            ),
-            None => (Gathering::None, Gathering::None),
+        let brief = match source.root() {
+            Some(_) => Gathering::Brief { last_merged: None },
+            None => Gathering::None,
         };
+        let polls = source.root().map(|_| {
+            let since = Instant::now();
+            Batcher::new(Gathering::OnTheBeat { since }, Order::Overlapping)
+        });
         Self {
             source,
             fetches,
             reads: Batcher::new(brief, Order::InTurn),
-            polls: Batcher::new(of_polls, Order::Overlapping),
+            polls,
             adds: Batcher::new(brief, Order::InTurn),
             sets: Batcher::new(brief, Order::Overlapping),
             weight_of_sets: 0.into(),
@@ -83,8 +84,9 @@ impl Merged {
                 ]
             }
         };
-        let batcher = match (read, &keys[..]) {
-            (Read::Check, [key]) if key.rsplit('/').next() == Some(NCCL_POLLED_KEY) => &self.polls,
+        let is_polled = |key: &str| key.rsplit('/').next() == Some(NCCL_POLLED_KEY);
+        let batcher = match (read, &keys[..], &self.polls) {
+            (Read::Check, [key], Some(polls)) if is_polled(key) => polls,
             _ => &self.reads,
         };
         batcher.submit((read, origin, keys), (), send).await
