@@ -252,11 +252,13 @@ async fn accept(listener: TcpListener, controls: Arc<Controls>) {
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
+        // The count rises under the lock and after these reads, so that no fault misses a counted connection.
+        let mut relays = controls.relays.lock();
+        let (server, silenced) = (controls.choose_server(), controls.silencings.subscribe());
         controls.open_count.send_modify(|open| *open += 1);
         let relay = ProxiedConnection(Arc::clone(&controls));
-        let mut relays = controls.relays.lock();
         while relays.try_join_next().is_some() {}
-        relays.spawn(async move { drop(relay.run(client).await) });
+        relays.spawn(async move { drop(relay.run(client, server, silenced).await) });
     }
 }
 
@@ -264,9 +266,13 @@ async fn accept(listener: TcpListener, controls: Arc<Controls>) {
 struct ProxiedConnection(Arc<Controls>);
 
 impl ProxiedConnection {
-    async fn run(&self, mut client: TcpStream) -> std::io::Result<()> {
-        let mut silenced = self.0.silencings.subscribe();
-        let mut server = TcpStream::connect(self.0.choose_server()).await?;
+    async fn run(
+        &self,
+        mut client: TcpStream,
+        server: SocketAddr,
+        mut silenced: watch::Receiver<()>,
+    ) -> std::io::Result<()> {
+        let mut server = TcpStream::connect(server).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
